@@ -1,0 +1,1 @@
+"""The model bundle: its format, its versions on disk, and scoring with it."""

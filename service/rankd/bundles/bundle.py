@@ -1,0 +1,64 @@
+"""Opening a bundle: nothing is returned until its hashes and its probes' scores are right."""
+
+import logging
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from rankd.bundles.graph import Graph
+from rankd.bundles.manifest import (
+    EMBEDDINGS,
+    GRAPHS,
+    PROBES,
+    VOCABULARY,
+    BrokenBundle,
+    Precision,
+    check_files,
+    read_manifest,
+)
+from rankd.features.encoder import Inputs, RequestEncoder
+from rankd.features.vocabulary import Vocabulary
+
+log = logging.getLogger("rankd")
+
+TOLERANCE: dict[Precision, float] = {"float32": 1e-4, "int8": 0.01}
+
+
+class Bundle:
+    def __init__(self, folder: Path, *, allow_int8: bool = True, threads: int = 1) -> None:
+        self.version = folder.name
+        self.manifest = read_manifest(folder)
+        self.schema = self.manifest.features
+        self.precision: Precision = self.manifest.precision if allow_int8 else "float32"
+        try:
+            check_files(folder, self.manifest)
+            ids, table = (np.asarray(np.load(folder / name, mmap_mode="r")) for name in (VOCABULARY, EMBEDDINGS))
+            self.vocabulary = Vocabulary(ids, self.schema.reserved_rows)
+            if len(table) != len(ids) + self.schema.reserved_rows:
+                raise BrokenBundle(f"{folder}: the embeddings do not match the vocabulary and the schema.")
+            self.graph = Graph(folder / GRAPHS[self.precision], table, threads)
+            if self.precision == "int8" and not self._passes(folder):
+                log.warning("%s: int8 scores are off on this processor; using float32.", folder)
+                self.precision = "float32"
+                self.graph = Graph(folder / GRAPHS["float32"], table, threads)
+            if not self._passes(folder):
+                raise BrokenBundle(f"{folder}: its probe requests do not get the scores that it recorded.")
+        except BrokenBundle:
+            raise
+        except Exception as error:  # onnxruntime's errors have no narrower base
+            raise BrokenBundle(f"{folder} cannot be opened: {error}") from None
+        self.encoder = RequestEncoder(self.schema, self.vocabulary)
+
+    def _passes(self, folder: Path) -> bool:
+        """Score the probes, which also warms the session up."""
+        probes: dict[str, Inputs] = defaultdict(dict)
+        with np.load(folder / PROBES) as arrays:
+            for key, array in arrays.items():
+                probe, name = key.split("/")
+                probes[probe][name] = array
+        for probe in probes.values():
+            scores = self.graph.scores({name: array for name, array in probe.items() if name not in GRAPHS})
+            if not np.all(np.abs(scores - probe[self.precision]) <= TOLERANCE[self.precision]):  # false for NaN
+                return False
+        return bool(probes)

@@ -1,0 +1,62 @@
+"""The files of a bundle, and the manifest that describes them."""
+
+import hashlib
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from rankd.errors import RankdError
+from rankd.features.schema import Schema
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+EMBEDDINGS = "embeddings.npy"
+VOCABULARY = "vocabulary.npy"
+PROBES = "probes.npz"  # "<probe>/<input name>" and "<probe>/<precision>", the scores
+
+Precision = Literal["float32", "int8"]
+GRAPHS: dict[Precision, str] = {"float32": "model.onnx", "int8": "model.int8.onnx"}
+
+
+class BrokenBundle(RankdError):
+    pass
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    type: str
+    created_at: int
+    features: Schema
+    precision: Precision  # what is served by default
+    probabilities: bool  # false after training on drawn negatives
+    settings: dict[str, Any]
+    metrics: dict[str, Any]
+    files: dict[str, str]  # name to SHA-256
+
+
+class _AnyManifest(BaseModel):
+    format: int
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        text = (folder / MANIFEST).read_bytes()
+        if (found := _AnyManifest.model_validate_json(text).format) != FORMAT:
+            raise BrokenBundle(f"{folder} has format {found} and this rankd reads format {FORMAT}; upgrade rankd.")
+        return Manifest.model_validate_json(text)
+    except OSError as error:
+        raise BrokenBundle(f"{folder / MANIFEST}: {error.strerror}.") from None
+    except ValidationError as error:
+        raise BrokenBundle(f"{folder / MANIFEST} is damaged: {error.errors()[0]['msg']}.") from None
+
+
+def check_files(folder: Path, manifest: Manifest) -> None:
+    for name in {EMBEDDINGS, VOCABULARY, PROBES, GRAPHS["float32"], GRAPHS[manifest.precision]}:
+        if not (folder / name).is_file() or file_hash(folder / name) != manifest.files.get(name):
+            raise BrokenBundle(f"{folder / name} is missing or does not match the hash in its manifest.")

@@ -1,0 +1,132 @@
+"""The models store: `<root>/<model>/<version>/`, with an optional pin. Every change is one atomic rename."""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rankd.bundles.manifest import BrokenBundle, check_files, read_manifest
+from rankd.clock import DAY, Clock, system_clock
+from rankd.errors import NotFound, RankdError
+from rankd.features.times import format_time, parse_time
+
+MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+_VERSION = re.compile(r"[0-9]{8}T[0-9]{6}\.[0-9]{3}Z")
+_PIN = "PIN"
+
+
+def default_model(names: list[str]) -> str | None:
+    return "main" if "main" in names else names[0] if len(names) == 1 else None
+
+
+def _folders(parent: Path, pattern: re.Pattern[str]) -> list[str]:
+    try:
+        return sorted(entry.name for entry in os.scandir(parent) if pattern.fullmatch(entry.name) and entry.is_dir())
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class ModelsStore:
+    def __init__(self, root: Path, clock: Clock = system_clock) -> None:
+        self.root, self._clock = root, clock
+
+    def names(self) -> list[str]:
+        return [name for name in _folders(self.root, MODEL_NAME) if self.versions(name)]
+
+    def resolve(self, name: str | None) -> str:
+        """The model of that name, or the default one."""
+        names = self.names()
+        if (found := name or default_model(names)) in names:
+            return found
+        if not names:
+            raise NotFound(f"{self.root} holds no model; run `rankd train`, or set RANKD_MODELS.")
+        problem = f'no model "{name}"' if name else 'no model called "main"'
+        raise NotFound(f"{self.root} has {problem}; name one of: {', '.join(names)}.")
+
+    def versions(self, name: str) -> list[str]:
+        """Oldest first."""
+        return _folders(self.root / name, _VERSION)
+
+    def path(self, name: str, version: str) -> Path:
+        if version not in (versions := self.versions(name)):
+            raise NotFound(f'Model "{name}" has no version "{version}"; it has: {", ".join(versions)}.')
+        return self.root / name / version
+
+    def pinned(self, name: str) -> str | None:
+        try:
+            return (self.root / name / _PIN).read_text(errors="replace").strip()
+        except FileNotFoundError:
+            return None
+
+    def preferred(self, name: str) -> list[str]:
+        """The versions in the order that workers try them: the pinned one, else the newest, and then backwards."""
+        versions, pin = self.versions(name), self.pinned(name)
+        return [version for version in reversed(versions) if pin is None or pin not in versions or version <= pin]
+
+    def live(self, name: str) -> str | None:
+        """The version that a worker starts with: the first preferred one whose files are whole."""
+        for version in self.preferred(name):
+            with suppress(BrokenBundle):
+                self._check(name, version)
+                return version
+        return None
+
+    def pin(self, name: str, version: str) -> None:
+        self._check(name, version)
+        draft = self.root / name / f".pin-{secrets.token_hex(4)}"
+        draft.write_text(version + "\n")
+        _sync(draft)
+        draft.replace(self.root / name / _PIN)
+        _sync(self.root / name)
+
+    def unpin(self, name: str) -> None:
+        (self.root / name / _PIN).unlink(missing_ok=True)
+
+    def prune(self, name: str, keep: int) -> list[str]:
+        """Remove all but the newest `keep` versions, never the live or the pinned one, and day-old drafts."""
+        versions = self.versions(name)
+        kept = {*versions[-keep:], self.live(name), self.pinned(name)}
+        removed = [version for version in versions if version not in kept]
+        for version in removed:  # renamed first, so that no worker meets half a bundle
+            shutil.rmtree((self.root / name / version).rename(self.root / name / f".draft-{version}"))
+        for draft in (self.root / name).glob(".draft-*"):
+            if draft.stat().st_mtime * 1000 < self._clock() - DAY:
+                shutil.rmtree(draft)
+        return removed
+
+    @contextmanager
+    def draft(self, name: str) -> Iterator[Path]:
+        """A folder that workers do not see. It is removed afterwards unless it was published."""
+        if not MODEL_NAME.fullmatch(name):
+            raise RankdError(f'"{name}" cannot name a model: use letters, digits, "_", "." and "-".')
+        folder = self.root / name / f".draft-{secrets.token_hex(4)}"
+        folder.mkdir(parents=True)
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def publish(self, draft: Path) -> str:
+        """Make a draft the newest version, whatever the clock says."""
+        for path in [*draft.iterdir(), draft]:
+            _sync(path)
+        latest = max(map(parse_time, self.versions(draft.parent.name)), default=0)
+        version = re.sub("[-:]", "", format_time(max(self._clock(), latest + 1)))
+        draft.rename(draft.with_name(version))
+        _sync(draft.parent)
+        return version
+
+    def _check(self, name: str, version: str) -> None:
+        folder = self.path(name, version)
+        check_files(folder, read_manifest(folder))

@@ -1,0 +1,25 @@
+"""Errors whose message is meant for the user: the CLI prints them, the API makes problem documents of them."""
+
+
+class RankdError(Exception):
+    """Says what went wrong, where, and what to do."""
+
+
+class InvalidRequest(RankdError):
+    """A request with a bad value at `field`, a JSON path such as `candidates[3].id`."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(f"{field}: {message}")
+        self.field, self.message = field, message
+
+
+class TooLarge(InvalidRequest):
+    """A request over a configured limit."""
+
+
+class NotFound(RankdError):
+    """No such model, version, user or item."""
+
+
+class StoreUnavailable(RankdError):
+    """The store did not answer, so a write may not have been made."""

@@ -1,0 +1,152 @@
+"""The one encoder: parsed values to embedding rows, and those to the network's inputs."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rankd.features.ids import MISSING_ID, feature_id
+from rankd.features.schema import PADDING_ROW, Field, Schema
+from rankd.features.vocabulary import Vocabulary
+
+Inputs = dict[str, NDArray[Any]]
+_VECTOR_LIMIT = 100.0  # in units of the training data's spread; keeps any finite input from overflowing
+
+
+class Encoded(NamedTuple):
+    """Users or items along the leading axes, their fields side by side along the last."""
+
+    rows: NDArray[np.int32]  # embedding rows: one column a field, max_values for tags and text
+    times: NDArray[np.float64]  # these become rows only at the moment of a request
+    dense: NDArray[np.float32]  # vectors and dense numbers
+
+    def take(self, index: NDArray[np.intp]) -> "Encoded":
+        return Encoded(self.rows.take(index, 0), self.times.take(index, 0), self.dense.take(index, 0))
+
+    def beside(self, other: "Encoded") -> "Encoded":
+        """The same records with `other`'s fields after their own."""
+        return Encoded._make(np.concatenate(pair, axis=-1) for pair in zip(self, other, strict=True))
+
+
+def bucket_ids(field: Field) -> NDArray[np.uint64]:
+    """The FeatureID of each bucket of a number or a time."""
+    return np.array([feature_id(field.name, f"{field.side} {k}") for k in range(len(field.edges) + 1)], np.uint64)
+
+
+def _spans(widths: Sequence[int]) -> list[slice]:
+    return [slice(end - width, end) for width, end in zip(widths, accumulate(widths), strict=True)]
+
+
+class Encoder:
+    """Encodes some of a schema's fields."""
+
+    def __init__(self, fields: Sequence[Field], schema: Schema, vocabulary: Vocabulary) -> None:
+        self.fields, self._vocabulary = tuple(fields), vocabulary
+        widths = [field.max_values if field.multi_valued else int(not field.dense) for field in fields]
+        self._rows = _spans(widths)
+        self._times = _spans([int(field.type == "time") for field in fields])
+        self._dense = _spans([field.dense_width for field in fields])
+        self._widths = sum(widths), sum(f.type == "time" for f in fields), sum(f.dense_width for f in fields)
+        self._unknown = np.repeat([schema.unknown_row(field) for field in fields], widths).astype(np.int32)
+        self._absent = np.full(sum(widths), PADDING_ROW, np.int32)
+        for field, span in zip(fields, self._rows, strict=True):
+            self._absent[span][:1] = schema.missing_row(field)
+        self._buckets = {k: (np.array(f.edges), bucket_ids(f)) for k, f in enumerate(fields) if f.type in _BUCKETED}
+        self._clocks = [k for k, field in enumerate(fields) if field.type == "time"]
+        self._everything = self.selection(self.fields)
+
+    def empty(self, count: int) -> Encoded:
+        rows, times, dense = ((count, width) for width in self._widths)
+        return Encoded(np.zeros(rows, np.int32), np.zeros(times), np.zeros(dense, np.float32))
+
+    def encode(self, parsed: Sequence[NDArray[Any]], count: int) -> Encoded:
+        """`count` records, from the result of `parse` for each field."""
+        rows, times, dense = self.empty(count)
+        ids = np.zeros(rows.shape, np.uint64)
+        for k, (field, values) in enumerate(zip(self.fields, parsed, strict=True)):
+            if field.type == "time":
+                times[:, self._times[k]] = values
+            elif field.type == "vector":
+                dense[:, self._dense[k]] = np.nan_to_num(values / field.scale).clip(-_VECTOR_LIMIT, _VECTOR_LIMIT)
+            elif field.dense:
+                dense[:, self._dense[k]] = self._rank(k, values)
+            else:
+                start = self._rows[k].start
+                ids[:, start : start + values.shape[1]] = self._bucket(k, values) if k in self._buckets else values
+        rows[:] = self._absent
+        present = ids != MISSING_ID  # most columns of tags and text are padding: look up only the rest
+        rows[present] = self._vocabulary.rows(ids[present], self._unknown[present.nonzero()[1]])
+        for k, field in enumerate(self.fields):
+            if field.type == "vector":  # the projected vector stands in for an embedding
+                rows[~np.isnan(parsed[k][:, 0]), self._rows[k]] = PADDING_ROW
+        return Encoded(rows, times, dense)
+
+    def overwrite(self, target: Encoded, index: Sequence[int], source: Encoded, field: int) -> None:
+        """Give `target`'s records at `index` the value that `source` has for one field."""
+        for into, values, spans in zip(target, source, (self._rows, self._times, self._dense), strict=True):
+            into[index, spans[field]] = values[:, spans[field]]
+
+    def selection(self, fields: Sequence[Field]) -> "Selection":
+        spans = [(field, self._rows[self.fields.index(field)]) for field in fields if not field.dense]
+        single = [span.start for field, span in spans if not field.multi_valued]
+        return Selection(
+            single=slice(single[0], single[-1] + 1) if single and np.all(np.diff(single) == 1) else single,
+            lists=[span for field, span in spans if field.multi_valued],
+            dense=any(field.dense_width for field in fields),
+        )
+
+    def inputs(self, group: str, encoded: Encoded, now: Any, only: "Selection | None" = None) -> Inputs:
+        """The graph's inputs for records [B, n, …] at the moments `now`, a scalar or [B, 1, 1]."""
+        single, lists, dense = only or self._everything
+        rows = encoded.rows
+        for k in self._clocks if only is None else ():
+            ids, span = self._bucket(k, now - encoded.times[..., self._times[k]]), self._rows[k]
+            known = self._vocabulary.rows(ids, self._unknown[span])
+            rows[..., span] = np.where(ids == MISSING_ID, self._absent[span], known)
+        inputs: Inputs = {f"{group}.rows": np.ascontiguousarray(rows[..., single])} if single else {}
+        for k, span in enumerate(lists):
+            longest = max(1, np.count_nonzero(rows[..., span].any(axis=(0, 1))))
+            inputs[f"{group}.list{k}"] = np.ascontiguousarray(rows[..., span][..., :longest])
+        if dense:
+            inputs[f"{group}.dense"] = encoded.dense
+        return inputs
+
+    def _bucket(self, field: int, values: NDArray[np.float64]) -> NDArray[np.uint64]:
+        edges, ids = self._buckets[field]
+        return np.where(np.isnan(values), np.uint64(MISSING_ID), ids[edges.searchsorted(values, "right")])
+
+    def _rank(self, field: int, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        """A number's place among the training quantiles, from -1 to 1, and whether it is missing."""
+        edges = self._buckets[field][0]
+        place = np.interp(values, edges, np.linspace(-1, 1, len(edges))) if len(edges) else np.zeros_like(values)
+        return np.hstack([np.nan_to_num(place), np.isnan(values)])
+
+
+_BUCKETED = ("number", "time")
+
+
+class Selection(NamedTuple):
+    """The columns of an Encoded that make a group of the graph's inputs."""
+
+    single: slice | list[int]
+    lists: list[slice]
+    dense: bool
+
+
+class RequestEncoder:
+    """The encoders of a request's two sides. History entries are items, of which the network reads some fields."""
+
+    def __init__(self, schema: Schema, vocabulary: Vocabulary) -> None:
+        self.user = Encoder(schema.per_request, schema, vocabulary)
+        self.item = Encoder(schema.per_candidate, schema, vocabulary)
+        self._history = self.item.selection(schema.per_history_entry)
+
+    def inputs(self, user: Encoded, items: Encoded, now: Any) -> Inputs:
+        """From users [B, 1, …] and their candidates [B, N, …]."""
+        return self.user.inputs("user", user, now) | self.item.inputs("item", items, now)
+
+    def history_inputs(self, items: Encoded, mask: NDArray[Any]) -> Inputs:
+        """From items [B, T, …], newest first, where `mask` [B, T] is false for padding."""
+        return self.item.inputs("history", items, None, self._history) | {"history.mask": mask.astype(np.float32)}

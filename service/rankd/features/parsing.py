@@ -1,0 +1,132 @@
+"""Raw values of one field to an array. It depends on the field's type alone, not on any model."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from rankd.features.ids import MISSING_ID, canonical, feature_id
+from rankd.features.schema import Field, FieldType
+from rankd.features.times import parse_time
+
+_UNSPACED = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"  # Chinese and Japanese
+_MARKS = "\u0300-\u036f\u0900-\u0963\u0966-\u0eff"  # accents, and scripts whose vowels are no word characters
+_TOKEN = re.compile(f"([{_UNSPACED}]+)|(?:[^\\W{_UNSPACED}]|[{_MARKS}])+")
+_SEPARATORS = re.compile(r"[|,;]")
+_CHARACTERS_PER_TOKEN = 64  # text past max_values times this is not read
+
+
+class BadValue(ValueError):
+    def __init__(self, index: int, message: str) -> None:
+        super().__init__(message)
+        self.index = index
+
+
+def parse(field: Field, values: Sequence[object], *, strict: bool = True) -> NDArray[Any]:
+    """One row a value. A bad value raises BadValue, or is missing if not `strict`.
+
+    category, tags, text: FeatureIDs [n, W], filled up with MISSING_ID.
+    number, time, vector: floats [n, W], NaN where missing.
+    """
+    read = _READERS[field.type]
+    rows: list[Sequence[float]] = []
+    for value in values:
+        try:
+            rows.append(read(field, value))
+        except ValueError as error:
+            if strict:
+                raise BadValue(len(rows), str(error)) from None
+            rows.append(())
+    hashed = field.type in ("category", "tags", "text")
+    width = max(field.size, 1, max(map(len, rows), default=0))
+    blank = [MISSING_ID if hashed else math.nan] * width
+    full = [row if len(row) == width else [*row, *blank[len(row) :]] for row in rows]
+    return np.array(full, np.uint64 if hashed else np.float64).reshape(len(rows), width)
+
+
+def tokens(text: str) -> list[str]:
+    """Words in lower case; for scripts without spaces, each character and each pair of neighbours."""
+    found: list[str] = []
+    for match in _TOKEN.finditer(unicodedata.normalize("NFKC", text).casefold()):
+        if run := match[1]:
+            found += [run[i : i + n] for i in range(len(run)) for n in (1, 2) if i + n <= len(run)]
+        else:
+            found.append(match[0])
+    return found
+
+
+def _category(field: Field, value: object) -> Sequence[int]:
+    return (feature_id(field.namespace, value),)
+
+
+def _tags(field: Field, value: object) -> Sequence[int]:
+    if isinstance(value, str):
+        value = _split(value.strip(), field.separator)
+    values = value if isinstance(value, list | tuple) else [value]
+    ids = dict.fromkeys(feature_id(field.namespace, tag) for tag in values)
+    return [tag for tag in ids if tag != MISSING_ID][: field.max_values]
+
+
+def _split(text: str, separator: str | None) -> list[Any]:
+    if text.startswith("[") and text.endswith("]"):  # a list, as JSON or Python wrote it to a CSV cell
+        try:
+            return msgspec.json.decode(text, type=list[str | int | float | bool | None])
+        except msgspec.DecodeError:
+            if not separator or separator not in text or separator == ",":
+                return [tag.strip(" '\"") for tag in text[1:-1].split(",")]
+    return text.split(separator) if separator else _SEPARATORS.split(text)
+
+
+def _text(field: Field, value: object) -> Sequence[int]:
+    text = (canonical(value) or "")[: field.max_values * _CHARACTERS_PER_TOKEN]
+    ids = (feature_id(field.namespace, token) for token in tokens(text)[: field.max_values])
+    return [token for token in ids if token != MISSING_ID]
+
+
+def _missing(value: object) -> bool:
+    return value is None or value != value or (isinstance(value, str) and canonical(value) is None)
+
+
+def _finite(value: Any) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError("expected a number") from None
+    if not math.isfinite(number):
+        raise ValueError("expected a finite number")
+    return number
+
+
+def _number(field: Field, value: object) -> Sequence[float]:
+    return () if _missing(value) else (_finite(value),)
+
+
+def _time(field: Field, value: object) -> Sequence[float]:
+    return () if _missing(value) else (parse_time(value),)
+
+
+def _vector(field: Field, value: object) -> Sequence[float]:
+    if _missing(value):
+        return ()
+    if isinstance(value, str):
+        value = _SEPARATORS.sub(" ", value.strip(" []()").replace(field.separator or " ", " ")).split()
+    if not isinstance(value, list | tuple):
+        raise ValueError("expected a list of numbers")
+    if value and field.size and len(value) != field.size:
+        raise ValueError(f"expected {field.size} numbers, not {len(value)}")
+    return [_finite(entry) for entry in value]
+
+
+_READERS: dict[FieldType, Callable[[Field, object], Sequence[float]]] = {
+    "category": _category,
+    "tags": _tags,
+    "text": _text,
+    "number": _number,
+    "time": _time,
+    "vector": _vector,
+}

@@ -1,0 +1,40 @@
+"""Moments as users write them, to UTC milliseconds."""
+
+from datetime import UTC, date, datetime, timedelta
+
+import numpy as np
+from numpy.typing import NDArray
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+EXPECTED = "expected ISO 8601, such as 2024-05-18T07:00:03Z, or epoch seconds or milliseconds"
+LATEST = 253_402_300_799_999  # the end of year 9999
+EARLIEST = -62_135_596_800_000  # the start of year 1
+
+
+def epoch_millis(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Seconds, milli-, micro- or nanoseconds, told apart by size: 1e11 is 1973 in one unit and 5138 in the last."""
+    unit = np.searchsorted([1e11, 1e14, 1e17], np.abs(numbers), side="right")
+    return np.asarray(np.floor(numbers * np.array([1e3, 1, 1e-3, 1e-6])[unit] + 0.004))  # 0.004: float error
+
+
+def parse_time(value: object) -> int:
+    """A time without a zone is UTC."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float | date):
+        raise ValueError(EXPECTED)
+    try:
+        if isinstance(value, date):
+            return parse_time(value.isoformat())
+        try:
+            millis = int(epoch_millis(np.array(float(value))))
+        except ValueError:
+            moment = datetime.fromisoformat(str(value).strip().upper())
+            millis = (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) // timedelta(milliseconds=1)
+    except (ValueError, OverflowError):
+        raise ValueError(EXPECTED) from None
+    if not EARLIEST <= millis <= LATEST:
+        raise ValueError(EXPECTED)
+    return millis
+
+
+def format_time(millis: int) -> str:
+    return (EPOCH + timedelta(milliseconds=millis)).isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -1,0 +1,30 @@
+"""Settings of a running system, from RANKD_* environment variables."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import PositiveFloat, PositiveInt, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from rankd.errors import RankdError
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="RANKD_", env_ignore_empty=True)
+
+    store: str = ".rankd/store.sqlite"
+    models: Path = Path("models_store")
+    precision: Literal["auto", "float32"] = "auto"
+    max_candidates: PositiveInt = 10_000
+    max_body_bytes: PositiveInt = 10_000_000
+    item_cache_mb: PositiveFloat = 64
+    threads: PositiveInt = 1
+
+
+def read_settings(**overrides: Any) -> Settings:
+    """The environment's settings, under those overrides that are not None."""
+    try:
+        return Settings(**{name: value for name, value in overrides.items() if value is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise RankdError(f"RANKD_{str(first['loc'][0]).upper()} is {first['input']!r}: {first['msg']}.") from None
