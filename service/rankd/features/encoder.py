@@ -12,6 +12,7 @@ from rankd.features.schema import PADDING_ROW, Field, Schema
 from rankd.features.vocabulary import Vocabulary
 
 Inputs = dict[str, NDArray[Any]]
+_BUCKETED = ("number", "time")
 _VECTOR_LIMIT = 100.0  # in units of the training data's spread; keeps any finite input from overflowing
 
 
@@ -24,10 +25,6 @@ class Encoded(NamedTuple):
 
     def take(self, index: NDArray[np.intp]) -> "Encoded":
         return Encoded(self.rows.take(index, 0), self.times.take(index, 0), self.dense.take(index, 0))
-
-    def beside(self, other: "Encoded") -> "Encoded":
-        """The same records with `other`'s fields after their own."""
-        return Encoded._make(np.concatenate(pair, axis=-1) for pair in zip(self, other, strict=True))
 
 
 def bucket_ids(field: Field) -> NDArray[np.uint64]:
@@ -55,7 +52,9 @@ class Encoder:
             self._absent[span][:1] = schema.missing_row(field)
         self._buckets = {k: (np.array(f.edges), bucket_ids(f)) for k, f in enumerate(fields) if f.type in _BUCKETED}
         self._clocks = [k for k, field in enumerate(fields) if field.type == "time"]
-        self._everything = self.selection(self.fields)
+        self._vectors = [k for k, field in enumerate(fields) if field.type == "vector"]
+        self._single = self.columns([field for field in fields if not field.multi_valued])
+        self._lists = [span for field, span in zip(fields, self._rows, strict=True) if field.multi_valued]
 
     def empty(self, count: int) -> Encoded:
         rows, times, dense = ((count, width) for width in self._widths)
@@ -78,9 +77,8 @@ class Encoder:
         rows[:] = self._absent
         present = ids != MISSING_ID  # most columns of tags and text are padding: look up only the rest
         rows[present] = self._vocabulary.rows(ids[present], self._unknown[present.nonzero()[1]])
-        for k, field in enumerate(self.fields):
-            if field.type == "vector":  # the projected vector stands in for an embedding
-                rows[~np.isnan(parsed[k][:, 0]), self._rows[k]] = PADDING_ROW
+        for k in self._vectors:  # the projected vector stands in for an embedding
+            rows[~np.isnan(parsed[k][:, 0]), self._rows[k]] = PADDING_ROW
         return Encoded(rows, times, dense)
 
     def overwrite(self, target: Encoded, index: Sequence[int], source: Encoded, field: int) -> None:
@@ -88,28 +86,25 @@ class Encoder:
         for into, values, spans in zip(target, source, (self._rows, self._times, self._dense), strict=True):
             into[index, spans[field]] = values[:, spans[field]]
 
-    def selection(self, fields: Sequence[Field]) -> "Selection":
-        spans = [(field, self._rows[self.fields.index(field)]) for field in fields if not field.dense]
-        single = [span.start for field, span in spans if not field.multi_valued]
-        return Selection(
-            single=slice(single[0], single[-1] + 1) if single and np.all(np.diff(single) == 1) else single,
-            lists=[span for field, span in spans if field.multi_valued],
-            dense=any(field.dense_width for field in fields),
-        )
+    def columns(self, fields: Sequence[Field]) -> NDArray[np.intp]:
+        """The columns of `rows` that hold these fields."""
+        every = np.arange(self._widths[0])
+        return np.concatenate([every[:0], *(every[self._rows[self.fields.index(field)]] for field in fields)])
 
-    def inputs(self, group: str, encoded: Encoded, now: Any, only: "Selection | None" = None) -> Inputs:
+    def inputs(self, group: str, encoded: Encoded, now: Any) -> Inputs:
         """The graph's inputs for records [B, n, …] at the moments `now`, a scalar or [B, 1, 1]."""
-        single, lists, dense = only or self._everything
         rows = encoded.rows
-        for k in self._clocks if only is None else ():
+        for k in self._clocks:
             ids, span = self._bucket(k, now - encoded.times[..., self._times[k]]), self._rows[k]
             known = self._vocabulary.rows(ids, self._unknown[span])
             rows[..., span] = np.where(ids == MISSING_ID, self._absent[span], known)
-        inputs: Inputs = {f"{group}.rows": np.ascontiguousarray(rows[..., single])} if single else {}
-        for k, span in enumerate(lists):
+        inputs: Inputs = {}
+        if len(self._single):
+            inputs[f"{group}.rows"] = rows.take(self._single, 2) if self._lists else rows
+        for k, span in enumerate(self._lists):
             longest = max(1, np.count_nonzero(rows[..., span].any(axis=(0, 1))))
             inputs[f"{group}.list{k}"] = np.ascontiguousarray(rows[..., span][..., :longest])
-        if dense:
+        if self._widths[2]:
             inputs[f"{group}.dense"] = encoded.dense
         return inputs
 
@@ -124,29 +119,22 @@ class Encoder:
         return np.hstack([np.nan_to_num(place), np.isnan(values)])
 
 
-_BUCKETED = ("number", "time")
-
-
-class Selection(NamedTuple):
-    """The columns of an Encoded that make a group of the graph's inputs."""
-
-    single: slice | list[int]
-    lists: list[slice]
-    dense: bool
-
-
 class RequestEncoder:
-    """The encoders of a request's two sides. History entries are items, of which the network reads some fields."""
+    """The encoders of a request's two sides, and of history entries: items, of which the network reads some fields."""
 
     def __init__(self, schema: Schema, vocabulary: Vocabulary) -> None:
         self.user = Encoder(schema.per_request, schema, vocabulary)
         self.item = Encoder(schema.per_candidate, schema, vocabulary)
-        self._history = self.item.selection(schema.per_history_entry)
+        self.history = Encoder(schema.per_history_entry, schema, vocabulary)
+        self._history_columns = self.item.columns(schema.per_history_entry)
+
+    def as_history(self, items: Encoded) -> Encoded:
+        return Encoded(items.rows.take(self._history_columns, -1), items.times[..., :0], items.dense[..., :0])
 
     def inputs(self, user: Encoded, items: Encoded, now: Any) -> Inputs:
         """From users [B, 1, …] and their candidates [B, N, …]."""
         return self.user.inputs("user", user, now) | self.item.inputs("item", items, now)
 
-    def history_inputs(self, items: Encoded, mask: NDArray[Any]) -> Inputs:
-        """From items [B, T, …], newest first, where `mask` [B, T] is false for padding."""
-        return self.item.inputs("history", items, None, self._history) | {"history.mask": mask.astype(np.float32)}
+    def history_inputs(self, entries: Encoded, mask: NDArray[Any]) -> Inputs:
+        """From entries [B, T, …], newest first, where `mask` [B, T] is false for padding."""
+        return self.history.inputs("history", entries, None) | {"history.mask": mask.astype(np.float32)}

@@ -1,0 +1,1 @@
+"""Training for rankd, installed by the extra `rankd[train]`."""

@@ -1,0 +1,183 @@
+"""rankd.toml."""
+
+import re
+import tomllib
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import Field as Constraint
+
+from rankd.bundles.versions import MODEL_NAME, default_model
+from rankd.clock import DAY, HOUR, MINUTE
+from rankd.errors import RankdError
+from rankd.features.schema import MAX_HISTORY, Field, FieldType, Side
+from rankd_training.models import NETWORKS
+from rankd_training.models.network import NetworkConfig
+
+Section = TypeVar("Section", bound=BaseModel)
+_UNITS = {"ms": 1, "s": 1000, "m": MINUTE, "h": HOUR, "d": DAY}
+
+
+def _duration(text: object) -> int:
+    if not (match := re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?) *(ms|s|m|h|d)", str(text).strip())):
+        raise ValueError('expected a duration such as "30s", "5m", "1h" or "7d"')
+    return round(float(match[1]) * _UNITS[match[2]])
+
+
+Duration = Annotated[int, BeforeValidator(_duration)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Data(_Strict):
+    events: str | None = None
+    items: str | None = None
+    users: str | None = None
+    history: str | None = None
+    validation: str | None = None
+    test: str | None = None
+    label: str | None = None
+    label_delay: Duration | None = None
+    label_window: Duration = 30 * MINUTE
+    position: str | None = None
+    weight: str | None = None
+    user_id: str = "user_id"
+    item_id: str = "item_id"
+    timestamp: str = "timestamp"
+    request_id: str = "request_id"
+
+    @property
+    def delay(self) -> int:
+        return self.label_delay if self.label_delay is not None else MINUTE if self.label else 0
+
+
+class Feature(_Strict):
+    type: FieldType
+    share: str | None = None
+    separator: Annotated[str, Constraint(min_length=1)] | None = None
+    max_values: Annotated[int, Constraint(ge=1, le=1024)] = 64
+    buckets: Annotated[int, Constraint(ge=2, le=1024)] = 32
+    dense: bool = False
+
+    @model_validator(mode="after")
+    def _options_suit_the_type(self) -> Self:
+        suits = {"share": ("category", "tags", "text"), "separator": ("tags", "vector"), "dense": ("number",)}
+        suits |= {"max_values": ("tags", "text"), "buckets": ("number", "time")}
+        for option in sorted(self.model_fields_set - {"type"}):
+            if self.type not in suits[option]:
+                raise ValueError(f'"{option}" is for fields of type {" or ".join(suits[option])}')
+        return self
+
+
+class HistoryConfig(_Strict):
+    length: Annotated[int, Constraint(ge=0, le=MAX_HISTORY)] = 50
+    fields: Annotated[tuple[str, ...], Constraint(min_length=1)] | None = None
+    events: tuple[Literal["click"]] = ("click",)
+
+
+class Negatives(_Strict):
+    count: Annotated[int, Constraint(ge=1, le=100)] = 4
+
+
+class Counters(_Strict):
+    enabled: Literal[False] = False
+
+
+class _Sides(_Strict):
+    user: dict[str, Any] = {}
+    context: dict[str, Any] = {}
+    item: dict[str, Any] = {}
+    candidate: dict[str, Any] = {}
+
+
+class _Sections(_Strict):
+    data: dict[str, Any] = {}
+    features: dict[str, Any] = {}
+    history: dict[str, Any] = {}
+    negatives: dict[str, Any] = {}
+    counters: dict[str, Any] = {}
+    models: dict[str, dict[str, Any]] = {}
+
+
+class Config:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            raw = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        except OSError as error:
+            raise RankdError(f"{path}: {error.strerror}; name the config with --config.") from None
+        except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+            raise RankdError(f"{path}: {error}.") from None
+        sections = self._section(_Sections, raw, "")
+        self.data = self._section(Data, sections.data, "data")
+        self.history = self._section(HistoryConfig, sections.history, "history")
+        self.negatives = self._section(Negatives, sections.negatives, "negatives")
+        self._section(Counters, sections.counters, "counters")
+        sides = self._section(_Sides, sections.features, "features")
+        self.fields = tuple(
+            self._field(side, name, spec) for side in get_args(Side) for name, spec in getattr(sides, side).items()
+        )
+        self.models = {name: self._model(name, spec) for name, spec in (sections.models or {"main": {}}).items()}
+        self._check()
+
+    def error(self, message: str) -> RankdError:
+        return RankdError(f"{self.path}: {message}")
+
+    def model_name(self, name: str | None) -> str:
+        if (found := name or default_model(list(self.models))) in self.models:
+            return found
+        raise self.error(f'there is no model "{name or "main"}"; choose with --model: {", ".join(self.models)}.')
+
+    def _section(self, model: type[Section], values: Any, where: str) -> Section:
+        try:
+            return model.model_validate(values)
+        except ValidationError as errors:
+            error = min(errors.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        if error["type"] == "extra_forbidden":
+            key = str(error["loc"][0])
+            raise self.error(f'{where or "the file"} has no setting "{key}"; {suggest(key, list(model.model_fields))}')
+        place = ".".join(str(part) for part in (where, *error["loc"]) if part != "")
+        message = error["msg"].removeprefix("Value error, ")
+        value = "" if isinstance(error["input"], dict) else f" is {error['input']!r}"
+        raise self.error(f"{place}{value}: {message[0].lower()}{message[1:]}.")
+
+    def _field(self, side: Side, name: str, spec: Any) -> Field:
+        spec = spec if isinstance(spec, dict) else {"type": spec}
+        return Field(name=name, side=side, **self._section(Feature, spec, f"features.{side}.{name}").model_dump())
+
+    def _model(self, name: str, spec: dict[str, Any]) -> NetworkConfig:
+        if not MODEL_NAME.fullmatch(name):
+            raise self.error(f'"{name}" cannot name a model: use letters, digits, "_", "." and "-".')
+        if (kind := str(spec.get("type", "fibinet"))) not in NETWORKS:
+            raise self.error(f'models.{name}.type is "{kind}"; {suggest(kind, list(NETWORKS))}')
+        return self._section(NETWORKS[kind].Config, spec | {"type": kind}, f"models.{name}")
+
+    def _check(self) -> None:
+        data, sides = self.data, {(field.side, field.name) for field in self.fields}
+        for field in self.fields:
+            where = f"features.{field.side}.{field.name}"
+            if field.name in (data.label, data.position, data.weight):
+                raise self.error(f"{where} is the label, position or weight column, which cannot be a feature.")
+            if field.share and not any(other.name == field.share and not other.share for other in self.fields):
+                raise self.error(f'{where} shares with "{field.share}", which is not a feature with values of its own.')
+            if field.side == "candidate" and not data.label:
+                raise self.error(f"{where}: drawn negatives have no candidate features; set data.label or remove it.")
+            if (other := {"context": "user", "candidate": "item"}.get(field.side), field.name) in sides:
+                raise self.error(f"{where} is also under features.{other}; keep one.")
+            if field.name == (data.item_id if field.side in ("user", "context") else data.user_id):
+                raise self.error(f"{where} is an id of the other side; move it there.")
+            if field.name in (data.user_id, data.item_id) and field.type != "category":
+                raise self.error(f'{where} is an id, so its type is "category".')
+        usable = [f.name for f in self.fields if f.side == "item" and f.type not in ("time", "vector") and not f.dense]
+        for name in self.history.fields or ():
+            if name not in usable:
+                raise self.error(f'history.fields has "{name}"; expected an item field of: {", ".join(usable)}.')
+
+
+def suggest(name: str, known: list[str]) -> str:
+    close = get_close_matches(name, known, 1)
+    return f'did you mean "{close[0]}"?' if close else f"expected one of: {', '.join(known[:30])}."

@@ -1,0 +1,1 @@
+"""From files to point-in-time samples and batches."""

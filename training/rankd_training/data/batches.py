@@ -1,0 +1,81 @@
+"""Samples as the network's inputs, through the encoder that serving uses."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rankd.features.encoder import Encoded, Encoder, Inputs, RequestEncoder
+from rankd.features.schema import Field, Schema
+from rankd.features.vocabulary import Vocabulary
+from rankd_training.data.columns import Index
+from rankd_training.data.samples import Samples
+
+_WIDEST = 64
+
+
+class Batch(NamedTuple):
+    inputs: Inputs
+    rows: Index  # [B, N]: which rows of the samples; padding repeats a row
+    mask: NDArray[np.bool_]  # [B, N]: false for padding
+
+
+class Batches:
+    def __init__(self, samples: Samples, schema: Schema, vocabulary: Vocabulary) -> None:
+        self.samples, self.schema = samples, schema
+        self._encoder = RequestEncoder(schema, vocabulary)
+        self._distinct: dict[Field, Encoded] = {}
+        for field in schema.fields:
+            parsed = samples.of(field).parsed
+            self._distinct[field] = Encoder([field], schema, vocabulary).encode([parsed], len(parsed))
+
+    def of(self, groups: Index, size: int, random: np.random.Generator | None = None) -> Iterator[Batch]:
+        """Batches of about `size` rows; shuffled if `random` is given.
+
+        Requests are cut into pieces of one width, so that every batch is a fair sample and little of it is padding.
+        """
+        sizes = self.samples.sizes[groups]
+        width = _piece_width(sizes, size)
+        counts = -(-sizes // width)
+        group = np.repeat(groups, counts)
+        first = self.samples.starts[group] + (np.arange(len(group)) - np.repeat(counts.cumsum() - counts, counts)) * width
+        order = np.arange(len(group)) if random is None else random.permutation(len(group))
+        for pieces in np.array_split(order, min(len(order), -(-sizes.sum() // size))):
+            rows, end = first[pieces, None] + np.arange(width), self.samples.starts[group[pieces] + 1, None]
+            mask = rows < end
+            rows = np.minimum(rows, end - 1)
+            yield Batch(self.inputs(group[pieces], rows), rows, mask)
+
+    def inputs(self, groups: Index, rows: Index) -> Inputs:
+        """For the users of `groups` [B] and the items of `rows` [B, N]."""
+        samples, schema, times = self.samples, self.schema, self.samples.times[groups]
+        user = self._gather(schema.per_request, lambda field: samples.of(field).codes[groups[:, None]])
+        items = self._gather(schema.per_candidate, lambda field: samples.of(field).codes[rows])
+        inputs = self._encoder.inputs(user, items, times[:, None, None])
+        if schema.history_length:
+            clicked, mask = samples.clicks.recent(samples.users[groups], times, schema.history_length)
+            history = self._gather(schema.per_history_entry, lambda field: samples.of(field).at(clicked, times[:, None]))
+            inputs |= self._encoder.history_inputs(history, mask)
+        return inputs
+
+    def score(self, groups: Index, scorer: Callable[[Inputs], NDArray[np.float32]], size: int = 1024) -> NDArray[np.float32]:
+        """The result for each of `samples.rows_of(groups)`."""
+        return np.concatenate([scorer(batch.inputs)[batch.mask] for batch in self.of(groups, size)])
+
+    def unknown(self, field: Field, groups: Index) -> NDArray[np.bool_]:
+        """Whether each row of the groups has a value of the field that the vocabulary lacks."""
+        unknown = (self._distinct[field].rows == self.schema.unknown_row(field)).any(axis=1)
+        return np.asarray(unknown[self.samples.codes(field, groups)])
+
+    def _gather(self, fields: Sequence[Field], codes: Callable[[Field], Index]) -> Encoded:
+        parts = [self._distinct[field].take(codes(field)) for field in fields] or [self._encoder.user.empty(0)]
+        return Encoded._make(np.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True))
+
+
+def _piece_width(sizes: Index, batch_size: int) -> int:
+    values, counts = np.unique(sizes, return_counts=True)
+    widths = np.arange(1, max(1, min(_WIDEST, values[-1], batch_size // 8)) + 1)[:, None]
+    padded = (-(-values // widths) * widths) @ counts
+    # Padding costs what a candidate does; a piece's user side costs about as much again.
+    return int(np.argmin(padded + padded / widths[:, 0]) + 1)

@@ -1,0 +1,163 @@
+"""A table's columns as ids, labels, numbers, times and feature values. A bad cell's error names its line."""
+
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from rankd.features.ids import record_key
+from rankd.features.parsing import BadValue, parse
+from rankd.features.schema import Field
+from rankd.features.times import EARLIEST, EXPECTED, LATEST, epoch_millis, format_time, parse_time
+from rankd_training.data.files import Table, as_text
+
+Index = NDArray[np.intp]
+
+_BLANKS = ["", "nan", "null", "none", "na", "n/a", "#n/a", "nat", "\\n"]
+_LABELS = {"1": 1, "1.0": 1, "true": 1, "yes": 1, "t": 1, "y": 1, "0": 0, "0.0": 0, "false": 0, "no": 0, "f": 0, "n": 0}
+_POINT = r"^[+-]?(\d{1,3}(,\d{3})+|\d+)(\.\d+)?$"  # 1,234.5
+_COMMA = r"^[+-]?(\d{1,3}([. \u00a0\u202f]\d{3})+|\d+)(,\d+)?([eE][+-]?\d+)?$"  # 1.234,5
+_CLOCKS = ["", " %H:%M", " %H:%M:%S%.f", " %I:%M %p", " %I:%M:%S %p"]
+_PLAIN_DATES = ["%Y/%m/%d", "%Y.%m.%d", "%Y-%m-%d", "%d %B %Y", "%d-%B-%Y", "%d-%B-%y", "%B %d %Y", "%d.%m.%Y", "%d.%m.%y"]
+_DAY_FIRST = ["%d/%m/%Y", "%d-%m-%Y", "%d/%m/%y"]
+_MONTH_FIRST = ["%m/%d/%Y", "%m-%d-%Y", "%m/%d/%y"]
+
+
+class Column(NamedTuple):
+    """A field's distinct values, parsed, and each row's index among them. Index 0 is the missing value."""
+
+    values: NDArray[Any]
+    codes: Index
+
+
+def distinct(column: pl.Series) -> tuple[list[Any], Index]:
+    """None and then the other distinct values in the order they appear, and each row's index among them."""
+    if column.dtype.is_nested() or column.dtype == pl.Null:
+        return [None, *column.to_list()], np.where(column.is_null(), 0, np.arange(1, len(column) + 1))
+    if column.dtype == pl.Float32 or not (column.dtype.is_float() or column.dtype.is_integer()):
+        column = column.cast(pl.String)
+    values = column.drop_nulls().unique(maintain_order=True).to_frame("value").with_row_index("code", 1)
+    codes = column.to_frame("value").join(values, "value", "left", maintain_order="left")["code"]
+    return [None, *values["value"].to_list()], codes.fill_null(0).to_numpy().astype(np.intp)
+
+
+def refuse(table: Table, name: str, bad: pl.Series | NDArray[np.bool_], expected: str) -> None:
+    if bad.any():
+        raise table.error(pl.Series(bad).arg_true()[0], name, expected)
+
+
+def keys(table: Table, name: str) -> pl.Series:
+    """Ids in the spelling that the store uses."""
+    values, codes = distinct(table.frame[name])
+    spelled: list[str | None] = []
+    try:
+        for value in values:
+            spelled.append(record_key(value))
+    except ValueError as error:
+        refuse(table, name, codes == len(spelled), str(error))
+    return pl.Series(name, spelled, pl.String).gather(codes)
+
+
+def labels(table: Table, name: str) -> pl.Series:
+    text = as_text(table.frame[name]).str.strip_chars().str.to_lowercase().str.replace(r"^([01])[.,]0+$", "$1")
+    result = text.replace_strict(_LABELS, default=None, return_dtype=pl.Int8)
+    refuse(table, name, result.is_null(), "a label must be 0/1, true/false or yes/no")
+    return result
+
+
+def _text(column: pl.Series) -> pl.Series:
+    text = as_text(column).str.strip_chars()
+    return text.set(text.str.to_lowercase().is_in(_BLANKS).fill_null(False), None)
+
+
+def numbers(table: Table, name: str) -> pl.Series:
+    column = table.frame[name]
+    if column.dtype.is_numeric() or column.dtype == pl.Boolean:
+        # By way of text, a float32 0.1 is the 0.1 that a request will send.
+        result = (column.cast(pl.String) if column.dtype == pl.Float32 else column).cast(pl.Float64).fill_nan(None)
+    else:
+        text = _text(column)
+        result = text.cast(pl.Float64, strict=False)
+        if (unread := result.is_null() & text.is_not_null()).any():
+            point, comma = (bool((text.str.contains(p) | (~unread & (p == _POINT))).all()) for p in (_POINT, _COMMA))
+            if point == comma:
+                ambiguous = "its comma may mark decimals or thousands; write numbers as 1234.5"
+                readable = text.str.contains(_POINT) | text.str.contains(_COMMA)
+                refuse(table, name, unread & ~readable, "expected a number")
+                refuse(table, name, unread, ambiguous)
+            text = text.str.replace_all(",", "") if point else text.str.replace_all(r"[.\s]", "").str.replace(",", ".")
+            result = text.cast(pl.Float64)
+    refuse(table, name, result.is_infinite(), "expected a finite number")
+    return result
+
+
+def times(table: Table, name: str) -> pl.Series:
+    """UTC milliseconds."""
+    column = table.frame[name]
+    if column.dtype in (pl.Datetime, pl.Date):
+        return column.dt.epoch("ms")
+    text = _text(column)
+    for digits, layout in ((8, "%Y%m%d"), (14, "%Y%m%d%H%M%S")):
+        if text.str.contains(rf"^(19|20)\d{{{digits - 2}}}$").all():
+            dates = text.str.to_datetime(layout, time_unit="ms", strict=False)
+            if dates.null_count() == text.null_count():
+                return dates.dt.epoch("ms")
+    epochs = epoch_millis(text.cast(pl.Float64, strict=False).to_numpy())
+    result = pl.Series(name, epochs).cast(pl.Int64, strict=False)
+    if len(written := text.filter(result.is_null()).drop_nulls().unique(maintain_order=True)):
+        millis = _written_times(written)
+        if isinstance(millis, str):
+            refuse(table, name, text == millis, "it may be day/month or month/day; write dates as 2024-05-18")
+        result = result.fill_null(text.replace_strict(written, millis, default=None, return_dtype=pl.Int64))
+    refuse(table, name, text.is_not_null() & ~result.is_between(EARLIEST, LATEST).fill_null(False), EXPECTED)
+    return result
+
+
+def _written_times(texts: pl.Series) -> pl.Series | str:
+    """The times, null where unreadable; or a text whose meaning the whole column leaves open."""
+
+    def iso(text: str) -> int | None:
+        with suppress(ValueError):
+            return parse_time(text.removesuffix(" UTC"))
+        return None
+
+    def spelled(dates: list[str]) -> pl.Series:
+        text = pl.lit(texts).str.replace_all(r",?\s+", " ")
+        tries = (text.str.to_datetime(d + c, time_unit="ms", strict=False) for d in dates for c in _CLOCKS)
+        # %Y would take "24" for the year 24
+        return pl.select(pl.coalesce(pl.when(t.dt.year() > 1000).then(t.dt.epoch("ms")) for t in tries)).to_series()
+
+    result = pl.Series(map(iso, texts), dtype=pl.Int64)
+    if result.has_nulls():
+        result = result.fill_null(spelled(_PLAIN_DATES))
+    if not result.has_nulls():
+        return result
+    day_first, month_first = result.fill_null(spelled(_DAY_FIRST)), result.fill_null(spelled(_MONTH_FIRST))
+    if not day_first.has_nulls() and not month_first.has_nulls() and (day_first != month_first).any():
+        return str(texts.filter(day_first != month_first)[0])
+    return min(day_first, month_first, key=pl.Series.null_count)
+
+
+def feature_values(table: Table, field: Field) -> pl.Series:
+    """The column as a request would send it: the file's way of writing numbers and dates is gone."""
+    if field.type == "number":
+        return numbers(table, field.name)
+    if field.type == "time":
+        values, codes = distinct(times(table, field.name))
+        return pl.Series(field.name, [v if v is None else format_time(v) for v in values], pl.String).gather(codes)
+    column = table.frame[field.name]
+    scalar = column.dtype in (pl.Float64, pl.Boolean) or column.dtype.is_integer()
+    return column if scalar or column.dtype.is_nested() else column.cast(pl.String)
+
+
+def feature(table: Table, field: Field) -> Column:
+    values, codes = distinct(feature_values(table, field))
+    try:
+        if field.type == "vector" and not field.size:  # the first one sets the length
+            sizes = (int(np.isfinite(parse(field, [value], strict=False)).sum()) for value in values)
+            field = field.model_copy(update={"size": next(filter(None, sizes), 0)})
+        return Column(parse(field, values), codes)
+    except BadValue as error:
+        raise table.error(int(np.argmax(codes == error.index)), field.name, str(error)) from None

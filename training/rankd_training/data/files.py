@@ -1,0 +1,225 @@
+"""Reading tables: CSV, TSV, JSON Lines and Parquet, plain or gzipped, as a file, a glob or a folder.
+
+Text files are read as text, so that `007` and 20-digit ids stay as they are.
+"""
+
+import csv
+import glob
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+import polars as pl
+
+from rankd.errors import RankdError
+from rankd_training.config import suggest
+
+_FORMATS = {".csv": "csv", ".tsv": "csv", ".txt": "csv", ".parquet": "parquet"}
+_FORMATS |= {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
+_HEADER_WITHIN = 30  # lines
+
+csv.field_size_limit(2**31 - 1)
+
+
+@dataclass(frozen=True)
+class Source:
+    """One file of a table."""
+
+    path: Path
+    columns: list[str]
+    records: pl.Series  # each row's number among the file's records, empty ones included
+    layout: tuple[int, str] | None = None  # of a CSV file: the lines before its header, and its separator
+
+    def locate(self, row: int) -> str:
+        record = self.records[row]
+        if self.layout is None:
+            return f"{self.path}, {'row' if file_format(self.path) == 'parquet' else 'line'} {record + 1}"
+        line, _ = next(islice(_csv_records(self.path, *self.layout), record + 1, None))
+        return f"{self.path}, line {line}"
+
+
+@dataclass(frozen=True)
+class Table:
+    """The rows of some files, each of which can be traced to its line."""
+
+    frame: pl.DataFrame
+    sources: list[Source]
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    def __contains__(self, column: object) -> bool:
+        return column in self.frame.schema
+
+    def require(self, column: str, purpose: str) -> pl.Series:
+        for source in self.sources:
+            if column not in source.columns and len(source.records):
+                hint = suggest(column, source.columns)
+                raise RankdError(f'{source.path} has no column "{column}", which {purpose} needs; {hint}')
+        return self.frame.get_column(column, default=pl.Series(column, [], pl.String))
+
+    def error(self, row: int, column: str, expected: str) -> RankdError:
+        value = self.frame[column].slice(row, 1).to_list()[0]
+        shown = "empty" if value is None else f'"{str(value)[:80]}"'
+        for source in self.sources:
+            if row < len(source.records):
+                break
+            row -= len(source.records)
+        return RankdError(f"{source.locate(row)}: {column} is {shown}; {expected}.")
+
+
+def file_format(path: Path) -> str | None:
+    return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
+def read_table(folder: Path, pattern: str, names: Collection[str]) -> Table:
+    """Columns that match one of `names` but for letter case and spacing take that name."""
+    path = folder / Path(pattern).expanduser()
+    if path.is_dir():
+        inside = (p for p in path.rglob("*") if not any(part[0] in "._" for part in p.relative_to(path).parts))
+        paths = [p for p in inside if p.is_file() and file_format(p)]
+    elif path.exists():
+        paths = [path]
+    else:
+        paths = [folder / found for found in glob.glob(pattern, root_dir=folder, recursive=True)]  # noqa: PTH207
+    if not paths:
+        raise RankdError(f"{path}: no such file, or no data file there.")
+    return concatenate([_read_file(path, names) for path in sorted(paths)])
+
+
+def concatenate(tables: list[Table]) -> Table:
+    frames = [table.frame for table in tables if len(table)] or [tables[0].frame]
+    types: dict[str, set[pl.DataType]] = {}
+    for frame in frames:
+        for name, dtype in frame.schema.items():
+            types.setdefault(name, set()).add(dtype)
+    # A common numeric type could be a float, which would merge long ids.
+    mixed = {name for name, dtypes in types.items() if len(dtypes - {pl.Null()}) > 1}
+    frames = [frame.with_columns(as_text(frame[name]) for name in mixed & set(frame.columns)) for frame in frames]
+    return Table(pl.concat(frames, how="diagonal_relaxed"), [source for table in tables for source in table.sources])
+
+
+def as_text(column: pl.Series) -> pl.Series:
+    if column.dtype.is_nested():
+        return pl.Series(column.name, map(_cell, column.to_list()), pl.String)
+    return column.cast(pl.String)
+
+
+def _read_file(path: Path, names: Collection[str]) -> Table:
+    layout = None
+    try:
+        match file_format(path):
+            case "parquet":
+                with _open(path, "rb") as file:
+                    frame = pl.read_parquet(file)
+                frame = frame.with_columns(pl.selectors.by_dtype(pl.Categorical, pl.Enum, pl.Binary).cast(pl.String))
+            case "jsonl":
+                frame = _read_json_lines(path)
+            case "csv":
+                layout = _csv_layout(path, names)
+                frame = _read_csv(path, *layout)
+            case _:
+                raise RankdError(f"{path}: expected a file that ends in {', '.join(_FORMATS)}, or one of them and .gz.")
+    except UnicodeDecodeError:
+        raise RankdError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+    except (OSError, EOFError, zlib.error, csv.Error, pl.exceptions.PolarsError) as error:
+        raise RankdError(f"{path} cannot be read: {str(error).splitlines()[0]}") from None
+    frame = _with_names(path, frame, names)
+    empty = [c.is_null() | (c.str.strip_chars() == "") if c.dtype == pl.String else c.is_null() for c in frame]
+    filled = ~pl.select(pl.all_horizontal(empty)).to_series() if empty else pl.Series(dtype=pl.Boolean)
+    return Table(frame.filter(filled), [Source(path, frame.columns, filled.arg_true(), layout)])
+
+
+def _open(path: Path, mode: str = "rt") -> IO[Any]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    file: IO[Any] = opener(path, mode, **({"encoding": "utf-8-sig", "newline": ""} if mode == "rt" else {}))
+    return file
+
+
+def _loose(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().strip('"')).casefold()
+
+
+def _with_names(path: Path, frame: pl.DataFrame, names: Collection[str]) -> pl.DataFrame:
+    for name in sorted(names):
+        alike = [column for column in frame.columns if _loose(column) == _loose(name) and column not in names]
+        if f"{name}_duplicated_0" in frame.columns or (name not in frame.columns and len(alike) > 1):
+            raise RankdError(f'{path} has more than one column "{name}"; rename or remove one.')
+        if alike and name not in frame.columns:
+            frame = frame.rename({alike[0]: name})
+    return frame
+
+
+def _csv_layout(path: Path, names: Collection[str]) -> tuple[int, str]:
+    """The header is the line that names the most wanted columns, under whichever separator."""
+    wanted = set(map(_loose, names))
+    with _open(path) as file:
+        lines = list(islice(file, _HEADER_WITHIN))
+
+    def fit(layout: tuple[int, str]) -> tuple[int, bool, int, int]:
+        cells = next(csv.reader([lines[layout[0]]], delimiter=layout[1]))
+        return len(wanted.intersection(map(_loose, cells))), any(map(str.strip, cells)), -layout[0], len(cells)
+
+    return max(((k, separator) for k in range(len(lines)) for separator in ",\t;|"), key=fit, default=(0, ","))
+
+
+def _csv_records(path: Path, skip: int, separator: str, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+    """Each record from the header on, with the line that it starts on."""
+    with _open(path) as file:
+        line = skip + 1
+        reader = csv.reader(islice(file, skip, None), delimiter=separator, skipinitialspace=True, strict=strict)
+        try:
+            for cells in reader:
+                yield line, cells
+                line = skip + reader.line_num + 1
+        except csv.Error as error:
+            raise RankdError(f"{path}, line {line}: a quote is out of place or never closed ({error}).") from None
+
+
+def _read_csv(path: Path, skip: int, separator: str) -> pl.DataFrame:
+    with _open(path, "rb") as file:
+        data = file.read()
+    if not data.strip():
+        return pl.DataFrame()
+    if b'"' not in data and (b"\r" not in data or data.count(b"\r") == data.count(b"\r\n")):
+        try:
+            return pl.read_csv(data, separator=separator, skip_lines=skip, infer_schema=False, quote_char=None)
+        except pl.exceptions.ComputeError:
+            pass  # the csv module will name the line
+    # polars is ten times as fast, but it lets a stray quote swallow the rows after it.
+    records = _csv_records(path, skip, separator, strict=True)
+    _, header = next(records)
+    seen = [f"{name}_duplicated_{header[:k].count(name) - 1}" if name in header[:k] else name for k, name in enumerate(header)]
+    parts = [pl.DataFrame(schema=dict.fromkeys(seen, pl.String))]
+    while chunk := list(islice(records, 100_000)):
+        for line, cells in chunk:
+            if any(cells[len(header) :]):
+                raise RankdError(f"{path}, line {line}: {len(cells)} values, but the header names {len(header)}.")
+            cells[len(header) :] = [""] * (len(header) - len(cells))
+        parts.append(pl.DataFrame(list(zip(*(cells for _, cells in chunk), strict=True)), parts[0].schema, orient="col"))
+    return pl.concat(parts).with_columns(pl.all().replace("", None))
+
+
+def _cell(value: object) -> str | None:
+    if value is None or value != value:
+        return None
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def _read_json_lines(path: Path) -> pl.DataFrame:
+    rows: list[dict[str, Any]] = []
+    with _open(path) as file:
+        for line in file:
+            try:
+                rows.append({**json.loads(line)} if line.strip() else {})  # unlike msgspec, it takes Python's NaN
+            except (ValueError, TypeError, RecursionError):
+                raise RankdError(f"{path}, line {len(rows) + 1}: expected one whole JSON object a line.") from None
+    names = dict.fromkeys(name for row in rows for name in row)
+    return pl.DataFrame({name: pl.Series([_cell(row.get(name)) for row in rows], dtype=pl.String) for name in names})

@@ -1,0 +1,134 @@
+"""The files that a config names, with their ids, times and labels read."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from rankd.errors import RankdError
+from rankd.features.schema import Field
+from rankd.store.records import Kind
+from rankd_training.config import Config
+from rankd_training.data import columns
+from rankd_training.data.files import Table, concatenate, read_table
+
+UPDATED_AT = "updated_at"
+EVENTS, VALIDATION, TEST = range(3)
+
+
+@dataclass(frozen=True)
+class Events:
+    table: Table
+    roles: pl.DataFrame  # row, part, and those that apply of: user, item, time, request, label, position, weight
+
+    def __contains__(self, role: str) -> bool:
+        return role in self.roles.schema
+
+    def clicks(self) -> pl.DataFrame:
+        """user, item, time, request."""
+        if not all(role in self for role in ("user", "item", "time", "label")):
+            return pl.DataFrame(schema={"user": pl.String, "item": pl.String, "time": pl.Int64, "request": pl.String})
+        clicks = self.roles.filter(pl.col("label") == 1).drop_nulls(["user", "item"])
+        return clicks.select("user", "item", "time", request=pl.col("request") if "request" in self else _NO_TEXT)
+
+
+_NO_TEXT = pl.lit(None, pl.String)
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """The users' or the items' file. With an `updated_at` column, an id may have several versions."""
+
+    table: Table
+    keys: pl.Series
+    updated_at: pl.Series | None
+
+
+@dataclass(frozen=True)
+class Log:
+    config: Config
+    events: Events | None
+    past: Events | None
+    catalogues: dict[Kind, Catalogue]
+
+    def clicks(self, *others: Events) -> pl.DataFrame:
+        """Every click once: by its request if it has one, else by its time."""
+        parts = [events.clicks() for events in (self.past, self.events, *others) if events is not None]
+        if not parts:
+            return Events(Table(pl.DataFrame(), []), pl.DataFrame()).clicks()
+        identity = pl.struct("user", "item", "request", pl.when(pl.col("request").is_null()).then("time"))
+        return pl.concat(parts).sort("time", maintain_order=True).filter(identity.is_first_distinct())
+
+    def has_column(self, field: Field, events: Events | None) -> tuple[bool, bool]:
+        """Whether a field's values are in its side's file, and whether in the event rows."""
+        catalogue = self.catalogues.get(field.side)  # type: ignore[arg-type]
+        in_file = catalogue is not None and field.name in catalogue.table
+        # A name on two sides, such as the user's and the item's country, cannot be one column of the events.
+        namesake = sum(other.name == field.name for other in self.config.fields) > 1
+        return in_file, events is not None and field.name in events.table and not (in_file and namesake)
+
+
+def column_names(config: Config) -> set[str]:
+    data = config.data
+    roles = data.user_id, data.item_id, data.timestamp, data.request_id, data.label, data.position, data.weight
+    return {name for name in (*roles, UPDATED_AT, *(field.name for field in config.fields)) if name}
+
+
+def read_log(config: Config) -> Log:
+    data, names = config.data, column_names(config)
+
+    def read(pattern: str) -> Table:
+        return read_table(config.path.parent, pattern, names)
+
+    events = past = None
+    files = {EVENTS: data.events, VALIDATION: data.validation, TEST: data.test}
+    if tables := {part: read(pattern) for part, pattern in files.items() if pattern}:
+        parts = np.repeat(list(tables), [len(table) for table in tables.values()])
+        table = concatenate(list(tables.values()))
+        roles = read_roles(config, table) | _outcomes(config, table) | {"part": pl.Series(parts)}
+        events = Events(table, pl.DataFrame(roles))
+    if data.history:
+        table = read(data.history)
+        for name in (data.user_id, data.item_id, data.timestamp):
+            table.require(name, "a history")
+        past = Events(table, pl.DataFrame(read_roles(config, table)).with_columns(label=1)) if len(table) else None
+    sides: dict[Kind, tuple[str | None, str]] = {"user": (data.users, data.user_id), "item": (data.items, data.item_id)}
+    catalogues = {kind: _catalogue(config, read(file), key) for kind, (file, key) in sides.items() if file}
+    return Log(config, events, past, catalogues)
+
+
+def read_roles(config: Config, table: Table) -> dict[str, pl.Series]:
+    """Each row's number, and its user, item, request and time where the table has them."""
+    data, roles = config.data, {"row": pl.int_range(len(table), eager=True)}
+    for role, setting in {"user": "user_id", "item": "item_id", "request": "request_id", "time": "timestamp"}.items():
+        if (name := getattr(data, setting)) in table:
+            table.require(name, f"data.{setting}")
+            roles[role] = columns.times(table, name) if role == "time" else columns.keys(table, name)
+            if role in ("item", "time"):
+                columns.refuse(table, name, roles[role].is_null(), f"every row needs its {role}")
+    return roles
+
+
+def _outcomes(config: Config, table: Table) -> dict[str, pl.Series]:
+    data = config.data
+    if not len(table):
+        raise RankdError(f"{table.sources[0].path} has no rows.")
+    for setting in data.model_fields_set & {"user_id", "item_id", "request_id", "timestamp", "label", "position", "weight"}:
+        table.require(getattr(data, setting), f"data.{setting}")
+    found = {"label": columns.labels(table, data.label) if data.label else pl.ones(len(table), pl.Int8, eager=True)}
+    for role, name in (("position", data.position), ("weight", data.weight)):
+        if name:
+            found[role] = columns.numbers(table, name)
+            columns.refuse(table, name, (found[role] < 0).fill_null(role == "weight"), f"a {role} is 0 or more")
+    return found
+
+
+def _catalogue(config: Config, table: Table, key: str) -> Catalogue:
+    table = Table(table.frame.with_columns(table.require(key, "joining it to the events")), table.sources)
+    keys = columns.keys(table, key)
+    columns.refuse(table, key, keys.is_null(), "every row needs its id")
+    updated_at = columns.times(table, UPDATED_AT) if UPDATED_AT in table else None
+    version = pl.DataFrame({"key": keys, "at": updated_at}).to_struct()
+    repeated = table.frame.with_columns(keys).to_struct().is_first_distinct() & ~version.is_first_distinct()
+    columns.refuse(table, key, repeated, f"an earlier row has this id and other values; keep one, or add {UPDATED_AT}")
+    return Catalogue(table, keys, updated_at)

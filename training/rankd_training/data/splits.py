@@ -1,0 +1,40 @@
+"""Training, validation and test groups."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rankd.errors import RankdError
+from rankd_training.data.columns import Index
+from rankd_training.data.log import EVENTS, TEST, VALIDATION
+from rankd_training.data.samples import Samples
+
+
+class Split(NamedTuple):
+    train: Index
+    validation: Index
+    test: Index
+    later: Index  # the groups that were held out by time, in time order
+
+
+def split(samples: Samples) -> Split:
+    """A part that has no file of its own is a tenth of the events: the last by time, or else at random.
+
+    The random choice does not follow a model's seed, so that all models are tested on the same rows.
+    """
+    part = samples.column("part")[samples.starts[:-1]].copy()
+    events = np.flatnonzero(part == EVENTS)
+    _, request = np.unique(samples.column("request")[samples.starts[events]], return_inverse=True)
+    if not samples.timed:
+        request = np.random.default_rng(0).permutation(request.max(initial=0) + 1)[request]
+    rows = np.bincount(request, samples.sizes[events])
+    rows_from = rows[::-1].cumsum()[::-1][request]  # the rows of this request and all after it
+    carved = [held for held in (TEST, VALIDATION) if held not in part]
+    for tenths, held in reversed(list(enumerate(carved, 1))):
+        part[events[rows_from * 10 <= tenths * rows.sum()]] = held
+    train, validation, test = (np.flatnonzero(part == k) for k in (EVENTS, VALIDATION, TEST))
+    if not (len(train) and len(validation) and len(test)):
+        raise RankdError(f"{len(rows)} requests are too few to split into training, validation and test rows.")
+    if len(np.unique(labels := samples.column("label")[samples.rows_of(train)])) < 2:
+        raise RankdError(f"Every training row has the label {labels[0]}; a ranker needs clicked and unclicked rows.")
+    return Split(train, validation, test, events[part[events] != EVENTS] if samples.timed else events[:0])

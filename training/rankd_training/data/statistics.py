@@ -1,0 +1,74 @@
+"""What is fitted to the training rows before any network: the schema's bucket edges, and the ids' frequencies."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rankd.features.encoder import bucket_ids
+from rankd.features.ids import MISSING_ID
+from rankd.features.schema import Field, Schema
+from rankd_training.data.columns import Index
+from rankd_training.data.samples import Samples
+
+_GROUPS_AT_ONCE = 20_000
+
+
+def fit_schema(schema: Schema, samples: Samples, groups: Index) -> Schema:
+    fields = []
+    for field in schema.fields:
+        if field.type in ("number", "time"):
+            field = field.model_copy(update={"edges": _edges(_numbers(field, samples, groups), field.buckets)})
+        elif field.type == "vector":
+            vectors = samples.of(field).parsed[np.unique(samples.codes(field, groups))]
+            present = vectors[~np.isnan(vectors)]
+            scale = float(np.sqrt(np.mean(np.square(present)))) if present.any() else 1.0
+            field = field.model_copy(update={"size": vectors.shape[1], "scale": scale})
+        fields.append(field)
+    return Schema(**schema.model_dump(exclude={"fields"}), fields=tuple(fields))
+
+
+def count_ids(schema: Schema, samples: Samples, groups: Index) -> tuple[NDArray[np.uint64], NDArray[np.float64]]:
+    """The FeatureIDs that the groups' rows hold, histories included, sorted; and how many rows hold each."""
+    ids, counts = [np.zeros(0, np.uint64)], [np.zeros(0)]
+    for field in schema.fields:
+        if field.type == "vector" or field.dense:
+            continue
+        if field.type == "time":
+            values = _numbers(field, samples, groups)[:, None]
+            weights = np.ones(len(values))
+        else:
+            values = samples.of(field).parsed
+            weights = np.bincount(samples.codes(field, groups), minlength=len(values)).astype(np.float64)
+        if field in schema.per_history_entry:
+            for codes, rows in _history_codes(field, schema, samples, groups):
+                weights += np.bincount(codes, rows, len(values))
+        if field.type in ("number", "time"):
+            values = np.where(np.isnan(values), MISSING_ID, bucket_ids(field)[np.searchsorted(field.edges, values, "right")])
+        seen = (values != MISSING_ID) & (weights[:, None] > 0)
+        ids.append(values[seen])
+        counts.append(np.broadcast_to(weights[:, None], values.shape)[seen])
+    unique, inverse = np.unique(np.concatenate(ids), return_inverse=True)
+    return unique, np.bincount(inverse, np.concatenate(counts)).astype(np.float64)
+
+
+def _numbers(field: Field, samples: Samples, groups: Index) -> NDArray[np.float64]:
+    values: NDArray[np.float64] = samples.of(field).parsed[samples.codes(field, groups), 0]
+    return np.repeat(samples.times[groups], samples.sizes[groups]) - values if field.type == "time" else values
+
+
+def _history_codes(field: Field, schema: Schema, samples: Samples, groups: Index) -> Iterator[tuple[Index, Index]]:
+    for start in range(0, len(groups), _GROUPS_AT_ONCE):
+        part = groups[start : start + _GROUPS_AT_ONCE]
+        items, mask = samples.clicks.recent(samples.users[part], samples.times[part], schema.history_length)
+        group = part[mask.nonzero()[0]]
+        yield samples.of(field).at(items[mask], samples.times[group]), samples.sizes[group]
+
+
+def _edges(values: NDArray[np.float64], buckets: int) -> tuple[float, ...]:
+    """Each edge is the next value after a quantile, so that a column of mostly zeros still sets its others apart."""
+    values = values[~np.isnan(values)]
+    if len(distinct := np.unique(values)) <= buckets:
+        return tuple(distinct[1:].tolist())
+    quantiles = np.quantile(values, np.arange(1, buckets) / buckets, method="lower")
+    return tuple(np.unique(distinct.take(distinct.searchsorted(quantiles, "right"), mode="clip")).tolist())

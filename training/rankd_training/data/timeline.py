@@ -1,0 +1,39 @@
+"""Point-in-time lookups: what was known of a user or an item before a moment."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rankd_training.data.columns import Index
+
+Times = NDArray[np.int64]
+ALWAYS = -(2**62)
+
+
+class Timeline:
+    """Values that belong to owners from given moments on. Entries of one moment keep the order they are given in."""
+
+    def __init__(self, owners: Index, times: Times, values: Index) -> None:
+        self._moments, ranks = np.unique(times, return_inverse=True)
+        self._stride = len(self._moments) + 1
+        keys = owners * self._stride + ranks
+        order = np.argsort(keys, kind="stable")
+        self._keys, self._values = keys[order], np.append(values[order], 0)
+
+    def span(self, owners: Index, times: Times) -> tuple[Index, Index]:
+        """Where the owner's entries start, and where those from strictly before the time end."""
+        first = owners * self._stride
+        return self._keys.searchsorted(first), self._keys.searchsorted(first + self._moments.searchsorted(times))
+
+    def latest(self, owners: Index, times: Times) -> Index:
+        """The last value from before each time, or 0."""
+        start, end = self.span(owners, times)
+        return np.where(end > start, self._values[end - 1], 0)
+
+    def recent(self, owners: Index, times: Times, count: int) -> tuple[Index, NDArray[Any]]:
+        """The last `count` values from before each time, newest first: [n, T] with T at least 1, and their mask."""
+        start, end = self.span(owners, times)
+        index = end[:, None] - 1 - np.arange(np.clip((end - start).max(initial=0), 1, count))
+        mask = index >= start[:, None]
+        return self._values[np.where(mask, index, -1)], mask

@@ -1,0 +1,63 @@
+"""A Scorer as an ONNX graph that takes any number of requests, candidates, list values and history entries."""
+
+import io
+import warnings
+from tempfile import TemporaryDirectory
+
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor, nn
+
+from rankd.bundles.graph import SCORES, TABLE
+from rankd.features.encoder import Inputs
+from rankd_training.models.scorer import Scorer
+
+_SECOND_AXIS = {"user": {}, "item": {1: "N"}, "history": {1: "T"}}
+
+
+class _Positional(nn.Module):
+    def __init__(self, scorer: Scorer, names: list[str]) -> None:
+        super().__init__()
+        self.scorer, self.names = scorer, names
+
+    def forward(self, table: Tensor, *inputs: Tensor) -> Tensor:
+        scores: Tensor = self.scorer(table, dict(zip(self.names, inputs, strict=True)))
+        return scores
+
+
+def to_onnx(scorer: Scorer, example: Inputs) -> onnx.ModelProto:
+    """Only the example's names, types and fixed sizes matter."""
+    axes = {
+        name: {0: "B", **_SECOND_AXIS[name.split(".")[0]], **({2: name} if ".list" in name else {})} for name in example
+    }
+    # No free axis has size 1 while tracing, so that nothing can be specialised to it.
+    inputs = [
+        torch.from_numpy(array).new_zeros([3 if k in axes[name] else size for k, size in enumerate(array.shape)])
+        for name, array in example.items()
+    ]
+    table, file = scorer.embedding.reserved_rows().detach(), io.BytesIO()
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")  # what tracing warns of, the check of every export would find
+        torch.onnx.export(
+            _Positional(scorer, list(example)).eval(),
+            (table, *inputs),
+            file,  # type: ignore[arg-type]
+            input_names=[TABLE, *example],
+            output_names=[SCORES],
+            dynamic_axes={TABLE: {0: "rows"}, SCORES: {0: "B", 1: "N"}, **axes},
+            opset_version=18,
+            dynamo=False,
+        )
+    return _fold_constants(file.getvalue())
+
+
+def _fold_constants(graph: bytes) -> onnx.ModelProto:
+    """Compute all that depends on weights alone, so that each layer's matrix stands in the file."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC  # the same on any CPU
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    with TemporaryDirectory() as folder:
+        options.optimized_model_filepath = f"{folder}/folded.onnx"
+        onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"], disabled_optimizers=["MatMulAddFusion"])
+        return onnx.load(options.optimized_model_filepath)

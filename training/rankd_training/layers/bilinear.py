@@ -1,0 +1,112 @@
+"""FiBiNET's pairs of fields, and the linear layer over them.
+
+Pairs come in three blocks, because each has its own cheapest way: user × user is the same for all candidates,
+user × item is linear in the item, and only item × item has to be formed for each candidate.
+"""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rankd_training.layers.shapes import reshape
+from rankd_training.layers.terms import Product, Term, Terms, weights
+
+Kind = Literal["all", "each", "interaction"]
+
+
+class Block(NamedTuple):
+    """Some pairs i < j of fields, numbered user side first, and the matrix of each."""
+
+    left: Tensor
+    right: Tensor
+    matrix: Tensor
+
+
+def blocks(user: int, item: int, kind: Kind) -> tuple[Block, Block, Block]:
+    """The user × user, user × item and item × item pairs."""
+    left, right = torch.triu_indices(user + item, user + item, 1)
+    matrix = {"all": left * 0, "each": left, "interaction": torch.arange(len(left))}[kind]
+    uu, ui, ii = (
+        Block(left[mask], right[mask], matrix[mask])
+        for mask in (right < user, (left < user) & (right >= user), left >= user)
+    )
+    return uu, ui, ii
+
+
+class Pairs(NamedTuple):
+    """`p_ij = (e_i W) ⊙ e_j`. A side with one field has no pairs of its own."""
+
+    user: Tensor | None  # [B, 1, U(U−1)/2, D]
+    item: Tensor | None  # [B, N, I(I−1)/2, D]
+    left: Tensor  # [B, 1, U, I·D]: the `e_i W` of each user × item pair
+    right: Tensor  # [B, N, I, D]: their `e_j`
+
+
+class Bilinear(nn.Module):
+    """One `W` for all pairs, for each left field, or for each pair."""
+
+    def __init__(self, user: int, item: int, dim: int, kind: Kind) -> None:
+        super().__init__()
+        self.users, self.dim, self.blocks = user, dim, blocks(user, item, kind)
+        count = 1 + max(int(block.matrix.max()) for block in self.blocks if len(block.matrix))
+        self.weight = weights(count, dim, dim, fan_in=dim)
+
+    def forward(self, user: Tensor, item: Tensor) -> Pairs:
+        """From [B, 1, U, D] and [B, N, I, D]."""
+        uu, ui, ii = self.blocks
+        left = reshape(self._left(user, ui, 0), 0, 0, self.users, -1)
+        return Pairs(self._within(user, uu, 0), self._within(item, ii, self.users), left, item)
+
+    def _within(self, e: Tensor, block: Block, first: int) -> Tensor | None:
+        return self._left(e, block, first) * e.index_select(2, block.right - first) if len(block.left) else None
+
+    def _left(self, e: Tensor, block: Block, first: int) -> Tensor:
+        """`e_i W` for each pair of the block, computing each distinct product once."""
+        products = list(zip((block.left - first).tolist(), block.matrix.tolist(), strict=True))
+        distinct = {product: k for k, product in enumerate(dict.fromkeys(products))}
+        fields, matrices = (torch.tensor(column) for column in zip(*distinct, strict=True))
+        by_field = e.permute(2, 0, 1, 3).index_select(0, fields)
+        result = (reshape(by_field, 0, -1, self.dim) @ self.weight[matrices]).view_as(by_field).permute(1, 2, 0, 3)
+        return result.index_select(2, torch.tensor([distinct[product] for product in products]))
+
+
+class PairLinear(nn.Module):
+    """The terms of a linear layer on all pairs: plain, or gated as `a_i a_j p_ij`."""
+
+    def __init__(self, user: int, item: int, dim: int, out: int, fan_in: int) -> None:
+        super().__init__()
+        self.users, self.fields = user, user + item
+        self.uu, _, self.ii = blocks(user, item, "all")
+        self.user = weights(len(self.uu.left), dim, out, fan_in=fan_in)
+        self.cross = weights(user, item * dim, out, fan_in=fan_in)
+        self.item = weights(len(self.ii.left) * dim, out, fan_in=fan_in)
+
+    def forward(self, pairs: Pairs, gates: Tensor | None = None) -> Terms:
+        """With gates [B, N, F], or none."""
+        return self._plain(pairs) if gates is None else self._gated(pairs, gates)
+
+    def _plain(self, pairs: Pairs) -> Terms:
+        cross = Product(reshape(pairs.right, 0, 0, -1), pairs.left.squeeze(1).transpose(1, 2), self.cross.transpose(0, 1))
+        return Terms(
+            user=() if pairs.user is None else (Term(reshape(pairs.user, 0, 0, -1), self.user.flatten(0, 1)),),
+            item=() if pairs.item is None else (Term(reshape(pairs.item, 0, 0, -1), self.item),),
+            products=(cross,),
+        )
+
+    def _gated(self, pairs: Pairs, gates: Tensor) -> Terms:
+        right = reshape(pairs.right * gates[:, :, self.users :].unsqueeze(3), 0, 0, 1, -1)
+        cross = pairs.left * right * gates[:, :, : self.users].unsqueeze(3)
+        terms = Terms(item=(Term(reshape(cross, 0, 0, -1), self.cross.flatten(0, 1)),))
+        if pairs.user is not None:
+            terms += Terms(products=(Product(self._pair_gates(gates, self.uu), pairs.user.squeeze(1), self.user),))
+        if pairs.item is not None:
+            gated = pairs.item * self._pair_gates(gates, self.ii).unsqueeze(3)
+            terms += Terms(item=(Term(reshape(gated, 0, 0, -1), self.item),))
+        return terms
+
+    def _pair_gates(self, gates: Tensor, block: Block) -> Tensor:
+        """`a_i a_j`. Columns are picked by a product with 0 and 1: onnxruntime gathers single floats slowly."""
+        pick = torch.from_numpy(np.eye(self.fields, dtype=np.float32))
+        return (gates @ pick[:, block.left]) * (gates @ pick[:, block.right])

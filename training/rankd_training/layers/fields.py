@@ -1,0 +1,153 @@
+"""From the encoder's rows to what a network reads: an embedding for each field, and the dense inputs."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding, pad
+
+from rankd.features.schema import PADDING_ROW, Field, Schema
+from rankd_training.layers.shapes import join
+
+
+class History(NamedTuple):
+    keys: Tensor  # [B, T, H, D], newest first
+    query: Tensor  # [B, N, H, D], the same fields of each candidate
+    mask: Tensor  # [B, T], 0 for padding
+    candidates: Tensor | None  # as Fields.mask
+
+
+class Fields(NamedTuple):
+    user: Tensor  # [B, 1, U, D]
+    item: Tensor  # [B, N, I, D]
+    user_dense: Tensor  # [B, 1, ·]: OOV counts, value counts and dense numbers, the history's too
+    item_dense: Tensor  # [B, N, ·]
+    user_extra: Tensor  # [B, 1, U, ·]: what a table row holds after its embedding, such as a linear weight
+    item_extra: Tensor  # [B, N, I, ·]
+    history: History | None
+    mask: Tensor | None  # [B, N], 0 for padding; only training needs it
+
+
+class Sizes(NamedTuple):
+    dim: int
+    user: int
+    item: int
+    user_dense: int
+    item_dense: int
+    history_fields: int
+    history_length: int
+
+
+class GroupEmbedding(nn.Module):
+    """Embeds the fields of one group of the encoder's inputs: single-valued ones first, then tags and text."""
+
+    unknown_rows: Tensor
+
+    def __init__(self, group: str, fields: Sequence[Field], schema: Schema, width: int) -> None:
+        super().__init__()
+        self.group, self.reserved = group, schema.reserved_rows
+        self.single = [field for field in fields if not field.dense and not field.multi_valued]
+        self.lists = [field for field in fields if field.multi_valued]
+        self.list_unknown = [schema.unknown_row(field) for field in self.lists]
+        unknown = torch.tensor([schema.unknown_row(field) for field in self.single], dtype=torch.int32)
+        self.register_buffer("unknown_rows", unknown, persistent=False)
+        starts = dict(zip(fields, accumulate((field.dense_width for field in fields), initial=0), strict=False))
+        vectors = [field for field in self.single if field.type == "vector"]
+        self.vectors = [(starts[field], field.size, self.single.index(field)) for field in vectors]
+        self.projections = nn.ModuleList(_projection(field.size, width) for field in vectors)
+        self.numbers = [starts[field] + k for field in fields if field.dense for k in range(field.dense_width)]
+        self.counts = len(self.single) + 2 * len(self.lists)
+
+    @property
+    def fields(self) -> list[Field]:
+        return self.single + self.lists
+
+    def forward(self, table: Tensor, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Embeddings [B, n, fields, width], and each field's count of unknown values and each list's length."""
+        embedded, counts = [], []
+        if self.single:
+            rows = inputs[f"{self.group}.rows"]
+            single = embedding(rows, table)
+            for (start, size, k), project in zip(self.vectors, self.projections, strict=True):
+                vector = project(inputs[f"{self.group}.dense"][:, :, start : start + size])
+                single = single + pad(vector.unsqueeze(2), (0, 0, k, len(self.single) - k - 1))
+            embedded.append(single)
+            counts.append((rows == self.unknown_rows).float())
+        for k, unknown_row in enumerate(self.list_unknown):
+            rows = inputs[f"{self.group}.list{k}"]
+            is_unknown = rows == unknown_row
+            unknown = is_unknown.float().sum(2, keepdim=True)
+            known = embedding(rows.masked_fill(is_unknown, PADDING_ROW), table).sum(2)
+            # However many values are unknown, the default row enters once, so that it cannot swamp the known ones.
+            embedded.append((known + unknown.clamp(max=1) * table[unknown_row]).unsqueeze(2))
+            counts += [unknown, unknown + (rows >= self.reserved).float().sum(2, keepdim=True)]
+        return join(embedded, 2), join(counts, 2)
+
+    def dense_numbers(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        return [inputs[f"{self.group}.dense"][:, :, self.numbers]] if self.numbers else []
+
+
+class FieldEmbedding(nn.Module):
+    """The table is an argument: training passes the rows of one batch, and serving the mapped file."""
+
+    def __init__(self, schema: Schema, dim: int, width: int) -> None:
+        super().__init__()
+        self.dim, self.width = dim, width
+        self.user = GroupEmbedding("user", schema.per_request, schema, width)
+        self.item = GroupEmbedding("item", schema.per_candidate, schema, width)
+        self.history = GroupEmbedding("history", schema.per_history_entry, schema, width)
+        self.query = [self.item.fields.index(field) for field in self.history.fields]
+        self.unknown = nn.Parameter(torch.randn(len(schema.fields), width) * 0.01)
+        # Missing is learned as an offset from unknown, which is the best guess until it has been seen.
+        self.missing = nn.Parameter(torch.zeros(len(schema.fields), width))
+        self.everyone = None if self.user.fields else nn.Parameter(torch.randn(1, 1, 1, width) * 0.1)
+        history = self.history.counts + 1 if self.query else 0
+        self.sizes = Sizes(
+            dim=dim,
+            user=max(1, len(self.user.fields)),
+            item=len(self.item.fields),
+            user_dense=max(1, self.user.counts) + len(self.user.numbers) + history,
+            item_dense=self.item.counts + len(self.item.numbers),
+            history_fields=len(self.query),
+            history_length=schema.history_length,
+        )
+
+    def reserved_rows(self) -> Tensor:
+        """The first rows of the table. They belong to the network, so they learn while the table is frozen."""
+        defaults = torch.stack([self.unknown, self.unknown + self.missing], 1).flatten(0, 1)
+        return pad(defaults, (0, 0, 1, 0))
+
+    def forward(self, table: Tensor, inputs: Mapping[str, Tensor], mask: Tensor | None = None) -> Fields:
+        item, item_counts = self.item(table, inputs)
+        if self.everyone is None:
+            user, user_counts = self.user(table, inputs)
+        else:  # a schema with no user side gets one constant field, so that no model needs a special case
+            user_counts = item_counts[:, :1, :1] * 0
+            user = self.everyone + user_counts.unsqueeze(3)
+        user, user_extra = self._split(user)
+        item, item_extra = self._split(item)
+        history = None
+        if self.query:
+            keys, counts = self.history(table, inputs)
+            present = inputs["history.mask"]
+            totals = [present.unsqueeze(1) @ counts, present.unsqueeze(1).sum(2, keepdim=True)]
+            user_counts = torch.cat([user_counts, *totals], 2)
+            history = History(self._split(keys)[0], item[:, :, self.query], present, mask)
+        user_dense = join([_scaled(user_counts), *self.user.dense_numbers(inputs)], 2)
+        item_dense = join([_scaled(item_counts), *self.item.dense_numbers(inputs)], 2)
+        return Fields(user, item, user_dense, item_dense, user_extra, item_extra, history, mask)
+
+    def _split(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return rows[:, :, :, : self.dim] if self.width > self.dim else rows, rows[:, :, :, self.dim :]
+
+
+def _scaled(counts: Tensor) -> Tensor:
+    return (counts + 1).sqrt()  # a zero input would give its weight no gradient; the root tames long histories
+
+
+def _projection(size: int, width: int) -> nn.Linear:
+    layer = nn.Linear(size, width, bias=False)
+    nn.init.normal_(layer.weight, std=0.1 / size**0.5)
+    return layer

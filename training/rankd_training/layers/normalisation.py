@@ -1,0 +1,57 @@
+"""Batch normalisation that leaves padding out of its statistics, and Dice on top of it."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import batch_norm
+
+_MOMENTUM, _EPSILON = 0.1, 1e-5
+
+
+class BatchNorm(nn.Module):
+    """For inputs whose channel axis has `trailing` axes after it. A mask has the other axes, and is 0 for padding."""
+
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, width: int, trailing: int = 0) -> None:
+        super().__init__()
+        self.axis, self.shape = -1 - trailing, (width, *[1] * trailing)
+        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("variance", torch.ones(width))
+
+    def affine(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """The scale and the shift that normalise by these statistics."""
+        scale = self.weight / (variance + _EPSILON).sqrt()
+        return scale.view(self.shape), (self.bias - mean * scale).view(self.shape)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        mean, variance = self.mean, self.variance
+        if self.training:
+            last = x.movedim(self.axis, -1)
+            rows = last.flatten(0, -2)
+            count = len(rows) if mask is None else int(mask.sum())
+            if count == len(rows) > 1:
+                rows = batch_norm(rows, mean, variance, self.weight, self.bias, True, _MOMENTUM, _EPSILON)
+                return rows.view_as(last).movedim(-1, self.axis)
+            if mask is not None and count > 1:
+                share = mask.flatten() / count
+                mean = share @ rows
+                variance = share @ (rows - mean).square()
+                self.mean.lerp_(mean.detach(), _MOMENTUM)
+                self.variance.lerp_(variance.detach() * count / (count - 1), _MOMENTUM)
+        scale, shift = self.affine(mean, variance)
+        return x * scale + shift
+
+
+class Dice(nn.Module):
+    """Zhou et al. 2018: `p·s + (1 − p)·α·s` with `p = σ(BN(s))`."""
+
+    def __init__(self, width: int, trailing: int = 0) -> None:
+        super().__init__()
+        self.norm = BatchNorm(width, trailing)
+        self.alpha = nn.Parameter(torch.zeros(self.norm.shape))
+
+    def forward(self, s: Tensor, mask: Tensor | None = None) -> Tensor:
+        p = torch.sigmoid(self.norm(s, mask))
+        return s * (self.alpha + (1 - self.alpha) * p)

@@ -1,0 +1,51 @@
+"""FiBiNET (Huang et al. 2019): an MLP over bilinear pairs of fields, plain and re-weighted by a SENET."""
+
+from typing import Literal
+
+from pydantic import PositiveInt
+from torch import Tensor
+
+from rankd_training.layers.bilinear import Bilinear, Kind, PairLinear
+from rankd_training.layers.fields import Fields, Sizes
+from rankd_training.layers.history import HistoryField, Pooling
+from rankd_training.layers.linear import LinearTerm
+from rankd_training.layers.mlp import MLP, ReluLayer
+from rankd_training.layers.senet import Senet
+from rankd_training.layers.terms import SplitLinear
+from rankd_training.models.network import Network, NetworkConfig, Rate, Widths
+
+
+class FiBiNET(Network):
+    class Config(NetworkConfig):
+        hidden: Widths = (400, 400, 400)
+        dropout: Rate = 0.3
+        bilinear: Kind = "each"
+        squeeze: Literal["max", "mean"] = "max"
+        reduction: PositiveInt = 8
+        history: Pooling | None = None
+        attention: PositiveInt = 36
+
+        def needs_history(self) -> bool | None:
+            return None if self.history is None else self.history != "none"
+
+    extra = 1
+
+    def __init__(self, sizes: Sizes, config: Config) -> None:
+        super().__init__(sizes, config)
+        self.with_history = HistoryField(sizes, config.history, config.attention)
+        user, item, first = self.with_history.user, self.with_history.item, config.hidden[0]
+        fan_in = (user + item) * (user + item - 1) * sizes.dim + sizes.user_dense + sizes.item_dense
+        self.linear = LinearTerm(sizes)
+        self.senet = Senet(user, item, config.reduction, config.squeeze)
+        self.bilinear = Bilinear(user, item, sizes.dim, config.bilinear)
+        self.plain, self.gated = (PairLinear(user, item, sizes.dim, first, fan_in) for _ in range(2))
+        self.dense = SplitLinear(sizes.user_dense, sizes.item_dense, first, fan_in)
+        self.mlp = MLP(config.hidden, ReluLayer, config.dropout)
+
+    def forward(self, fields: Fields) -> Tensor:
+        user, item = self.with_history(fields)
+        pairs, gates = self.bilinear(user, item), self.senet(user, item)
+        # The pairs of the re-weighted fields `a_i e_i` are `a_i a_j p_ij`, so they need no second bilinear pass.
+        first = self.plain(pairs) + self.gated(pairs, gates) + self.dense(fields.user_dense, fields.item_dense)
+        logits: Tensor = self.linear(fields) + self.mlp(first, fields.mask)
+        return logits
