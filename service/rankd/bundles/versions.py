@@ -7,8 +7,9 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from rankd.bundles.manifest import BrokenBundle, check_files, read_manifest
+from rankd.bundles.manifest import BrokenBundle, Manifest, check_files, read_manifest
 from rankd.clock import DAY, Clock, system_clock
 from rankd.errors import NotFound, RankdError
 from rankd.features.times import format_time, parse_time
@@ -82,6 +83,22 @@ class ModelsStore:
                 return version
         return None
 
+    def current(self, name: str) -> str:
+        """The live version; if none is whole, the preferred one, which will say what is wrong when it is opened."""
+        return self.live(name) or self.preferred(name)[0]
+
+    def summaries(self, name: str) -> Iterator[dict[str, Any]]:
+        live, pin = self.live(name), self.pinned(name)
+        for version in self.versions(name):
+            row: dict[str, Any] = {"model": name, "version": version, "live": version == live, "pinned": version == pin}
+            try:
+                manifest = self._check(name, version)
+            except BrokenBundle as error:
+                yield row | {"broken": str(error)}
+            else:
+                auc = manifest.metrics["test"]["all"]["auc"]
+                yield row | {"broken": None, "type": manifest.type, "precision": manifest.precision, "auc": auc}
+
     def pin(self, name: str, version: str) -> None:
         self._check(name, version)
         draft = self.root / name / f".pin-{secrets.token_hex(4)}"
@@ -127,6 +144,7 @@ class ModelsStore:
         _sync(draft.parent)
         return version
 
-    def _check(self, name: str, version: str) -> None:
+    def _check(self, name: str, version: str) -> Manifest:
         folder = self.path(name, version)
-        check_files(folder, read_manifest(folder))
+        check_files(folder, manifest := read_manifest(folder))
+        return manifest

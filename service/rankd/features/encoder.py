@@ -1,6 +1,7 @@
 """The one encoder: parsed values to embedding rows, and those to the network's inputs."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -40,7 +41,7 @@ class Encoder:
     """Encodes some of a schema's fields."""
 
     def __init__(self, fields: Sequence[Field], schema: Schema, vocabulary: Vocabulary) -> None:
-        self.fields, self._vocabulary = tuple(fields), vocabulary
+        self.fields, self._schema, self._vocabulary = tuple(fields), schema, vocabulary
         widths = [field.max_values if field.multi_valued else int(not field.dense) for field in fields]
         self._rows = _spans(widths)
         self._times = _spans([int(field.type == "time") for field in fields])
@@ -81,10 +82,16 @@ class Encoder:
             rows[~np.isnan(parsed[k][:, 0]), self._rows[k]] = PADDING_ROW
         return Encoded(rows, times, dense)
 
-    def overwrite(self, target: Encoded, index: Sequence[int], source: Encoded, field: int) -> None:
-        """Give `target`'s records at `index` the value that `source` has for one field."""
+    def overwrite(self, target: Encoded, index: Sequence[int], field: int, parsed: NDArray[Any]) -> None:
+        """Give `target`'s records at `index` other values for one field."""
+        source = self.alone[field].encode([parsed], len(index))
         for into, values, spans in zip(target, source, (self._rows, self._times, self._dense), strict=True):
-            into[index, spans[field]] = values[:, spans[field]]
+            into[index, spans[field]] = values
+
+    @cached_property
+    def alone(self) -> list["Encoder"]:
+        """An encoder for each field by itself."""
+        return [Encoder([field], self._schema, self._vocabulary) for field in self.fields]
 
     def columns(self, fields: Sequence[Field]) -> NDArray[np.intp]:
         """The columns of `rows` that hold these fields."""

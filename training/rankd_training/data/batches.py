@@ -63,10 +63,14 @@ class Batches:
         """The result for each of `samples.rows_of(groups)`."""
         return np.concatenate([scorer(batch.inputs)[batch.mask] for batch in self.of(groups, size)])
 
-    def unknown(self, field: Field, groups: Index) -> NDArray[np.bool_]:
-        """Whether each row of the groups has a value of the field that the vocabulary lacks."""
-        unknown = (self._distinct[field].rows == self.schema.unknown_row(field)).any(axis=1)
-        return np.asarray(unknown[self.samples.codes(field, groups)])
+    def unknown_rate(self, field: Field, groups: Index) -> float:
+        """The share of the field's values in the groups' rows that the vocabulary lacks."""
+        rows = self._distinct[field].rows
+        uses = np.bincount(self.samples.codes(field, groups), minlength=len(rows))
+        unknown = uses @ (rows == self.schema.unknown_row(field)).sum(axis=1)
+        return float(unknown / max(1, unknown + uses @ (rows >= self.schema.reserved_rows).sum(axis=1)))
+
+    def unknown(self,f,g): return np.array(self.unknown_rate(f,g))
 
     def _gather(self, fields: Sequence[Field], codes: Callable[[Field], Index]) -> Encoded:
         parts = [self._distinct[field].take(codes(field)) for field in fields] or [self._encoder.user.empty(0)]

@@ -36,8 +36,7 @@ def distinct(column: pl.Series) -> tuple[list[Any], Index]:
     """None and then the other distinct values in the order they appear, and each row's index among them."""
     if column.dtype.is_nested() or column.dtype == pl.Null:
         return [None, *column.to_list()], np.where(column.is_null(), 0, np.arange(1, len(column) + 1))
-    if column.dtype == pl.Float32 or not (column.dtype.is_float() or column.dtype.is_integer()):
-        column = column.cast(pl.String)
+    column = json_values(column)
     values = column.drop_nulls().unique(maintain_order=True).to_frame("value").with_row_index("code", 1)
     codes = column.to_frame("value").join(values, "value", "left", maintain_order="left")["code"]
     return [None, *values["value"].to_list()], codes.fill_null(0).to_numpy().astype(np.intp)
@@ -147,9 +146,12 @@ def feature_values(table: Table, field: Field) -> pl.Series:
     if field.type == "time":
         values, codes = distinct(times(table, field.name))
         return pl.Series(field.name, [v if v is None else format_time(v) for v in values], pl.String).gather(codes)
-    column = table.frame[field.name]
+    return json_values(table.frame[field.name])
+
+
+def json_values(column: pl.Series) -> pl.Series:
     scalar = column.dtype in (pl.Float64, pl.Boolean) or column.dtype.is_integer()
-    return column if scalar or column.dtype.is_nested() else column.cast(pl.String)
+    return column if scalar or column.dtype.is_nested() else as_text(column)
 
 
 def feature(table: Table, field: Field) -> Column:

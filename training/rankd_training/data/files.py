@@ -95,21 +95,24 @@ def read_table(folder: Path, pattern: str, names: Collection[str]) -> Table:
 
 
 def concatenate(tables: list[Table]) -> Table:
-    frames = [table.frame for table in tables if len(table)] or [tables[0].frame]
+    frames = with_common_types([table.frame for table in tables if len(table)] or [tables[0].frame])
+    return Table(pl.concat(frames, how="diagonal_relaxed"), [source for table in tables for source in table.sources])
+
+
+def with_common_types(frames: list[pl.DataFrame]) -> list[pl.DataFrame]:
+    """A column whose type differs between frames becomes text. A common numeric type could merge long ids."""
     types: dict[str, set[pl.DataType]] = {}
     for frame in frames:
         for name, dtype in frame.schema.items():
             types.setdefault(name, set()).add(dtype)
-    # A common numeric type could be a float, which would merge long ids.
     mixed = {name for name, dtypes in types.items() if len(dtypes - {pl.Null()}) > 1}
-    frames = [frame.with_columns(as_text(frame[name]) for name in mixed & set(frame.columns)) for frame in frames]
-    return Table(pl.concat(frames, how="diagonal_relaxed"), [source for table in tables for source in table.sources])
+    return [frame.with_columns(as_text(frame[name]) for name in mixed & set(frame.columns)) for frame in frames]
 
 
 def as_text(column: pl.Series) -> pl.Series:
     if column.dtype.is_nested():
         return pl.Series(column.name, map(_cell, column.to_list()), pl.String)
-    return column.cast(pl.String)
+    return column.dt.to_string() if column.dtype == pl.Duration else column.cast(pl.String)
 
 
 def _read_file(path: Path, names: Collection[str]) -> Table:

@@ -1,6 +1,7 @@
 """The files that a config names, with their ids, times and labels read."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -58,6 +59,10 @@ class Log:
             return Events(Table(pl.DataFrame(), []), pl.DataFrame()).clicks()
         identity = pl.struct("user", "item", "request", pl.when(pl.col("request").is_null()).then("time"))
         return pl.concat(parts).sort("time", maintain_order=True).filter(identity.is_first_distinct())
+
+    def paths(self) -> list[Path]:
+        parts = [part for part in (self.events, self.past, *self.catalogues.values()) if part is not None]
+        return [source.path for part in parts for source in part.table.sources]
 
     def has_column(self, field: Field, events: Events | None) -> tuple[bool, bool]:
         """Whether a field's values are in its side's file, and whether in the event rows."""

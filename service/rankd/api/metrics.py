@@ -1,0 +1,84 @@
+"""Prometheus metrics. Labels take a bounded set of values: with several workers, a label can never be removed."""
+
+import os
+from functools import cache
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from rankd.ranking.messages import Ranking
+from rankd.ranking.model import ServedModel
+
+MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1, 5)
+
+REQUESTS = Counter("rankd_requests_total", "HTTP requests answered.", ["route", "status"])
+LATENCY = Histogram("rankd_request_duration_seconds", "Time to answer an HTTP request.", ["route"], buckets=_SECONDS)
+CANDIDATES = Counter("rankd_candidates_total", "Candidates sent for ranking.", ["model"])
+DEGRADED = Counter("rankd_degraded_total", "Rankings made without the store or without a model.", ["without"])
+EVENTS = Counter("rankd_events_total", "Events received.", ["outcome"])
+LOADS = Counter("rankd_model_loads_total", "Versions that a worker served or rejected.", ["model", "outcome"])
+CREATED = Gauge(
+    "rankd_model_created_timestamp_seconds",
+    "When the oldest version that any worker serves was made.",
+    ["model"],
+    multiprocess_mode="livemin",
+)
+
+
+@cache
+def _child(metric: Any, *labels: object) -> Any:
+    return metric.labels(*labels)  # a lookup costs more than the count
+
+
+def count_ranking(ranking: Ranking, candidates: int) -> None:
+    _child(CANDIDATES, ranking.model or "").inc(candidates)
+    for without in ranking.degraded:
+        _child(DEGRADED, without).inc()
+
+
+def count_load(name: str, model: ServedModel | None) -> None:
+    LOADS.labels(name, "served" if model else "rejected").inc()
+    if model:
+        CREATED.labels(name).set(model.bundle.manifest.created_at / 1000)
+
+
+def exposition() -> bytes:
+    if not (folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR")):
+        return generate_latest(REGISTRY)
+    for file in Path(folder).glob("gauge_live*.db"):  # a killed worker cannot mark itself dead
+        pid = int(file.stem.rpartition("_")[2])
+        try:
+            os.kill(pid, 0)
+        except OSError:
+            file.unlink(missing_ok=True)
+    registry = CollectorRegistry()
+    multiprocess.MultiProcessCollector(registry)
+    return generate_latest(registry)
+
+
+class Measured:
+    """Middleware that counts and times every request under its route's template."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        start, status = perf_counter(), 500
+
+        def watch(message: Message) -> Any:
+            nonlocal status
+            status = message.get("status", status)
+            return send(message)
+
+        try:
+            await self._app(scope, receive, watch)
+        finally:
+            route = getattr(scope.get("route"), "path_format", "other")
+            _child(REQUESTS, route, status).inc()
+            _child(LATENCY, route).observe(perf_counter() - start)

@@ -1,0 +1,36 @@
+"""Errors as RFC 9457 problem documents."""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from rankd.errors import InvalidRequest, NotFound, TooLarge
+
+MEDIA_TYPE = "application/problem+json"
+
+
+class Problem(msgspec.Struct):
+    type: str
+    title: str
+    status: int
+    detail: str
+    field: str | None
+
+
+def problem(status: int, detail: str, field: str | None = None, headers: Mapping[str, str] | None = None) -> Response:
+    document = Problem("about:blank", HTTPStatus(status).phrase, status, detail, field)
+    return Response(msgspec.json.encode(document), status, headers, MEDIA_TYPE)
+
+
+async def on_error(_: Request, error: Exception) -> Response:
+    if isinstance(error, InvalidRequest):
+        return problem(413 if isinstance(error, TooLarge) else 422, str(error), error.field)
+    if isinstance(error, NotFound):
+        return problem(404, str(error))
+    if isinstance(error, HTTPException):
+        return problem(error.status_code, error.detail, headers=error.headers)
+    return problem(503, str(error), headers={"Retry-After": "1"})

@@ -1,0 +1,126 @@
+"""/v1/users and /v1/items."""
+
+from typing import Any, Literal
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel
+
+from rankd.api.bodies import documented, engine_of, read, reply
+from rankd.clock import HOUR
+from rankd.errors import InvalidRequest, NotFound
+from rankd.features.parsing import BadValue, parse
+from rankd.features.schema import MAX_HISTORY
+from rankd.features.times import format_time
+from rankd.ranking.engine import Engine
+from rankd.ranking.messages import STRICT, Features, Id, Moment, key_at
+from rankd.store.records import Kind, Write
+
+router = APIRouter()
+
+
+class Change(BaseModel):
+    model_config = STRICT
+
+    id: Id
+    features: Features = {}
+    updated_at: Moment | None = None
+
+
+class Items(BaseModel):
+    model_config = STRICT
+
+    items: list[Change]
+
+
+class Users(BaseModel):
+    model_config = STRICT
+
+    users: list[Change]
+
+
+class WriteReceipt(msgspec.Struct):
+    stored: int
+    superseded: int
+
+
+class Item(msgspec.Struct):
+    id: str
+    features: dict[str, Any]
+    updated_at: str | None
+
+
+class User(Item):
+    history: list[str]
+
+
+@router.put("/v1/items", openapi_extra=documented(WriteReceipt, Items), operation_id="put_items")
+@router.patch("/v1/items", openapi_extra=documented(WriteReceipt, Items), operation_id="patch_items")
+async def write_items(request: Request) -> Response:
+    """PUT replaces each record, and PATCH changes the named features. The latest `updated_at` wins."""
+    return await _write(request, "item", (await read(request, Items)).items)
+
+
+@router.put("/v1/users", openapi_extra=documented(WriteReceipt, Users), operation_id="put_users")
+@router.patch("/v1/users", openapi_extra=documented(WriteReceipt, Users), operation_id="patch_users")
+async def write_users(request: Request) -> Response:
+    """PUT replaces each profile, and PATCH changes the named features. The latest `updated_at` wins."""
+    return await _write(request, "user", (await read(request, Users)).users)
+
+
+@router.get("/v1/items/{id:path}", openapi_extra=documented(Item))
+async def get_item(id: str, request: Request) -> Response:
+    key = key_at("id", id)
+    if (record := await engine_of(request).store.record("item", key)) is None:
+        raise NotFound(f'There is no item "{key}".')
+    return reply(Item(key, record.features, format_time(record.updated_at)))
+
+
+@router.get("/v1/users/{id:path}", openapi_extra=documented(User))
+async def get_user(id: str, request: Request) -> Response:
+    """The profile, and the history, oldest first."""
+    key, store = key_at("id", id), engine_of(request).store
+    record, (features, history) = await store.record("user", key), await store.user(key, MAX_HISTORY)
+    if record is None and not history:
+        raise NotFound(f'There is no user "{key}".')
+    return reply(User(key, features, format_time(record.updated_at) if record else None, history[::-1]))
+
+
+@router.delete("/v1/items/{id:path}", status_code=204)
+async def delete_item(id: str, request: Request) -> None:
+    await _delete(engine_of(request), "item", id)
+
+
+@router.delete("/v1/users/{id:path}", status_code=204)
+async def delete_user(id: str, request: Request) -> None:
+    """Remove the profile and the history."""
+    await _delete(engine_of(request), "user", id)
+
+
+async def _delete(engine: Engine, kind: Kind, id: str) -> None:
+    await _store(engine, kind, [Write(key_at("id", id), {}, engine.clock(), "delete")])
+
+
+async def _write(request: Request, kind: Kind, changes: list[Change]) -> Response:
+    engine, writes = engine_of(request), []
+    mode: Literal["put", "patch"] = "put" if request.method == "PUT" else "patch"
+    now = engine.clock()
+    for k, change in enumerate(changes):
+        at = now if change.updated_at is None else change.updated_at
+        if at > now + HOUR:
+            raise InvalidRequest(f"{kind}s[{k}].updated_at", "it is in the future, and would block every later write")
+        writes.append(Write(key_at(f"{kind}s[{k}].id", change.id), change.features, at, mode))
+    for field in {field for model in engine.models.served.values() for field in model.schema.side(kind)}:
+        try:
+            parse(field, [change.features.get(field.name) for change in changes])
+        except BadValue as error:
+            raise InvalidRequest(f"{kind}s[{error.index}].features.{field.name}", str(error)) from None
+    stored = await _store(engine, kind, writes)
+    return reply(WriteReceipt(stored, len(writes) - stored))
+
+
+async def _store(engine: Engine, kind: Kind, writes: list[Write]) -> int:
+    stored = await engine.store.write(kind, writes)
+    if kind == "item":  # this worker need not wait for the feed
+        engine.models.forget([write.key for write in writes])
+    return stored

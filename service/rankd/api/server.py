@@ -1,0 +1,60 @@
+"""Running the application under uvicorn."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from copy import deepcopy
+from tempfile import TemporaryDirectory
+
+import uvicorn
+from uvicorn.config import LOGGING_CONFIG
+
+from rankd.errors import RankdError, StoreUnavailable
+from rankd.settings import read_settings
+from rankd.store import open_store
+
+
+def serve(host: str, port: int, workers: int) -> None:
+    """Workers read their settings from the environment."""
+    asyncio.run(_check_store(read_settings().store))
+    check_port(host, port)
+    logging = deepcopy(LOGGING_CONFIG)
+    logging["loggers"]["rankd"] = {"handlers": ["default"], "level": "INFO", "propagate": False}
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again after its graceful stop
+    with TemporaryDirectory(prefix="rankd-metrics-") as folder:
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder  # before prometheus_client is first imported
+        uvicorn.run(
+            "rankd.api.app:create_app",
+            factory=True,
+            host=host,
+            port=port,
+            workers=workers,
+            loop="uvloop",
+            http="httptools",
+            ws="none",
+            log_config=logging,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=75,  # longer than a load balancer's usual 60 s, so that it closes first
+        )
+
+
+async def _check_store(location: str) -> None:
+    """A wrong setting stops the command with one message, not each worker with a traceback."""
+    store = open_store(location)
+    try:
+        await store.changes(None)
+    except StoreUnavailable:
+        pass  # it may come up later
+    finally:
+        await store.close()
+
+
+def check_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise RankdError(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another with --port.") from None

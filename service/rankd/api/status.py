@@ -1,0 +1,78 @@
+"""What is being served, and whether the worker is well."""
+
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from rankd.api import metrics
+from rankd.api.bodies import documented, engine_of, reply
+from rankd.api.problems import problem
+from rankd.features.times import format_time
+
+router = APIRouter()
+
+
+class Model(msgspec.Struct):
+    name: str
+    version: str
+    type: str
+    precision: str
+    created_at: str
+    pinned: bool
+    probabilities: bool
+    features: dict[str, dict[str, str]]
+    metrics: dict[str, Any]
+
+
+class Rejected(msgspec.Struct):
+    name: str
+    version: str
+    reason: str
+
+
+class Models(msgspec.Struct):
+    models: list[Model]
+    rejected: list[Rejected]
+
+
+class Health(msgspec.Struct):
+    status: str
+    degraded: list[str]
+
+
+@router.get("/v1/models", openapi_extra=documented(Models))
+async def list_models(request: Request) -> Response:
+    """The versions that this worker serves, and those that it refused."""
+    live, models = engine_of(request).models, []
+    for name, model in sorted(live.served.items()):
+        bundle, manifest = model.bundle, model.bundle.manifest
+        features: dict[str, dict[str, str]] = {}
+        for field in model.schema.fields:
+            features.setdefault(field.side, {})[field.name] = field.type
+        facts = manifest.type, bundle.precision, format_time(manifest.created_at)
+        pinned = live.versions.pinned(name) == bundle.version
+        models.append(Model(name, bundle.version, *facts, pinned, manifest.probabilities, features, manifest.metrics))
+    return reply(Models(models, [Rejected(*key, why.reason) for key, why in live.rejected.items()]))
+
+
+@router.get("/healthz", openapi_extra=documented(Health))
+async def health() -> Response:
+    """The worker is running."""
+    return reply(Health("ok", []))
+
+
+@router.get("/readyz", openapi_extra=documented(Health))
+async def readiness(request: Request) -> Response:
+    """The worker should get traffic. Without a model yet, or without the store, it still answers, so it is ready."""
+    live = engine_of(request).models
+    if live.rejected and not live.served:
+        return problem(503, f"No published model can be served: {next(iter(live.rejected.values())).reason}")
+    degraded = ["model"] * (not live.served) + ["store"] * (not live.store_answers)
+    return reply(Health("degraded" if degraded else "ok", degraded))
+
+
+@router.get("/metrics", response_class=Response)
+async def prometheus_metrics() -> Response:
+    """All workers' metrics together, in Prometheus's text format."""
+    return Response(metrics.exposition(), media_type=metrics.MEDIA_TYPE)

@@ -1,0 +1,110 @@
+"""`rankd models`: the versions in the models store."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option, Typer
+
+from rankd.cli.options import DEFAULT_CONFIG, Json, ModelName, UnreadConfig
+from rankd.cli.output import print_json, print_quality, print_table
+
+if TYPE_CHECKING:
+    from rankd.bundles.versions import ModelsStore
+
+app = Typer(help="List, show, pin and prune the published versions in RANKD_MODELS.", no_args_is_help=True)
+
+
+def _store() -> "ModelsStore":
+    from rankd.bundles.versions import ModelsStore
+    from rankd.settings import read_settings
+
+    return ModelsStore(read_settings().models)
+
+
+def _target(words: list[str] | None, model: str | None) -> tuple["ModelsStore", str, str | None]:
+    """From `[MODEL] [VERSION]`."""
+    store, words = _store(), list(words or [])
+    if len(words) > 1 or (words and words[0] in store.names()):
+        model = words.pop(0)
+    return store, store.resolve(model), " ".join(words) or None
+
+
+@app.command("list")
+def list_versions(model: ModelName = None, json: Json = False, config: UnreadConfig = DEFAULT_CONFIG) -> None:
+    """Every version, oldest first."""
+    store = _store()
+    rows = [row for name in ([store.resolve(model)] if model else store.names()) for row in store.summaries(name)]
+    if json:
+        print_json(rows)
+    elif not rows:
+        print(f"{store.root} holds no model.")
+    else:
+        columns = "model", "version", "type", "precision", "auc"
+        table = ([*map(row.get, columns), _state(row)] for row in rows)
+        print_table([*columns[:-1], "test AUC", "state"], table)
+
+
+def _state(row: dict[str, Any]) -> str:
+    return ", ".join(state for state in ("live", "pinned", "broken") if row[state])
+
+
+@app.command()
+def show(
+    words: Annotated[list[str] | None, Argument(metavar="[MODEL] [VERSION]")] = None,
+    model: ModelName = None,
+    json: Json = False,
+    config: UnreadConfig = DEFAULT_CONFIG,
+) -> None:
+    """A version's features, settings and test results; by default the live one's."""
+    from rankd.bundles.manifest import read_manifest
+
+    store, name, version = _target(words, model)
+    version = version or store.current(name)
+    manifest = read_manifest(store.path(name, version))
+    if json:
+        return print_json({"model": name, "version": version, **manifest.model_dump(mode="json")})
+    print(f"{name} {version}: {manifest.type}, served in {manifest.precision}")
+    print(", ".join(f"{key} = {value}" for key, value in manifest.settings.items() if value is not None))
+    history = manifest.features.history_fields
+    rows = ([f.side, f.name, f.type, "yes" * (f.side == "item" and f.name in history)] for f in manifest.features.fields)
+    print_table(["side", "feature", "type", "in history"], rows)
+    print_quality(manifest.metrics, manifest.probabilities)
+
+
+@app.command()
+def pin(
+    words: Annotated[list[str] | None, Argument(metavar="[MODEL] [VERSION]")] = None,
+    model: ModelName = None,
+    config: UnreadConfig = DEFAULT_CONFIG,
+) -> None:
+    """Serve this version, by default the live one, whatever is published later."""
+    store, name, version = _target(words, model)
+    version = version or store.current(name)
+    store.pin(name, version)
+    print(f"Pinned {name} to {version}.")
+
+
+@app.command()
+def unpin(
+    name: Annotated[str | None, Argument(metavar="[MODEL]")] = None,
+    model: ModelName = None,
+    config: UnreadConfig = DEFAULT_CONFIG,
+) -> None:
+    """Serve the newest version again."""
+    store = _store()
+    store.unpin(name := store.resolve(name or model))
+    print(f"{name} follows its newest version.")
+
+
+@app.command()
+def prune(
+    keep: Annotated[int, Option(min=1, help="How many of each model's newest versions to keep.")] = 5,
+    model: ModelName = None,
+    json: Json = False,
+    config: UnreadConfig = DEFAULT_CONFIG,
+) -> None:
+    """Remove old versions, never the live or the pinned one."""
+    store = _store()
+    removed = {name: store.prune(name, keep) for name in ([store.resolve(model)] if model else store.names())}
+    if json:
+        return print_json({"removed": removed})
+    print(f"Removed {sum(map(len, removed.values()))} versions.")

@@ -1,0 +1,15 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+DEFAULT_CONFIG = Path("rankd.toml")
+
+ConfigFile = Annotated[Path, Option("--config", "-c", help="The rankd.toml to use.")]
+UnreadConfig = Annotated[Path, Option("--config", "-c", help="Accepted for uniformity; bundles carry their schema.")]
+ModelName = Annotated[str | None, Option("--model", help='The model; by default "main", or the only one.')]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Host = Annotated[str, Option(help="The address to listen on.")]
+Port = Annotated[int, Option(min=1, max=65535, help="The port to listen on.")]

@@ -1,0 +1,48 @@
+"""How commands present their results."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+_SLICES = {
+    "all": "all test rows",
+    "unknown_users": "unknown users",
+    "unknown_items": "unknown items",
+    "popularity": "popularity baseline",
+}
+_MEASURES = {"auc": "AUC", "gauc": "GAUC", "request_auc": "request AUC", "log_loss": "log loss", "calibration": "calibration"}
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(result, indent=2))
+
+
+def print_table(headers: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    table = Table(*headers, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(_cell, row))
+    Console(markup=False, highlight=False, emoji=False, width=200).print(table)
+
+
+def _cell(value: Any) -> str:
+    return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+
+
+def print_quality(metrics: dict[str, Any], probabilities: bool) -> None:
+    rows = ([_SLICES[name], found["rows"], *map(found.get, _MEASURES)] for name, found in metrics["test"].items())
+    print_table(["", "rows", *_MEASURES.values()], rows)
+    if not probabilities:
+        print("Negatives were drawn, so scores order the items but are not probabilities.")
+    if (trial := metrics["int8"]) and trial["auc_cost"] is not None:
+        verdict = "is served" if trial["served"] else "is not served"
+        print(f"int8 changes validation AUC by {-trial['auc_cost']:+.5f}, and {verdict}.")
+
+
+def print_training(result: dict[str, Any]) -> None:
+    print_quality(result, result["probabilities"])
+    print(f"Published {result['path']} ({result['type']}, {result['precision']}) in {result['seconds']:.0f} s.")
+    if result["pinned"]:
+        print(f"Version {result['pinned']} is pinned and stays live until `rankd models unpin`.")

@@ -1,0 +1,137 @@
+"""The models that a worker serves, kept in step with the models store and with the feed of item changes."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from rankd.bundles.bundle import Bundle
+from rankd.bundles.manifest import BrokenBundle
+from rankd.bundles.versions import ModelsStore, default_model
+from rankd.errors import InvalidRequest, RankdError, StoreUnavailable
+from rankd.ranking.model import ServedModel
+from rankd.settings import Settings
+from rankd.store.contract import Cursor, Store
+
+log = logging.getLogger("rankd")
+
+FEED_INTERVAL, WATCH_INTERVAL = 0.2, 0.5  # seconds
+_WARM_SECONDS, _WARM_CHUNK = 2.0, 200
+_RETRY_SECONDS = 60.0
+
+
+class Rejection(NamedTuple):
+    reason: str
+    files: frozenset[tuple[str, int, int]]  # it is tried again at once when these change, as when a copy ends
+    at: float
+
+
+class LiveModels:
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self._settings, self._store = settings, store
+        self.versions = ModelsStore(settings.models)
+        self.served: dict[str, ServedModel] = {}
+        self.rejected: dict[tuple[str, str], Rejection] = {}
+        self.on_load: Callable[[str, ServedModel | None], None] = lambda name, model: None  # None: it was rejected
+        self.store_answers = True
+        self._warming: list[ServedModel] = []
+        self._cursor: Cursor | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        await self.follow_feed()
+        await self.refresh()
+        jobs = (self.follow_feed, FEED_INTERVAL), (self.refresh, WATCH_INTERVAL)
+        self._tasks = [asyncio.create_task(_repeat(job, interval)) for job, interval in jobs]
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def get(self, name: str | None) -> ServedModel | None:
+        """The named or the default model; None while there is no model at all."""
+        if model := self.served.get(name or "main"):
+            return model
+        if name is None and (only := default_model(list(self.served))):
+            return self.served[only]
+        if not self.served and name in (None, "main"):
+            return None
+        problem = "no such model" if name else 'it is needed, since no model is called "main"'
+        raise InvalidRequest("model", f"{problem}; the models are: {', '.join(self.served) or 'none yet'}")
+
+    async def follow_feed(self) -> None:
+        try:
+            self._cursor, changed = await self._store.changes(self._cursor)
+        except StoreUnavailable as error:
+            if self.store_answers:
+                log.warning("%s", error)
+            self.store_answers = False
+            return
+        self.store_answers = True
+        self.forget(changed)
+
+    def forget(self, items: list[str] | None) -> None:
+        for model in [*self.served.values(), *self._warming]:
+            model.cache.drop(items)
+
+    async def refresh(self) -> None:
+        """Serve each model's most preferred version that opens. A model never gives way to nothing."""
+        wanted = await asyncio.to_thread(lambda: {n: self.versions.preferred(n) for n in self.versions.names()})
+        self.rejected = {key: why for key, why in self.rejected.items() if key[1] in wanted.get(key[0], ())}
+        for name, versions in wanted.items():
+            for version in versions:
+                current = self.served.get(name)
+                if current and current.bundle.version == version:
+                    break
+                if bundle := await self._open(name, version):
+                    await self._swap(ServedModel(name, bundle, self._store, self._settings.item_cache_mb), current)
+                    break
+
+    async def _open(self, name: str, version: str) -> Bundle | None:
+        folder, settings = self.versions.root / name / version, self._settings
+        try:
+            files = frozenset((p.name, p.stat().st_size, p.stat().st_ctime_ns) for p in folder.iterdir())
+        except OSError:
+            files = frozenset()
+        before = self.rejected.get((name, version))
+        if before and before.files == files and time.monotonic() < before.at + _RETRY_SECONDS:
+            return None
+        try:
+            allow_int8 = settings.precision == "auto"
+            bundle = await asyncio.to_thread(Bundle, folder, allow_int8=allow_int8, threads=settings.threads)
+        except BrokenBundle as error:
+            self.rejected[name, version] = Rejection(str(error), files, time.monotonic())
+            if not before or before.reason != str(error):
+                log.error("Rejected %s %s: %s", name, version, error)
+                self.on_load(name, None)
+            return None
+        self.rejected.pop((name, version), None)
+        return bundle
+
+    async def _swap(self, model: ServedModel, old: ServedModel | None) -> None:
+        """Encode the items in use for the new vocabulary first, a few at a time between requests."""
+        keys = old.cache.most_recent()[: model.cache.capacity] if old else []
+        deadline = time.monotonic() + _WARM_SECONDS
+        self._warming.append(model)
+        try:
+            for start in range(0, len(keys), _WARM_CHUNK):
+                _, failed = await model.items(keys[start : start + _WARM_CHUNK])
+                if failed or time.monotonic() > deadline:
+                    break
+                await asyncio.sleep(0)
+        finally:
+            self._warming.remove(model)
+        self.served[model.name] = model
+        log.info("Serving %s %s in %s.", model.name, model.bundle.version, model.bundle.precision)
+        self.on_load(model.name, model)
+
+
+async def _repeat(job: Callable[[], Awaitable[None]], interval: float) -> None:
+    while True:
+        await asyncio.sleep(interval)
+        try:
+            await job()
+        except Exception as error:  # whatever happened once, the worker must keep following
+            log.error("%s failed: %s", job.__name__, error, exc_info=not isinstance(error, RankdError | OSError))

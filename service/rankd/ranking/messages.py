@@ -1,0 +1,92 @@
+"""A rank request and its reply, for HTTP and Python alike."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, NotRequired, TypeVar
+
+import msgspec
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, with_config
+from typing_extensions import TypedDict
+
+from rankd.errors import InvalidRequest
+from rankd.features.ids import MAX_ID_LENGTH, record_key
+from rankd.features.times import parse_time
+
+T = TypeVar("T")
+STRICT = ConfigDict(extra="forbid", strict=True)
+
+Id = str | int | float | bool
+Features = dict[str, Any]
+Moment = Annotated[int, BeforeValidator(parse_time, json_schema_input_type=str | float)]
+Name = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH)] | int
+
+
+@with_config(STRICT)
+class Candidate(TypedDict):
+    id: Id
+    features: NotRequired[Features | None]
+
+
+class RankRequest(BaseModel):
+    model_config = STRICT
+
+    candidates: list[Annotated[str | int | Candidate | float | bool, Field(union_mode="left_to_right")]]
+    user_id: Id | None = None
+    context: Features | None = None
+    user: Features | None = Field(None, description="Features that override the stored profile.")
+    history: list[Id] | None = Field(None, description="Item ids, oldest first, in place of the stored ones.")
+    top_k: Annotated[int, Field(ge=1)] | None = None
+    model: str | None = None
+    request_id: Name | None = None
+    timestamp: Moment | None = Field(None, description="The moment for ages. It does not rewind the store.")
+
+
+class Scored(msgspec.Struct, gc=False):
+    id: Id
+    score: float | None
+
+
+class Ranking(msgspec.Struct):
+    request_id: str | int
+    model: str | None
+    version: str | None
+    degraded: list[str]
+    ignored: list[str]
+    missing: list[str]
+    items: list[Scored]
+
+
+def key_at(field: str, value: object) -> str:
+    """The store's key for an id that must be there."""
+    if (key := optional_key_at(field, value)) is None:
+        raise InvalidRequest(field, "an id is needed, and cannot be empty, null or NaN")
+    return key
+
+
+def optional_key_at(field: str, value: object) -> str | None:
+    try:
+        return record_key(value)
+    except ValueError as error:
+        raise InvalidRequest(field, str(error)) from None
+
+
+def validated(validate: Callable[[Any], T], data: Any) -> T:
+    """Call a pydantic validator, and make its error one that names the JSON field."""
+    try:
+        return validate(data)
+    except ValidationError as errors:
+        found = errors.errors(include_url=False, include_input=False)
+    # A value that fits no member of a union gets an error from each; the deepest says most.
+    paths = [[part for part in error["loc"] if not _names_a_type(part, error)] for error in found]
+    path, error = max(zip(paths, found, strict=True), key=lambda pair: len(pair[0]))
+    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
+    message = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "extra_forbidden":
+        message = "no such key"
+    elif paths.count(path) > 1:
+        message = "expected an id: text or a number"
+    raise InvalidRequest(field[:300] or "body", message)
+
+
+def _names_a_type(part: str | int, error: Any) -> bool:
+    is_key = error["type"] == "extra_forbidden" and part is error["loc"][-1]
+    return part in ("str", "constrained-str", "int", "float", "bool", "Candidate") and not is_key

@@ -1,0 +1,71 @@
+"""Ranking inside a Python program."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine, Iterable
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from rankd.errors import InvalidRequest, RankdError
+from rankd.ranking.engine import Engine
+from rankd.ranking.messages import Ranking, RankRequest, validated
+from rankd.settings import read_settings
+
+T = TypeVar("T")
+
+
+class Ranker:
+    """The service without HTTP: it reads the same store, and swaps in new versions as they are published.
+
+    `models`, `store` and any other setting default to their RANKD_* variables. Any thread may call `rank`.
+    """
+
+    def __init__(self, models: str | Path | None = None, store: str | Path | None = None, **settings: Any) -> None:
+        self._engine = Engine(read_settings(models=models, store=store and str(store), **settings))
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="rankd", daemon=True)
+        self._thread.start()
+        try:
+            self._run(self._engine.start())
+        except BaseException:
+            self.close()
+            raise
+
+    def rank(self, candidates: Iterable[Any], **request: Any) -> Ranking:
+        """Takes the keys of a POST /v1/rank body, and raises InvalidRequest where that answers 422."""
+        if isinstance(candidates, str | dict):
+            raise InvalidRequest("candidates", "expected a list of ids")
+        body = _plain({"candidates": list(candidates), **request})
+        return self._run(self._engine.rank(validated(RankRequest.model_validate, body)))
+
+    def close(self) -> None:
+        if not self._loop.is_closed():
+            self._run(self._engine.close())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        if not self._thread.is_alive():
+            work.close()
+            raise RankdError("This Ranker is closed, or was made before a fork; make a new one.")
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+
+def _plain(value: Any) -> Any:
+    """numpy's values as Python's. Left alone, a numpy integer would be read as a float."""
+    if isinstance(value, dict):
+        return {name: _plain(entry) for name, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [entry if type(entry) in (str, int) else _plain(entry) for entry in value]
+    if isinstance(value, np.float32):
+        return float(str(value))
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

@@ -1,0 +1,65 @@
+"""Writing scored rows. The file's extension gives its format."""
+
+import gzip
+import secrets
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from rankd.errors import RankdError
+from rankd_training.data.files import as_text, file_format
+
+_FORMULA = r"^(\s*=|\s*[-+@].*[(|!])"
+
+
+def check_output(path: Path, inputs: list[Path]) -> None:
+    """Called before the work, so that a slip does not cost it."""
+    if file_format(path) is None:
+        raise RankdError(f"{path}: expected a name that ends in .csv, .tsv, .jsonl or .parquet.")
+    if not path.parent.is_dir() or path.is_dir():
+        raise RankdError(f"{path}: expected a file in a folder that exists.")
+    if path.exists() and any(map(path.samefile, inputs)):
+        raise RankdError(f"{path} is also an input; choose another name.")
+
+
+def write_scores(path: Path, rows: pl.DataFrame, scores: NDArray[np.float32]) -> None:
+    name = "score"
+    while name in rows.schema:
+        name = f"original_{name}"
+    frame = rows.rename({"score": name}, strict=False).with_columns(score=scores)
+    draft = path.with_name(f".{secrets.token_hex(4)}-{path.name}")
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(draft, "wb") as file:
+            if file_format(path) == "csv":
+                separator = "\t" if ".tsv" in path.name.lower() else ","
+                flat = frame.select(map(_inert, frame))
+                flat.columns = _inert(pl.Series(flat.columns)).to_list()
+                flat.write_csv(file, separator=separator)
+            elif file_format(path) == "parquet":
+                frame.select(map(_typed, frame)).write_parquet(file)
+            else:
+                frame.select(map(_typed, frame)).write_ndjson(file)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _inert(column: pl.Series) -> pl.Series:
+    """A cell that a spreadsheet would run as a formula gets an apostrophe in front."""
+    if column.dtype == pl.String or column.dtype.is_nested() or column.dtype == pl.Duration:
+        return as_text(column).str.replace(_FORMULA, "'$1")
+    return column
+
+
+def _typed(column: pl.Series) -> pl.Series:
+    """Text from a CSV file as numbers, where that changes no character of it."""
+    if column.dtype == pl.String:
+        for dtype in (pl.Int64, pl.Float64):
+            numbers = column.cast(dtype, strict=False)
+            if numbers.cast(pl.String).equals(column):
+                return numbers
+    return column

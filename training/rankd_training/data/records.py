@@ -1,0 +1,64 @@
+"""The files' users, items and clicks as writes to the store."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from rankd.features.schema import MAX_HISTORY
+from rankd.store.history import ITEM_END, Click, click
+from rankd.store.records import Kind, Write
+from rankd_training.data import columns
+from rankd_training.data.files import Table, with_common_types
+from rankd_training.data.log import UPDATED_AT, Log
+from rankd_training.data.timeline import ALWAYS
+
+
+def current_records(log: Log, kind: Kind, now: int) -> pl.DataFrame:
+    """For each id: `key`, `at`, and the latest value of each feature, under its name with a dot in front.
+
+    All columns of the users' or the items' file are kept, so that a later schema needs no reload. Without an
+    `updated_at` column, `at` is when the file was last changed, so a repeated load undoes no write made since.
+    """
+    id_name = log.config.data.user_id if kind == "user" else log.config.data.item_id
+    fields = [field for field in log.config.fields if field.side == kind and field.name != id_name]
+    parts = []
+
+    def add(table: Table, keys: pl.Series, since: pl.Series | int, at: pl.Series | None, names: list[str]) -> None:
+        values = {name: columns.json_values(table.frame[name]) for name in names}
+        for field in (field for field in fields if field.name in values):
+            columns.feature(table, field)  # refuses what the service could not read
+            values[field.name] = columns.feature_values(table, field)
+        changed = min(now, max(source.path.stat().st_mtime_ns for source in table.sources) // 1_000_000)
+        frame = pl.DataFrame({"key": keys}).with_columns(since=since, at=pl.lit(at, pl.Int64).fill_null(changed).clip(0, now))
+        parts.append(frame.with_columns(column.alias(f".{name}") for name, column in values.items()))
+
+    if file := log.catalogues.get(kind):
+        names = [name for name in file.table.frame.columns if name and name not in (id_name, UPDATED_AT)]
+        since = ALWAYS if file.updated_at is None else file.updated_at.fill_null(ALWAYS) - 1
+        add(file.table, file.keys, since, file.updated_at, names)
+        # A version is whole: what its row leaves empty is no longer known.
+        parts[0] = parts[0].sort("since", maintain_order=True).unique("key", keep="last", maintain_order=True)
+    if (events := log.events) and kind in events:
+        if names := [field.name for field in fields if log.has_column(field, events)[1]]:
+            add(events.table, events.roles[kind], events.roles["time"] if "time" in events else ALWAYS, None, names)
+    if not parts:
+        return pl.DataFrame()
+    merged = pl.concat(with_common_types(parts), how="diagonal_relaxed").drop_nulls("key").sort("since", maintain_order=True)
+    names = [name for name in merged.columns if name.startswith(".")]
+    return merged.group_by("key", maintain_order=True).agg(pl.col("at").max(), *(pl.col(name).drop_nulls().last() for name in names))
+
+
+def writes(records: pl.DataFrame) -> Iterator[Write]:
+    names = [name[1:] for name in records.columns[2:]]
+    for key, at, *values in records.iter_rows():
+        yield Write(key, {name: value for name, value in zip(names, values, strict=True) if value is not None}, at)
+
+
+def latest_clicks(log: Log) -> pl.DataFrame:
+    """Those that a store would keep."""
+    clicks = log.clicks().sort("user", "time", pl.col("item") + ITEM_END)
+    return clicks.filter(pl.int_range(pl.len()).reverse().over("user") < MAX_HISTORY)
+
+
+def entries(clicks: pl.DataFrame) -> Iterator[Click]:
+    return (click(*row) for row in clicks.select("user", "item", "time", "request").iter_rows())

@@ -1,0 +1,74 @@
+"""Fitting with early stopping, and catching up on the rows that were held out by time."""
+
+from typing import TypedDict
+
+import numpy as np
+
+from rankd.features.schema import Schema
+from rankd_training.data.columns import Index
+from rankd_training.data.samples import Samples
+from rankd_training.data.splits import Split
+from rankd_training.data.statistics import fit_schema
+from rankd_training.evaluate.metrics import auc, log_loss
+from rankd_training.fit.calibration import sigmoid
+from rankd_training.fit.dropout import Dropout
+from rankd_training.fit.trainer import Trainer
+from rankd_training.models.network import NetworkConfig
+from rankd_training.progress import Progress
+
+_SLOWDOWN, _SLOWDOWNS = 0.3, 2
+_DROPOUT_RANGE = 0.02, 0.5
+_PERIODS = 8
+
+
+class Epoch(TypedDict):
+    loss: float
+    validation_auc: float | None
+
+
+def fit(samples: Samples, split: Split, schema: Schema, config: NetworkConfig, progress: Progress) -> tuple[Trainer, list[Epoch]]:
+    """After an epoch that is no better on validation rows, go back to the best one and slow down; then stop."""
+    schema, rows = fit_schema(schema, samples, split.train), int(samples.sizes[split.train].sum())
+    trainer = Trainer(samples, schema, config, config.batch_size or int(np.clip(rows // 200, 32, 4096)))
+    trainer.admit(split.train)
+    trainer.dropout = _dropout(trainer, split.validation)
+    labels = trainer.labels[samples.rows_of(split.validation)]
+    epochs: list[Epoch] = []
+    best, slowdowns = -np.inf, 0
+    while len(epochs) < config.epochs and slowdowns <= _SLOWDOWNS:
+        with progress.bar(f"Epoch {len(epochs) + 1}", rows) as advance:
+            loss = trainer.learn(split.train, _SLOWDOWN**slowdowns, advance)
+        logits = trainer.logits(split.validation)
+        epochs.append(Epoch(loss=loss, validation_auc=(found := auc(labels, logits))))
+        progress.say(f"Epoch {len(epochs)}: loss {loss:.4f}, validation AUC {'none' if found is None else f'{found:.4f}'}")
+        if (quality := -log_loss(labels, sigmoid(logits)) if found is None else found) > best:
+            best, snapshot, best_logits = quality, trainer.snapshot(), logits
+        else:
+            trainer.restore(snapshot)
+            slowdowns += 1
+    trainer.calibrate(split.validation, best_logits)
+    return trainer, epochs
+
+
+def _dropout(trainer: Trainer, validation: Index) -> Dropout:
+    """Unless it is set, each field's rate is how often validation rows hold a value that training rows lack."""
+    config, rates = trainer.config, {}
+    for field in trainer.schema.fields:
+        if field.type in ("category", "tags", "text"):
+            met = float(np.clip(trainer.batches.unknown_rate(field, validation), *_DROPOUT_RANGE))
+            rates[field] = met if config.id_dropout is None else config.id_dropout
+    return Dropout(trainer.schema, rates, config.history_dropout)
+
+
+def catch_up(trainer: Trainer, groups: Index, progress: Progress) -> None:
+    """Learn the groups period by period, so that the newest users and items are known.
+
+    Each period is scored before it is learned, with its new ids still unknown, and those scores set the calibration.
+    """
+    logits = []
+    with progress.bar("Catching up", int(trainer.samples.sizes[groups].sum())) as advance:
+        for period in np.array_split(groups, min(_PERIODS, len(groups))):
+            logits.append(trainer.logits(period))
+            trainer.admit(period)
+            trainer.learn(period, _SLOWDOWN, advance)
+    trainer.calibrate(groups, np.concatenate(logits))

@@ -1,0 +1,55 @@
+"""`rankd score`: the scores that a published bundle gives a file's rows, each at its own moment."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from rankd.bundles.bundle import Bundle
+from rankd.bundles.versions import ModelsStore
+from rankd.clock import Clock, system_clock
+from rankd.errors import RankdError
+from rankd.settings import Settings
+from rankd_training.config import Config
+from rankd_training.data import columns
+from rankd_training.data.batches import Batches
+from rankd_training.data.files import read_table
+from rankd_training.data.log import Events, column_names, read_log, read_roles
+from rankd_training.data.output import check_output, write_scores
+from rankd_training.data.samples import build_samples
+from rankd_training.progress import Progress
+
+
+def score(
+    config: Config,
+    settings: Settings,
+    file: Path,
+    output: Path,
+    name: str | None = None,
+    progress: Progress | None = None,
+    clock: Clock = system_clock,
+) -> dict[str, Any]:
+    """Profiles, items and histories come from the config's files, and from the file's own clicks."""
+    progress, store = progress or Progress(quiet=True), ModelsStore(settings.models)
+    name = store.resolve(name)
+    version = store.current(name)
+    bundle = Bundle(store.path(name, version), allow_int8=settings.precision == "auto", threads=settings.threads)
+    with progress.bar("Reading"):
+        table = read_table(Path(), str(file), column_names(config) | {field.name for field in bundle.schema.fields})
+        log = read_log(config)
+        check_output(output, [source.path for source in table.sources] + log.paths())
+        if not len(table):
+            raise RankdError(f"{file} has no rows.")
+        roles = pl.DataFrame(read_roles(config, table)).with_columns(part=0)
+        if config.data.label in table and not table.frame[config.data.label].has_nulls():
+            roles = roles.with_columns(label=columns.labels(table, config.data.label))
+        samples = build_samples(log, Events(table, roles), bundle.schema, seed=None, now=clock())
+    scores = np.zeros(len(table), np.float32)
+    source = samples.column("row")
+    with progress.bar("Scoring", len(table)) as advance:
+        for batch in Batches(samples, bundle.schema, bundle.vocabulary).of(np.arange(len(samples)), 256):
+            scores[source[batch.rows[batch.mask]]] = bundle.graph.scores(batch.inputs)[batch.mask]
+            advance(int(batch.mask.sum()))
+    write_scores(output, table.frame, scores)
+    return {"model": name, "version": version, "precision": bundle.precision, "rows": len(table), "output": str(output)}

@@ -1,0 +1,22 @@
+"""Progress of long work, on standard error: bars on a terminal, and plain lines everywhere."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import Progress as Bars
+
+
+class Progress:
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def say(self, message: str) -> None:
+        self._console.print(message)
+
+    @contextmanager
+    def bar(self, description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+        """Yields a function that advances the bar."""
+        with Bars(console=self._console, transient=True, disable=not self._console.is_terminal) as bars:
+            task = bars.add_task(description, total=total)
+            yield lambda count: bars.advance(task, count)
