@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(PATH):$(CURDIR)/.tools/bin
+
+.PHONY: help install demo test lint format bench quality
+
+help:  ## List the commands
+	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-8s %s\n", $$1, $$2}' Makefile
+
+install: .venv/.with-train  ## Create .venv with rankd and its training extra
+
+demo: install  ## Simulate a news site, train on it and serve it
+	$(BIN)/rankd demo $(ARGS)
+
+test: lint  ## Install what the tests need, then run the linters and the tests
+	.ci/need redis-server prometheus
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.with-dev  ## ruff, mypy and the direction of imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+format: .venv/.with-dev  ## Format the code
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+bench: .venv/.with-bench  ## Serving speed beside a hand-written service
+	.ci/need redis-server wrk
+	$(BIN)/python benchmarks/serving.py $(ARGS)
+
+quality: install  ## Test AUC of the examples, with the data sets in DATA=folder
+	$(BIN)/python benchmarks/quality.py $(DATA) $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rankd needs Python 3.11 or later; set PYTHON.")'
+	$(PYTHON) -m venv .venv
+
+.venv/.with-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[train,$*]'
+	@touch $@

@@ -1,0 +1,52 @@
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import redis
+from hypothesis import HealthCheck, settings
+
+from rankd_training.config import Config
+from tests import processes, sites
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def redis_url(tmp_path_factory):
+    port = processes.free_port()
+    with processes.redis_server(port, tmp_path_factory.mktemp("redis")):
+        yield f"redis://127.0.0.1:{port}"
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def new_store(request, tmp_path_factory):
+    """A function that gives the location of an empty store."""
+
+    def new():
+        if request.param == "sqlite":
+            return str(tmp_path_factory.mktemp("store") / "store.sqlite")
+        with redis.from_url(url := request.getfixturevalue("redis_url")) as client:
+            client.flushall()
+        return url
+
+    return new
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    """The site with every field type, and both of its models. Tests only read it."""
+    folder = tmp_path_factory.mktemp("site")
+    sites.write_site(folder)
+    config, models = Config(folder / "rankd.toml"), folder / "models_store"
+    trained = {name: sites.fitted(config, name, models) for name in config.models}
+    return SimpleNamespace(folder=folder, config=config, models=models, trained=trained)
+
+
+@pytest.fixture
+def models(site, tmp_path):
+    """A models store of the test's own, holding the site's main model."""
+    shutil.copytree(site.models / "main", tmp_path / "models_store/main")
+    return tmp_path / "models_store"

@@ -1,0 +1,62 @@
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from rankd.bundles.bundle import Bundle
+from rankd.bundles.versions import ModelsStore
+from rankd.errors import RankdError
+from rankd_training.export import publish as publishing
+from rankd_training.fit.trainer import tensors
+from tests.sites import fitted, write_files, write_site
+
+FACTS = {"created_at": 0, "probabilities": True, "metrics": {}}
+
+
+@pytest.mark.parametrize("name", ["main", "din"])
+@pytest.mark.parametrize(("requests", "candidates"), [(1, 1), (1, 7), (4, 3), (1, 500)])
+@pytest.mark.parametrize("entries", [0, 1, 6])
+def test_onnx_equals_torch(site, name, requests, candidates, entries):
+    model = site.trained[name]
+    rows = np.random.default_rng(0).integers(len(model.samples.rows), size=(requests, candidates))
+    inputs = model.trainer.batches.inputs(model.split.test[-requests:], rows)
+    inputs |= {key: array[:, : max(1, entries)].copy() for key, array in inputs.items() if key.startswith("history")}
+    inputs["history.mask"] *= entries > 0
+    with torch.no_grad():
+        expected = model.trainer.scorer(model.trainer.whole_table(), tensors(inputs))
+    np.testing.assert_allclose(Bundle(model.path, allow_int8=False).graph.scores(inputs), expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options", ['bilinear = "all"\nhistory = "sum"\nsqueeze = "mean"', 'bilinear = "interaction"\nhistory = "none"']
+)
+def test_every_kind_of_fibinet_passes_the_exports_check(tmp_path, options):
+    write_site(tmp_path, requests=200)
+    text = (tmp_path / "rankd.toml").read_text().replace("hidden =", f"{options}\nhidden =")
+    assert Bundle(fitted(write_files(tmp_path, text), models=tmp_path / "models").path).manifest.type == "fibinet"
+
+
+def test_int8_is_served_close_to_float32_with_weights_that_cannot_saturate(site):
+    model = site.trained["main"]
+    quick = Bundle(model.path)
+    assert quick.precision == "int8"
+    gap = model.trainer.batches.score(model.split.test, quick.graph.scores) - model.trainer.scores(model.split.test)
+    assert 0 < np.abs(gap).mean() < 0.005
+    tensors_ = onnx.load(model.path / "model.int8.onnx").graph.initializer
+    assert {np.abs(onnx.numpy_helper.to_array(t)).max() for t in tensors_ if t.data_type == onnx.TensorProto.INT8} == {64}
+
+
+def test_int8_that_costs_too_much_auc_is_left_out(site, tmp_path, monkeypatch):
+    monkeypatch.setattr("rankd_training.export.int8.WEIGHT_LIMIT", 0.51)
+    model = site.trained["main"]
+    version, manifest = publishing.publish(model.trainer, model.split.validation, ModelsStore(tmp_path), "main", FACTS)
+    assert manifest.metrics["int8"]["auc_cost"] > 0.0005
+    assert Bundle(tmp_path / "main" / version).precision == "float32"
+
+
+def test_a_graph_that_differs_from_torch_is_not_published(site, models, monkeypatch):
+    model, store = site.trained["main"], ModelsStore(models)
+    monkeypatch.setattr(publishing, "tensors", lambda inputs: tensors(inputs | {"history.mask": inputs["history.mask"] * 0}))
+    with pytest.raises(RankdError, match="differs from torch"):
+        publishing.publish(model.trainer, model.split.validation, store, "main", FACTS)
+    assert [path.name for path in (models / "main").iterdir()] == [model.version]

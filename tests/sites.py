@@ -1,0 +1,103 @@
+"""Small data sets for the tests."""
+
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import polars as pl
+
+from rankd.bundles.versions import ModelsStore
+from rankd_training.config import Config
+from rankd_training.data.log import read_log
+from rankd_training.data.samples import build_samples
+from rankd_training.data.simulator import simulate
+from rankd_training.data.splits import split
+from rankd_training.export.publish import publish
+from rankd_training.fit.run import fit
+from rankd_training.jobs.train import model_schema
+from rankd_training.progress import Progress
+
+END = 1_700_000_000_000
+
+EVERY_TYPE = """
+[data]
+events = "events.csv"
+items = "items.csv"
+users = "users.csv"
+label = "clicked"
+position = "position"
+
+[features.user]
+user_id = "category"
+age = "number"
+
+[features.context]
+device = "category"
+query = { type = "text", share = "title" }
+
+[features.item]
+item_id = "category"
+section = "category"
+topics = { type = "tags", separator = "|" }
+title = "text"
+published = "time"
+picture = "vector"
+words = { type = "number", dense = true }
+
+[features.candidate]
+retrieval = "number"
+
+[history]
+length = 6
+fields = ["item_id", "topics", "section"]
+
+[models.main]
+type = "fibinet"
+hidden = [128, 128]
+epochs = 2
+
+[models.din]
+type = "din"
+epochs = 2
+"""
+
+
+def write_site(folder, requests=2500):
+    """The simulated news site with a field of every type on every side, some values missing."""
+    simulate(folder, END, requests=requests, users=80, articles=200)
+    random = np.random.default_rng(0)
+    items, events = pl.read_csv(folder / "items.csv"), pl.read_csv(folder / "events.csv")
+    pictures = [None if k % 7 == 0 else json.dumps(random.normal(size=3).tolist()) for k in range(len(items))]
+    words = [None if k % 9 == 0 else int(random.pareto(1) * 300) for k in range(len(items))]
+    items.with_columns(picture=pl.Series(pictures), words=pl.Series(words)).write_csv(folder / "items.csv")
+    queries = random.choice(["", "derby final", "足球比赛", "vote budget election"], requests).repeat(10)
+    events = events.with_columns(query=queries, retrieval=random.normal(size=len(events)).round(3))
+    events.write_csv(folder / "events.csv")
+    (folder / "rankd.toml").write_text(EVERY_TYPE)
+
+
+def write_files(folder, config, **files):
+    """`events="…"` writes events.csv."""
+    for name, text in files.items():
+        (folder / f"{name}.csv").write_text(text)
+    (folder / "rankd.toml").write_text(config)
+    return Config(folder / "rankd.toml")
+
+
+def samples_of(config, name="main"):
+    log = read_log(config)
+    schema = model_schema(config, name, log.events)
+    return log, schema, build_samples(log, log.events, schema, seed=0, now=0)
+
+
+def fitted(config, name="main", models=None):
+    """A model before any catching up, with its torch side at hand; published if `models` is given."""
+    log, schema, samples = samples_of(config, name)
+    parts = split(samples)
+    trainer, epochs = fit(samples, parts, schema, config.models[name], Progress(quiet=True))
+    result = SimpleNamespace(log=log, samples=samples, split=parts, trainer=trainer, epochs=epochs)
+    if models:
+        facts = {"created_at": END, "probabilities": True, "metrics": {"test": {"all": {"auc": None}}}}
+        result.version, result.manifest = publish(trainer, parts.validation, ModelsStore(models), name, facts)
+        result.path = models / name / result.version
+    return result

@@ -1,0 +1,175 @@
+"""One suite for both stores."""
+
+import asyncio
+import sqlite3
+
+import pytest
+import redis
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rankd.errors import RankdError, StoreUnavailable
+from rankd.features.schema import MAX_HISTORY
+from rankd.store import open_store
+from rankd.store.contract import FEED_ENTRIES
+from rankd.store.history import click
+from rankd.store.records import Write
+from tests.processes import free_port
+
+
+def on(location, work):
+    async def run():
+        store = open_store(location)
+        try:
+            return await work(store)
+        finally:
+            await store.close()
+
+    return asyncio.run(run())
+
+
+def with_store(test):
+    def run(new_store):
+        on(new_store(), test)
+
+    return run
+
+
+@with_store
+async def test_values_come_back_as_they_were_written(store):
+    features = {"id": 10**25 + 1, "zip": "007", "tags": ["a", 2], "标题": "'; DROP TABLE records; --"}
+    keys = ["a", "{x}:y z", "用户\n*", "A"]
+    await store.write("item", [Write(key, features | {"key": key}, 1) for key in keys])
+    assert await store.items([*keys, "absent"]) == [features | {"key": key} for key in keys] + [{}]
+    assert await store.user("a", 5) == ({}, [])
+
+
+@with_store
+async def test_put_replaces_and_patch_changes_named_features(store):
+    await store.write("user", [Write("u", {"a": 1, "b": 1}, 1), Write("u", {"b": 2}, 2, "patch")])
+    assert (await store.user("u", 0))[0] == {"a": 1, "b": 2}
+    await store.write("user", [Write("u", {"c": 3}, 3)])
+    assert (await store.user("u", 0))[0] == {"c": 3}
+    assert await store.write("user", [Write("u", {"late": 1}, 2)]) == 0
+
+
+writes = st.tuples(st.dictionaries(st.sampled_from("abc"), st.integers(0, 9)), st.sampled_from(["put", "patch"]))
+
+
+@settings(max_examples=30)
+@given(st.lists(writes, min_size=1, max_size=6), st.randoms())
+def test_the_order_of_arrival_does_not_matter(new_store, changes, random):
+    expected = {}
+    for features, mode in changes:
+        expected = features if mode == "put" else expected | features
+    arrivals = [Write("i", features, at, mode) for at, (features, mode) in enumerate(changes, 1)]
+    random.shuffle(arrivals)
+
+    async def work(store):
+        for write in arrivals:
+            await store.write("item", [write])
+        return await store.items(["i"])
+
+    assert on(new_store(), work) == [expected]
+
+
+def test_patches_from_many_workers_at_once_all_count(new_store):
+    location = new_store()
+
+    async def work(store):
+        workers = [open_store(location) for _ in range(4)]
+        patches = (workers[k % 4].write("item", [Write("i", {str(k): k}, 5, "patch")]) for k in range(40))
+        assert await asyncio.gather(*patches) == [1] * 40
+        await asyncio.gather(*(worker.close() for worker in workers))
+        return await store.items(["i"])
+
+    assert on(location, work) == [{str(k): k for k in range(40)}]
+
+
+@with_store
+async def test_a_deleted_user_is_not_brought_back_by_older_writes(store):
+    await store.write("user", [Write("u", {"a": 1}, 10)])
+    await store.add_clicks([click("u", "i", 10)])
+    await store.write("user", [Write("u", {}, 20, "delete")])
+    await store.write("user", [Write("u", {"a": 1}, 10)])
+    await store.add_clicks([click("u", "i", 10)])
+    assert await store.record("user", "u") is None
+    assert await store.user("u", 5) == ({}, [])
+    await store.write("user", [Write("u", {"b": 2}, 20)])
+    await store.add_clicks([click("u", "j", 30)])
+    assert (await store.record("user", "u")).features == {"b": 2}
+    assert await store.user("u", 5) == ({"b": 2}, ["j"])
+
+
+@with_store
+async def test_a_click_sent_twice_counts_once(store):
+    first = [click("u", "a", 1, request_id="r"), click("u", "b", 2, event_id="e"), click("u", "c", 3)]
+    again = [click("u", "a", 7, request_id="r"), click("u", "b", 8, event_id="e"), click("u", "c", 3)]
+    assert await store.add_clicks(first) == 3
+    assert await store.add_clicks([*again, click("u", "c", 4)]) == 1
+    assert (await store.user("u", 9))[1] == ["c", "c", "b", "a"]
+
+
+@with_store
+async def test_a_history_keeps_its_latest_entries_whenever_they_arrive(store):
+    await store.add_clicks([click("u", str(at), at) for at in reversed(range(MAX_HISTORY + 20))])
+    assert (await store.user("u", 10_000))[1] == [str(at) for at in reversed(range(20, MAX_HISTORY + 20))]
+
+
+@with_store
+async def test_the_feed_names_each_changed_item_once(store):
+    cursor, changed = await store.changes(None)
+    assert changed is None
+    await store.write("item", [Write("a", {"x": 1}, 1), Write("b", {}, 1)])
+    await store.write("user", [Write("u", {}, 1)])
+    await store.write("item", [Write("a", {}, 2, "delete")])
+    cursor, changed = await store.changes(cursor)
+    assert changed == ["a", "b", "a"]
+    await store.write("item", [Write("b", {}, 1)])
+    assert await store.changes(cursor) == (cursor, [])
+
+
+@with_store
+async def test_a_reader_that_fell_behind_the_bounded_feed_is_told(store):
+    cursor, _ = await store.changes(None)
+    for at in range(FEED_ENTRIES + 1):
+        await store.write("item", [Write("a", {}, at + 1)])
+    cursor, changed = await store.changes(cursor)
+    assert changed is None
+    assert (await store.changes(cursor))[1] == []
+
+
+def test_an_emptied_store_is_a_gap_in_the_feed(new_store):
+    cursor, _ = on(new_store(), lambda store: store.changes(None))
+    assert on(new_store(), lambda store: store.changes(cursor))[1] is None
+
+
+@with_store
+async def test_a_cancelled_read_does_not_hand_its_reply_to_the_next(store):
+    await store.write("user", [Write(str(k), {"k": k}, 1) for k in range(300)])
+    for turns in range(6):
+        reads = [asyncio.create_task(store.user(str(k), 5)) for k in range(300)]
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        for read in reads[::3]:
+            read.cancel()
+        for k, found in enumerate(await asyncio.gather(*reads, return_exceptions=True)):
+            assert found == ({"k": k}, []) or (k % 3 == 0 and isinstance(found, asyncio.CancelledError))
+
+
+def test_a_store_of_a_later_format_is_refused(new_store):
+    on(location := new_store(), lambda store: store.changes(None))
+    if location.startswith("redis"):
+        with redis.from_url(location) as client:
+            client.hset("rankd:{items}:meta", "format", 99)
+    else:
+        (db := sqlite3.connect(location, isolation_level=None)).execute("UPDATE meta SET format = 99")
+        db.close()
+    with pytest.raises(RankdError, match="format 99"):
+        on(location, lambda store: store.changes(None))
+
+
+def test_an_absent_redis_is_an_error_without_the_password():
+    with pytest.raises(StoreUnavailable) as caught:
+        on(f"redis://:secret@127.0.0.1:{free_port()}", lambda store: store.user("u", 5))
+    assert "secret" not in str(caught.value)
