@@ -103,7 +103,9 @@ def contest(folder, model, store, options):
             workload.write_bodies(folder / "rankd.jsonl", candidates, BODIES, model=model)
             for name in services:
                 turn(name, CONNECTIONS, options.warm_up if candidates == max(options.candidates) else 1)
-            rounds = [{name: turn(name, CONNECTIONS, options.seconds) for name in services} for _ in range(options.rounds)]
+            rounds = [
+                {name: turn(name, CONNECTIONS, options.seconds) for name in services} for _ in range(options.rounds)
+            ]
             for name, (process, port) in services.items():
                 alone = turn(name, 1, 1)
                 yield {

@@ -63,8 +63,12 @@ def test_bad_input_gets_a_problem_document_that_names_the_field(http, route, bod
     assert reply.json()["field"] == field
 
 
-anything = st.recursive(st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=12), st.lists, max_leaves=4)
-names = st.sampled_from(["age", "device", "query", "item_id", "topics", "title", "published", "picture", "words", "retrieval"])
+anything = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=12), st.lists, max_leaves=4
+)
+names = st.sampled_from(
+    ["age", "device", "query", "item_id", "topics", "title", "published", "picture", "words", "retrieval"]
+)
 features = st.dictionaries(names, anything, max_size=2)
 optional = {"user_id": anything, "context": features, "user": features, "history": anything, "timestamp": anything}
 
@@ -93,7 +97,10 @@ def test_requests_over_the_limits_are_refused(http):
 def test_an_item_is_written_read_scored_and_deleted(http):
     id, features = "news/2024?x=é", {"section": "sport", "later": 10**22}
     path, unknown = "/v1/items/news%2F2024%3Fx=é", score(http, id)
-    assert http.put("/v1/items", json={"items": [{"id": id, "features": features}]}).json() == {"stored": 1, "superseded": 0}
+    assert http.put("/v1/items", json={"items": [{"id": id, "features": features}]}).json() == {
+        "stored": 1,
+        "superseded": 0,
+    }
     assert score(http, id) == score(http, {"id": "other", "features": features}) != unknown
     http.patch("/v1/items", json={"items": [{"id": id, "features": {"words": 5}}]})
     assert http.put("/v1/items", json={"items": [{"id": id, "updated_at": "2020-01-01"}]}).json()["superseded"] == 1
@@ -115,7 +122,10 @@ def test_clicks_make_a_history_and_a_retry_counts_once(http):
 
 
 def test_a_batch_with_a_bad_record_stores_nothing(http):
-    assert http.put("/v1/users", json={"users": [{"id": "good"}, {"id": "bad", "features": {"age": "x"}}]}).status_code == 422
+    assert (
+        http.put("/v1/users", json={"users": [{"id": "good"}, {"id": "bad", "features": {"age": "x"}}]}).status_code
+        == 422
+    )
     assert http.get("/v1/users/good").status_code == 404
 
 

@@ -42,7 +42,9 @@ def test_versions_swap_under_load_with_no_failed_request(models, new_store):
             eventually(lambda: everywhere(http, "version") == {second})
             for damage in DAMAGE.values():
                 republish(models, damage)
-            eventually(lambda: metric(http, 'rankd_model_loads_total{model="main",outcome="rejected"}') == 2 * len(DAMAGE))
+            eventually(
+                lambda: metric(http, 'rankd_model_loads_total{model="main",outcome="rejected"}') == 2 * len(DAMAGE)
+            )
             assert everywhere(http, "version") == {second}
             assert len(http.get("/v1/models").json()["rejected"]) == len(DAMAGE)
             store.pin("main", first)
@@ -61,7 +63,10 @@ def test_day_one_keeps_the_order_until_a_whole_model_arrives(models, tmp_path):
     truncated(models / "main" / version)
     with service(models=tmp_path / "later", store=tmp_path / "store.sqlite") as http:
         reply = rank(http)
-        assert (reply["degraded"], reply["items"]) == (["model"], [{"id": id, "score": None} for id in REQUEST["candidates"]])
+        assert (reply["degraded"], reply["items"]) == (
+            ["model"],
+            [{"id": id, "score": None} for id in REQUEST["candidates"]],
+        )
         assert http.get("/readyz").json() == {"status": "degraded", "degraded": ["model"]}
         models.rename(tmp_path / "later")
         eventually(lambda: http.get("/readyz").status_code == 503)
@@ -134,7 +139,9 @@ def test_prometheus_counts_the_requests_of_all_workers_dead_ones_too(models, tmp
         assert (metric(http, RANKED), metric(http, "rankd_candidates_total")) == (120, 360)
 
         shipped = (Path(__file__).parents[2] / "docker/prometheus.yml").read_text()
-        (tmp_path / "p.yml").write_text(shipped.replace("service:8000", f"127.0.0.1:{http.base_url.port}").replace("15s", "1s"))
+        (tmp_path / "p.yml").write_text(
+            shipped.replace("service:8000", f"127.0.0.1:{http.base_url.port}").replace("15s", "1s")
+        )
         port = free_port()
         command = ["prometheus", "--config.file=p.yml", f"--web.listen-address=127.0.0.1:{port}"]
 

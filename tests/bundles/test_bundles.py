@@ -29,7 +29,9 @@ def test_a_worker_whose_int8_probes_are_off_uses_float32(models):
 def test_embeddings_and_vocabulary_are_memory_mapped(models):
     bundle = Bundle(folder := next((models / "main").iterdir()))
     assert len(bundle.vocabulary)
-    assert {str(folder / "embeddings.npy"), str(folder / "vocabulary.npy")} <= {m.path for m in psutil.Process().memory_maps()}
+    assert {str(folder / "embeddings.npy"), str(folder / "vocabulary.npy")} <= {
+        m.path for m in psutil.Process().memory_maps()
+    }
 
 
 def test_a_draft_is_invisible_and_leaves_nothing_when_it_fails(models):

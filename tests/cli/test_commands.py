@@ -31,7 +31,9 @@ def test_train_load_and_score_agree_with_the_ranker(tmp_path):
     result = json.loads(rankd("train", "--json", "--predictions", "test.csv", cwd=tmp_path).stdout)
     predictions, events = pl.read_csv(tmp_path / "test.csv"), pl.read_csv(tmp_path / "events.csv")
     assert predictions.drop("score").equals(events[-300:])
-    assert result["test"]["all"]["calibration"] == pytest.approx(predictions["score"].sum() / predictions["clicked"].sum())
+    assert result["test"]["all"]["calibration"] == pytest.approx(
+        predictions["score"].sum() / predictions["clicked"].sum()
+    )
     assert json.loads(rankd("load", "--json", cwd=tmp_path).stdout)["new_clicks"] == events["clicked"].sum()
 
     request = {"user_id": "u3", "timestamp": END + 10**7}
@@ -40,7 +42,9 @@ def test_train_load_and_score_agree_with_the_ranker(tmp_path):
     rankd("score", "rows.parquet", "--output", "scores.jsonl", cwd=tmp_path, precision="float32")
     with Ranker(tmp_path / "models_store", tmp_path / ".rankd/store.sqlite", precision="float32") as ranker:
         served = {item.id: item.score for item in ranker.rank(items, context=context, **request).items}
-    assert dict(pl.read_ndjson(tmp_path / "scores.jsonl").select("item_id", "score").rows()) == pytest.approx(served, abs=1e-5)
+    assert dict(pl.read_ndjson(tmp_path / "scores.jsonl").select("item_id", "score").rows()) == pytest.approx(
+        served, abs=1e-5
+    )
 
     before = {path: path.read_bytes() for path in tmp_path.glob("models_store/**/*.*") if path.is_file()}
     with (tmp_path / "events.csv").open("a") as file:
@@ -52,7 +56,7 @@ def test_train_load_and_score_agree_with_the_ranker(tmp_path):
     assert before == {path: path.read_bytes() for path in tmp_path.glob("models_store/**/*.*") if path.is_file()}
 
 
-LOAD = '[data]\nitems = "items.csv"\nusers = "users.csv"\n[features.user]\nage = "number"\n[features.item]\nitem_id = "category"'
+LOAD = '[data]\nitems = "items.csv"\nusers = "users.csv"\n[features.user]\nage = "number"'
 
 
 def test_a_repeated_load_undoes_no_later_write_and_a_failed_one_writes_nothing(tmp_path, new_store):
@@ -76,7 +80,9 @@ def test_load_takes_features_that_only_the_events_hold(tmp_path, new_store):
 
 def test_models_are_listed_pinned_and_pruned(models, tmp_path):
     def listed():
-        return {row["version"]: row["live"] for row in json.loads(rankd("models", "list", "--json", cwd=tmp_path).stdout)}
+        return {
+            row["version"]: row["live"] for row in json.loads(rankd("models", "list", "--json", cwd=tmp_path).stdout)
+        }
 
     (first,), second, third = listed(), republish(models), republish(models)
     rankd("models", "pin", first, cwd=tmp_path)
@@ -90,7 +96,10 @@ def test_models_are_listed_pinned_and_pruned(models, tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"store": "postgres://db"}, "expected a redis:// URL"), ({"max_candidates": "many"}, "RANKD_MAX_CANDIDATES is 'many'")],
+    [
+        ({"store": "postgres://db"}, "expected a redis:// URL"),
+        ({"max_candidates": "many"}, "RANKD_MAX_CANDIDATES is 'many'"),
+    ],
 )
 def test_a_bad_setting_stops_the_service_with_its_name(tmp_path, settings, message):
     assert message in rankd("serve", "--port", free_port(), cwd=tmp_path, check=False, **settings).stderr
@@ -98,7 +107,10 @@ def test_a_bad_setting_stops_the_service_with_its_name(tmp_path, settings, messa
 
 def test_serving_imports_no_training_and_help_imports_no_runtime():
     check = "import sys, {0}; sys.exit(' '.join(set({1}) & set(sys.modules)) or None)"
-    for module, unwanted in {"rankd.api.app": ["torch", "polars", "onnx"], "rankd.cli.main": ["torch", "onnxruntime"]}.items():
+    for module, unwanted in {
+        "rankd.api.app": ["torch", "polars", "onnx"],
+        "rankd.cli.main": ["torch", "onnxruntime"],
+    }.items():
         assert subprocess.run([sys.executable, "-c", check.format(module, unwanted)]).returncode == 0
 
 

@@ -74,7 +74,9 @@ def test_an_error_names_the_file_the_line_and_the_column(tmp_path, content, mess
     assert message in str(caught.value)
 
 
-@pytest.mark.parametrize("cells", [("1234.5", "2", "NA"), ("1,234.5", "2", ""), ("1.234,5", "2,0", "nan"), ("1234,5", " 2", "")])
+@pytest.mark.parametrize(
+    "cells", [("1234.5", "2", "NA"), ("1,234.5", "2", ""), ("1.234,5", "2,0", "nan"), ("1234,5", " 2", "")]
+)
 def test_numbers_in_any_style(tmp_path, cells):
     assert columns.numbers(column(tmp_path, *cells), "x").to_list() == [1234.5, 2, None]
 

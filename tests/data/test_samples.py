@@ -67,15 +67,21 @@ def test_online_and_batch_histories_are_equal(new_store, tmp_path, events, delay
 def test_item_features_are_taken_as_they_were(tmp_path):
     events = "item_id,user_id,timestamp,clicked,badge\na,u,10,1,\na,u,20,0,hot\na,u,30,0,\nb,u,40,0,\n"
     items = "item_id,price,updated_at\na,dear,25\na,cheap,5\nb,later,50\n"
-    schema, samples = samples_for(tmp_path, events, 'items = "items.csv"', 'price = "category"\nbadge = "category"', items=items)
-    for field, expected in zip(schema.fields[1:], (["cheap", "cheap", "dear", None], [None, "hot", "hot", None]), strict=True):
+    schema, samples = samples_for(
+        tmp_path, events, 'items = "items.csv"', 'price = "category"\nbadge = "category"', items=items
+    )
+    for field, expected in zip(
+        schema.fields[1:], (["cheap", "cheap", "dear", None], [None, "hot", "hot", None]), strict=True
+    ):
         values = samples.of(field)
         assert values.parsed[values.codes, 0].tolist() == [feature_id(field.name, value) for value in expected]
 
 
 @pytest.mark.parametrize("timed", [True, False])
 def test_splits_are_tenths_and_keep_requests_whole(tmp_path, timed):
-    rows = pl.DataFrame({"request_id": np.arange(300) // 3, "item_id": np.arange(300) % 7, "clicked": np.arange(300) % 2})
+    rows = pl.DataFrame(
+        {"request_id": np.arange(300) // 3, "item_id": np.arange(300) % 7, "clicked": np.arange(300) % 2}
+    )
     rows = rows.with_columns(timestamp=1000 - pl.col("request_id"), user_id=1) if timed else rows
     config = write_files(tmp_path, CONFIG.format(data="", item="").split("[history]")[0], events=rows.write_csv())
     samples = samples_of(config)[2]

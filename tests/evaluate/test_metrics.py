@@ -17,7 +17,15 @@ def test_auc_and_log_loss_agree_with_scikit_learn(rows):
 
 def test_a_worked_example():
     rows = pl.DataFrame(
-        [(1, 1, 1, 0.9), (1, 1, 0, 0.1), (2, 2, 1, 0.2), (2, 2, 0, 0.4), (2, 3, 1, 0.6), (2, 3, 0, 0.4), (3, 4, 0, 0.4)],
+        [
+            (1, 1, 1, 0.9),
+            (1, 1, 0, 0.1),
+            (2, 2, 1, 0.2),
+            (2, 2, 0, 0.4),
+            (2, 3, 1, 0.6),
+            (2, 3, 0, 0.4),
+            (3, 4, 0, 0.4),
+        ],
         ["user", "request", "label", "score"],
         orient="row",
     )
@@ -29,4 +37,6 @@ def test_a_worked_example():
 
 def test_what_the_rows_cannot_tell_is_none():
     rows = pl.DataFrame({"user": [1], "request": [1], "label": [0], "score": [0.5]})
-    assert {measure(part, requests=True)[name] for part in (rows, rows[:0]) for name in ("auc", "calibration")} == {None}
+    assert {measure(part, requests=True)[name] for part in (rows, rows[:0]) for name in ("auc", "calibration")} == {
+        None
+    }

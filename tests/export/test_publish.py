@@ -43,7 +43,9 @@ def test_int8_is_served_close_to_float32_with_weights_that_cannot_saturate(site)
     gap = model.trainer.batches.score(model.split.test, quick.graph.scores) - model.trainer.scores(model.split.test)
     assert 0 < np.abs(gap).mean() < 0.005
     tensors_ = onnx.load(model.path / "model.int8.onnx").graph.initializer
-    assert {np.abs(onnx.numpy_helper.to_array(t)).max() for t in tensors_ if t.data_type == onnx.TensorProto.INT8} == {64}
+    assert {np.abs(onnx.numpy_helper.to_array(t)).max() for t in tensors_ if t.data_type == onnx.TensorProto.INT8} == {
+        64
+    }
 
 
 def test_int8_that_costs_too_much_auc_is_left_out(site, tmp_path, monkeypatch):
@@ -56,7 +58,9 @@ def test_int8_that_costs_too_much_auc_is_left_out(site, tmp_path, monkeypatch):
 
 def test_a_graph_that_differs_from_torch_is_not_published(site, models, monkeypatch):
     model, store = site.trained["main"], ModelsStore(models)
-    monkeypatch.setattr(publishing, "tensors", lambda inputs: tensors(inputs | {"history.mask": inputs["history.mask"] * 0}))
+    monkeypatch.setattr(
+        publishing, "tensors", lambda inputs: tensors(inputs | {"history.mask": inputs["history.mask"] * 0})
+    )
     with pytest.raises(RankdError, match="differs from torch"):
         publishing.publish(model.trainer, model.split.validation, store, "main", FACTS)
     assert [path.name for path in (models / "main").iterdir()] == [model.version]

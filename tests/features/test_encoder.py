@@ -21,7 +21,10 @@ def inputs_for(field, values, known=(), now=0):
     ids = np.sort(np.array(known, np.uint64))
     encoder = Encoder([field], Schema(fields=(field,)), Vocabulary(ids, FIRST))
     encoded = encoder.encode([parse(field, values)], len(values))
-    return {name: array[0].tolist() for name, array in encoder.inputs("item", encoded.take(np.arange(len(values))[None]), now).items()}
+    return {
+        name: array[0].tolist()
+        for name, array in encoder.inputs("item", encoded.take(np.arange(len(values))[None]), now).items()
+    }
 
 
 def test_known_unknown_and_missing_take_three_different_rows():
@@ -71,7 +74,8 @@ def test_a_vector_is_scaled_and_bounded():
 
 
 @pytest.mark.parametrize(
-    ("kind", "value"), [("number", "V"), ("number", "inf"), ("number", [1]), ("time", "soon"), ("vector", [1]), ("tags", [[1]])]
+    ("kind", "value"),
+    [("number", "V"), ("number", "inf"), ("number", [1]), ("time", "soon"), ("vector", [1]), ("tags", [[1]])],
 )
 def test_a_bad_value_is_refused_with_its_position(kind, value):
     with pytest.raises(BadValue) as caught:
@@ -80,7 +84,8 @@ def test_a_bad_value_is_refused_with_its_position(kind, value):
 
 
 @pytest.mark.parametrize(
-    "spelling", [1716015603, 1716015603000, "1716015603.0", 1716015603 * 10**9, "2024-05-18 07:00:03", "2024-05-18T09:00:03+02:00"]
+    "spelling",
+    [1716015603, 1716015603000, "1716015603.0", 1716015603 * 10**9, "2024-05-18 07:00:03", "2024-05-18T09:00:03+02:00"],
 )
 def test_spellings_of_a_moment_agree(spelling):
     assert parse_time(spelling) == 1716015603000

@@ -6,13 +6,17 @@ from hypothesis import strategies as st
 from rankd.features.ids import MISSING_ID, canonical, feature_id
 
 
-@pytest.mark.parametrize(("namespace", "value", "expected"), [('item_id', 42, 16122567831691519955),
-('item_id', '007', 13969897514747430545),
-('user_id', 42, 10285400498243789863),
-('subscriber', True, 10579198845109665008),
-('title', '足球', 16712729071903427454),
-('id', 10000169349117863715, 11880107815446193774),
-])
+@pytest.mark.parametrize(
+    ("namespace", "value", "expected"),
+    [
+        ("item_id", 42, 16122567831691519955),
+        ("item_id", "007", 13969897514747430545),
+        ("user_id", 42, 10285400498243789863),
+        ("subscriber", True, 10579198845109665008),
+        ("title", "足球", 16712729071903427454),
+        ("id", 10000169349117863715, 11880107815446193774),
+    ],
+)
 def test_feature_ids_never_change(namespace, value, expected):
     assert feature_id(namespace, value) == expected
 
@@ -23,7 +27,13 @@ def test_a_feature_id_is_xxh3_of_namespace_separator_and_text():
 
 @pytest.mark.parametrize(
     "spellings",
-    [(42, "42", 42.0, "42.0", "42.00", " 42 "), (True, "true", "TRUE", "True"), (False, "FALSE"), (0, -0.0, "-0.0"), (1.5, "1.5")],
+    [
+        (42, "42", 42.0, "42.0", "42.00", " 42 "),
+        (True, "true", "TRUE", "True"),
+        (False, "FALSE"),
+        (0, -0.0, "-0.0"),
+        (1.5, "1.5"),
+    ],
 )
 def test_spellings_of_one_value_share_an_id(spellings):
     assert len({feature_id("f", value) for value in spellings}) == 1

@@ -13,7 +13,16 @@ from rankd_training.fit.table import EmbeddingTable
 from rankd_training.jobs.train import train
 from tests.sites import fitted, write_files, write_site
 
-FLAT = '[data]\nevents = "events.csv"\n{data}\n[features.item]\nitem_id = "category"\n{more}\n[models.main]\nhidden = [16]\n'
+FLAT = """
+[data]
+events = "events.csv"
+{data}
+[features.item]
+item_id = "category"
+{more}
+[models.main]
+hidden = [16]
+"""
 
 
 def trained_on(folder, events, data='label = "clicked"', more=""):
@@ -84,7 +93,11 @@ def test_an_unknown_item_scores_like_the_average_and_a_late_one_is_caught_up_on(
     random = np.random.default_rng(0)
     item = random.integers(40, size=10_000)
     item[9200::4] = 41
-    events = {"item_id": item, "timestamp": np.arange(10_000), "clicked": random.random(10_000) < 0.1 + 0.7 * (item % 2)}
+    events = {
+        "item_id": item,
+        "timestamp": np.arange(10_000),
+        "clicked": random.random(10_000) < 0.1 + 0.7 * (item % 2),
+    }
     trained_on(tmp_path, events)
     scores = scores_of(tmp_path, [0, 1, 41, "never", "seen"])
     assert scores[0] + 0.15 < scores["never"] == scores["seen"] < scores[1] - 0.15
@@ -111,8 +124,12 @@ def test_a_flat_table_with_gaps_and_outliers_needs_no_ids(tmp_path):
     random = np.random.default_rng(0)
     x = random.normal(size=4000)
     events = pl.DataFrame({"x": np.where(x > 2.5, 1e30, np.where(x < -2.5, np.nan, x)), "c": "k", "clicked": x > 0})
-    config = '[data]\nevents = "events.csv"\nlabel = "clicked"\n[features.context]\nc = "category"\n[features.item]\nx = "number"'
-    assert train(write_files(tmp_path, config, events=events.write_csv()), tmp_path / "models")["test"]["all"]["auc"] > 0.97
+    config = '[data]\nevents = "events.csv"\nlabel = "clicked"\n'
+    config += '[features.context]\nc = "category"\n[features.item]\nx = "number"'
+    assert (
+        train(write_files(tmp_path, config, events=events.write_csv()), tmp_path / "models")["test"]["all"]["auc"]
+        > 0.97
+    )
     assert list(scores_of(tmp_path, [{"id": k, "features": {"x": k}} for k in (-1, 1)])) == [1, -1]
 
 

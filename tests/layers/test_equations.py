@@ -37,8 +37,13 @@ def random_fields(users, items, n, history=0):
     mask = torch.tensor([[1.0, 1, 1, 0, 0], [0, 0, 0, 0, 0]])
     item = torch.randn(B, n, items, D)
     past = History(torch.randn(B, T, history, D), item[:, :, :history], mask, None) if history else None
-    dense, extra = (torch.randn(B, 1, 3), torch.randn(B, n, 2)), (torch.randn(B, 1, users, 1), torch.randn(B, n, items, 1))
-    return Sizes(D, users, items, 3, 2, history, T), Fields(torch.randn(B, 1, users, D), item, *dense, *extra, past, None)
+    dense, extra = (
+        (torch.randn(B, 1, 3), torch.randn(B, n, 2)),
+        (torch.randn(B, 1, users, 1), torch.randn(B, n, items, 1)),
+    )
+    return Sizes(D, users, items, 3, 2, history, T), Fields(
+        torch.randn(B, 1, users, D), item, *dense, *extra, past, None
+    )
 
 
 def normalised(norm, x):
@@ -83,7 +88,9 @@ def test_attention(n):
 
 @pytest.mark.parametrize("n", CANDIDATES)
 @pytest.mark.parametrize("kind", ["all", "each", "interaction"])
-@pytest.mark.parametrize(("users", "items", "history"), [(3, 4, "none"), (1, 1, "none"), (2, 2, "attention"), (1, 2, "sum")])
+@pytest.mark.parametrize(
+    ("users", "items", "history"), [(3, 4, "none"), (1, 1, "none"), (2, 2, "attention"), (1, 2, "sum")]
+)
 def test_fibinet(n, kind, users, items, history):
     sizes, fields = random_fields(users, items, n, history=2 * (history != "none"))
     net = shaken(FiBiNET(sizes, FiBiNET.Config(type="fibinet", dim=D, hidden=(6, 5), bilinear=kind, history=history)))
@@ -109,7 +116,11 @@ def test_fibinet(n, kind, users, items, history):
         x = x @ torch.cat([matrix(net.plain), matrix(net.gated), net.dense.user, net.dense.item])
         for layer, weight in zip(net.mlp.layers, net.mlp.weights, strict=True):
             x = torch.relu(normalised(layer.norm, x)) @ weight
-        linear = fields.user_extra[b].sum() + fields.item_extra[b, k].sum() + dense @ torch.cat([net.linear.user, net.linear.item])
+        linear = (
+            fields.user_extra[b].sum()
+            + fields.item_extra[b, k].sum()
+            + dense @ torch.cat([net.linear.user, net.linear.item])
+        )
         return linear + (x + net.mlp.bias)[0]
 
     close(net(fields), each_candidate(n, logit))
@@ -155,14 +166,18 @@ def test_padding_changes_no_output_and_no_statistic_in_training():
         net = DIN(sizes, DIN.Config(type="din", dim=D, dropout=0))
         item = fields.item.masked_fill(mask[..., None, None] == 0, filler)
         keys = fields.history.keys.masked_fill(fields.history.mask[..., None, None] == 0, filler)
-        logits = net(fields._replace(item=item, mask=mask, history=History(keys, item[:, :, :2], fields.history.mask, mask)))
+        logits = net(
+            fields._replace(item=item, mask=mask, history=History(keys, item[:, :, :2], fields.history.mask, mask))
+        )
         return logits[mask > 0], dict(net.named_buffers())
 
     close(run(0), run(9))
 
 
 def test_a_list_sums_its_known_values_and_counts_unknown_ones_apart():
-    schema = Schema(fields=(Field(name="id", side="item", type="category"), Field(name="tags", side="item", type="tags")))
+    schema = Schema(
+        fields=(Field(name="id", side="item", type="category"), Field(name="tags", side="item", type="tags"))
+    )
     layer = shaken(FieldEmbedding(schema, D, D))
     table = torch.cat([layer.reserved_rows(), torch.randn(2, D)])
     rows, tags = torch.tensor([[[5], [1], [2]]]), torch.tensor([[[5, 6, 0], [3, 5, 3], [4, 0, 0]]])

@@ -17,7 +17,10 @@ from tests.sites import END
 
 ITEMS = [f"a{k}" for k in range(200)]
 USER = {"user_id": "u7", "context": {"device": "phone", "query": "derby"}, "timestamp": END}
-LONG = {"id": "long", "features": {"title": "final goal derby coach " * 9, "topics": list("abcdefghijk"), "retrieval": 1}}
+LONG = {
+    "id": "long",
+    "features": {"title": "final goal derby coach " * 9, "topics": list("abcdefghijk"), "retrieval": 1},
+}
 POOL = [*ITEMS, LONG, *(f"new{k}" for k in range(312))]
 
 
@@ -72,7 +75,9 @@ def test_top_k_is_the_head_of_the_sorted_list(ranker):
 
 def test_inline_values_hold_for_one_request_only(ranker):
     before = scores(ranker, ["a1"])
-    assert scores(ranker, [{"id": "a1", "features": {"section": "new", "published": END, "picture": [1, 2, 3]}}]) != before
+    assert (
+        scores(ranker, [{"id": "a1", "features": {"section": "new", "published": END, "picture": [1, 2, 3]}}]) != before
+    )
     assert scores(ranker, ["a1"], user={"age": 17}) != scores(ranker, ["a1"], user={"age": 77})
     assert scores(ranker, ["a1"], history=[]) != before
     assert scores(ranker, ["a1"]) == before
@@ -84,7 +89,9 @@ def test_an_inline_history_is_oldest_first(ranker):
 
 
 def test_the_reply_names_ignored_and_missing_features(ranker):
-    ranking = ranker.rank(["a1", {"id": "a2", "features": {"colour": 1, "retrieval": 1}}], context={"device": 1, "os": 2})
+    ranking = ranker.rank(
+        ["a1", {"id": "a2", "features": {"colour": 1, "retrieval": 1}}], context={"device": 1, "os": 2}
+    )
     assert (ranking.ignored, ranking.missing) == (["colour", "os"], ["query", "retrieval"])
 
 

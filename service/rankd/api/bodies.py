@@ -64,6 +64,8 @@ def documented(result: type[msgspec.Struct], body: type[BaseModel] | None = None
 
 def components() -> dict[str, Any]:
     """The schemas that `documented` has referred to."""
-    _, bodies = models_json_schema([(body, "validation") for body in _bodies], ref_template=_REFERENCE.format("{model}"))
+    _, bodies = models_json_schema(
+        [(body, "validation") for body in _bodies], ref_template=_REFERENCE.format("{model}")
+    )
     _, replies = msgspec.json.schema_components(_replies, ref_template=_REFERENCE.format("{name}"))
     return dict(sorted((bodies["$defs"] | replies).items()))

@@ -1,10 +1,10 @@
 """The commands. Each parses, calls one function and presents its result."""
 
-import json as json_module
 import os
 import shlex
 import sys
 from importlib.metadata import version
+from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -101,24 +101,23 @@ def demo(
     folder: Annotated[Path, Option(help="Where the site's files, model and store go.")] = Path("rankd-demo"),
     host: Host = "127.0.0.1",
     port: Port = 8000,
-    serve: Annotated[bool, Option(help="Serve when the model is ready.")] = True,
+    files_only: Annotated[bool, Option("--files-only", help="Write the site's files and stop.")] = False,
 ) -> None:
     """Simulate a news site, train on it, and serve it. It touches nothing outside its folder."""
-    from rankd.api import server
+    from rankd.api.server import check_port, serve
     from rankd.settings import read_settings
-    from rankd_training.jobs.demo import prepare_demo
+    from rankd_training.jobs.demo import prepare, write_site
     from rankd_training.progress import Progress
 
+    if files_only:
+        return print(f"Wrote {write_site(folder)} and its data.")
+    check_port(host, port)
     os.environ.update(RANKD_MODELS=str(folder / "models_store"), RANKD_STORE=str(folder / "store.sqlite"))
-    if serve:
-        server.check_port(host, port)
-    result, request = prepare_demo(folder, read_settings(), Progress())
+    result, request = prepare(write_site(folder), read_settings(), Progress())
     print_training(result)
-    if serve:
-        body = shlex.quote(json_module.dumps(request))
-        curl = f"curl -s --retry 5 --retry-connrefused http://{host}:{port}/v1/rank -H 'Content-Type: application/json'"
-        print(f"\nTry, in another terminal:\n\n{curl} -d {body}\n", flush=True)
-        server.serve(host, port, 1)
+    curl = f"curl -s --retry 5 --retry-connrefused http://{host}:{port}/v1/rank -H 'Content-Type: application/json'"
+    print(f"\nTry, in another terminal:\n\n{curl} -d {shlex.quote(dumps(request))}\n", flush=True)
+    serve(host, port, 1)
 
 
 def main() -> None:

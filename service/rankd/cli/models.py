@@ -65,7 +65,9 @@ def show(
     print(f"{name} {version}: {manifest.type}, served in {manifest.precision}")
     print(", ".join(f"{key} = {value}" for key, value in manifest.settings.items() if value is not None))
     history = manifest.features.history_fields
-    rows = ([f.side, f.name, f.type, "yes" * (f.side == "item" and f.name in history)] for f in manifest.features.fields)
+    rows = (
+        [f.side, f.name, f.type, "yes" * (f.side == "item" and f.name in history)] for f in manifest.features.fields
+    )
     print_table(["side", "feature", "type", "in history"], rows)
     print_quality(manifest.metrics, manifest.probabilities)
 

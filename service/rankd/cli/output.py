@@ -13,7 +13,13 @@ _SLICES = {
     "unknown_items": "unknown items",
     "popularity": "popularity baseline",
 }
-_MEASURES = {"auc": "AUC", "gauc": "GAUC", "request_auc": "request AUC", "log_loss": "log loss", "calibration": "calibration"}
+_MEASURES = {
+    "auc": "AUC",
+    "gauc": "GAUC",
+    "request_auc": "request AUC",
+    "log_loss": "log loss",
+    "calibration": "calibration",
+}
 
 
 def print_json(result: Any) -> None:

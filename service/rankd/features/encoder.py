@@ -24,8 +24,11 @@ class Encoded(NamedTuple):
     times: NDArray[np.float64]  # these become rows only at the moment of a request
     dense: NDArray[np.float32]  # vectors and dense numbers
 
-    def take(self, index: NDArray[np.intp]) -> "Encoded":
+    def take(self, index: NDArray[np.intp] | list[int]) -> "Encoded":
         return Encoded(self.rows.take(index, 0), self.times.take(index, 0), self.dense.take(index, 0))
+
+    def put(self, index: Any, values: "Encoded") -> None:
+        self.rows[index], self.times[index], self.dense[index] = values
 
 
 def bucket_ids(field: Field) -> NDArray[np.uint64]:
@@ -85,8 +88,9 @@ class Encoder:
     def overwrite(self, target: Encoded, index: Sequence[int], field: int, parsed: NDArray[Any]) -> None:
         """Give `target`'s records at `index` other values for one field."""
         source = self.alone[field].encode([parsed], len(index))
-        for into, values, spans in zip(target, source, (self._rows, self._times, self._dense), strict=True):
-            into[index, spans[field]] = values
+        target.rows[index, self._rows[field]] = source.rows
+        target.times[index, self._times[field]] = source.times
+        target.dense[index, self._dense[field]] = source.dense
 
     @cached_property
     def alone(self) -> list["Encoder"]:

@@ -66,7 +66,9 @@ class Engine:
         stale = ["store"] if degraded or failed else []
         return Ranking(request_id, model.name, model.bundle.version, stale, ignored, missing, ranked)
 
-    async def _read_user(self, request: RankRequest, key: str | None, model: ServedModel) -> tuple[Features, list[str], bool]:
+    async def _read_user(
+        self, request: RankRequest, key: str | None, model: ServedModel
+    ) -> tuple[Features, list[str], bool]:
         """The profile, the history newest first, and whether the store did not answer."""
         length, given = model.schema.history_length, request.history
         profile: Features = {}
@@ -78,7 +80,9 @@ class Engine:
             except StoreUnavailable:
                 failed = True
         if given is not None:
-            history = [key_at(f"history[{k}]", given[k]) for k in reversed(range(len(given))[-length:] if length else ())]
+            history = [
+                key_at(f"history[{k}]", given[k]) for k in reversed(range(len(given))[-length:] if length else ())
+            ]
         return profile, history, failed
 
 
@@ -93,7 +97,9 @@ def _distinct(request: RankRequest, model: ServedModel | None) -> Candidates:
     found: dict[str, Id] = {}
     inline = []
     for position, candidate in enumerate(sent):
-        id, features = (candidate["id"], candidate.get("features")) if isinstance(candidate, dict) else (candidate, None)
+        id, features = (
+            (candidate["id"], candidate.get("features")) if isinstance(candidate, dict) else (candidate, None)
+        )
         try:
             key = record_key(id)
         except ValueError:

@@ -69,8 +69,7 @@ class ItemCache:
                 self._keys.append(None)
             slots.append(slot := self._free.pop())
             self._slots[keys[k]], self._keys[slot] = slot, keys[k]
-        for kept, values in zip(self._encoded, encoded, strict=True):
-            kept[slots] = values[new]
+        self._encoded.put(slots, encoded.take(new))
         self._used[slots] = self._tick
 
     def _release(self, slots: Iterable[int]) -> None:

@@ -69,8 +69,7 @@ class ServedModel:
             fetched = _encode_items(self._encoder.item, self.schema.item_id, wanted, records)
             if not failed:
                 fetch.keep(fetched)
-        for into, values in zip(encoded, fetched, strict=True):
-            into[misses] = values[which]
+        encoded.put(misses, fetched.take(which))
         return encoded, failed
 
     def override(self, items: Encoded, inline: list[tuple[int, int, Features]]) -> None:

@@ -1,10 +1,10 @@
 """The store on Redis.
 
-    rankd:{<shard>}:user:<id>      a user's record      the hash tag keeps a user's keys on one node
-    rankd:{<shard>}:click:<id>     the history, a sorted set scored by time
-    rankd:{items}:item:<id>        an item's record
-    rankd:{items}:feed             a stream of changed ids, numbered without gaps
-    rankd:{items}:meta             format, epoch and the feed's last number
+rankd:{<shard>}:user:<id>      a user's record      the hash tag keeps a user's keys on one node
+rankd:{<shard>}:click:<id>     the history, a sorted set scored by time
+rankd:{items}:item:<id>        an item's record
+rankd:{items}:feed             a stream of changed ids, numbered without gaps
+rankd:{items}:meta             format, epoch and the feed's last number
 """
 
 import secrets
@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from redis.asyncio import BlockingConnectionPool
-
 from redis.exceptions import RedisError
 from xxhash import xxh3_64_intdigest
 

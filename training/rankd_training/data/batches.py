@@ -39,7 +39,9 @@ class Batches:
         width = _piece_width(sizes, size)
         counts = -(-sizes // width)
         group = np.repeat(groups, counts)
-        first = self.samples.starts[group] + (np.arange(len(group)) - np.repeat(counts.cumsum() - counts, counts)) * width
+        first = (
+            self.samples.starts[group] + (np.arange(len(group)) - np.repeat(counts.cumsum() - counts, counts)) * width
+        )
         order = np.arange(len(group)) if random is None else random.permutation(len(group))
         for pieces in np.array_split(order, min(len(order), -(-sizes.sum() // size))):
             rows, end = first[pieces, None] + np.arange(width), self.samples.starts[group[pieces] + 1, None]
@@ -55,11 +57,15 @@ class Batches:
         inputs = self._encoder.inputs(user, items, times[:, None, None])
         if schema.history_length:
             clicked, mask = samples.clicks.recent(samples.users[groups], times, schema.history_length)
-            history = self._gather(schema.per_history_entry, lambda field: samples.of(field).at(clicked, times[:, None]))
+            history = self._gather(
+                schema.per_history_entry, lambda field: samples.of(field).at(clicked, times[:, None])
+            )
             inputs |= self._encoder.history_inputs(history, mask)
         return inputs
 
-    def score(self, groups: Index, scorer: Callable[[Inputs], NDArray[np.float32]], size: int = 1024) -> NDArray[np.float32]:
+    def score(
+        self, groups: Index, scorer: Callable[[Inputs], NDArray[np.float32]], size: int = 1024
+    ) -> NDArray[np.float32]:
         """The result for each of `samples.rows_of(groups)`."""
         return np.concatenate([scorer(batch.inputs)[batch.mask] for batch in self.of(groups, size)])
 
@@ -69,8 +75,6 @@ class Batches:
         uses = np.bincount(self.samples.codes(field, groups), minlength=len(rows))
         unknown = uses @ (rows == self.schema.unknown_row(field)).sum(axis=1)
         return float(unknown / max(1, unknown + uses @ (rows >= self.schema.reserved_rows).sum(axis=1)))
-
-    def unknown(self,f,g): return np.array(self.unknown_rate(f,g))
 
     def _gather(self, fields: Sequence[Field], codes: Callable[[Field], Index]) -> Encoded:
         parts = [self._distinct[field].take(codes(field)) for field in fields] or [self._encoder.user.empty(0)]

@@ -199,14 +199,19 @@ def _read_csv(path: Path, skip: int, separator: str) -> pl.DataFrame:
     # polars is ten times as fast, but it lets a stray quote swallow the rows after it.
     records = _csv_records(path, skip, separator, strict=True)
     _, header = next(records)
-    seen = [f"{name}_duplicated_{header[:k].count(name) - 1}" if name in header[:k] else name for k, name in enumerate(header)]
+    seen = [
+        f"{name}_duplicated_{header[:k].count(name) - 1}" if name in header[:k] else name
+        for k, name in enumerate(header)
+    ]
     parts = [pl.DataFrame(schema=dict.fromkeys(seen, pl.String))]
     while chunk := list(islice(records, 100_000)):
         for line, cells in chunk:
             if any(cells[len(header) :]):
                 raise RankdError(f"{path}, line {line}: {len(cells)} values, but the header names {len(header)}.")
             cells[len(header) :] = [""] * (len(header) - len(cells))
-        parts.append(pl.DataFrame(list(zip(*(cells for _, cells in chunk), strict=True)), parts[0].schema, orient="col"))
+        parts.append(
+            pl.DataFrame(list(zip(*(cells for _, cells in chunk), strict=True)), parts[0].schema, orient="col")
+        )
     return pl.concat(parts).with_columns(pl.all().replace("", None))
 
 

@@ -118,7 +118,15 @@ def _outcomes(config: Config, table: Table) -> dict[str, pl.Series]:
     data = config.data
     if not len(table):
         raise RankdError(f"{table.sources[0].path} has no rows.")
-    for setting in data.model_fields_set & {"user_id", "item_id", "request_id", "timestamp", "label", "position", "weight"}:
+    for setting in data.model_fields_set & {
+        "user_id",
+        "item_id",
+        "request_id",
+        "timestamp",
+        "label",
+        "position",
+        "weight",
+    }:
         table.require(getattr(data, setting), f"data.{setting}")
     found = {"label": columns.labels(table, data.label) if data.label else pl.ones(len(table), pl.Int8, eager=True)}
     for role, name in (("position", data.position), ("weight", data.weight)):

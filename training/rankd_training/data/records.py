@@ -29,7 +29,9 @@ def current_records(log: Log, kind: Kind, now: int) -> pl.DataFrame:
             columns.feature(table, field)  # refuses what the service could not read
             values[field.name] = columns.feature_values(table, field)
         changed = min(now, max(source.path.stat().st_mtime_ns for source in table.sources) // 1_000_000)
-        frame = pl.DataFrame({"key": keys}).with_columns(since=since, at=pl.lit(at, pl.Int64).fill_null(changed).clip(0, now))
+        frame = pl.DataFrame({"key": keys}).with_columns(
+            since=since, at=pl.lit(at, pl.Int64).fill_null(changed).clip(0, now)
+        )
         parts.append(frame.with_columns(column.alias(f".{name}") for name, column in values.items()))
 
     if file := log.catalogues.get(kind):
@@ -38,14 +40,18 @@ def current_records(log: Log, kind: Kind, now: int) -> pl.DataFrame:
         add(file.table, file.keys, since, file.updated_at, names)
         # A version is whole: what its row leaves empty is no longer known.
         parts[0] = parts[0].sort("since", maintain_order=True).unique("key", keep="last", maintain_order=True)
-    if (events := log.events) and kind in events:
-        if names := [field.name for field in fields if log.has_column(field, events)[1]]:
-            add(events.table, events.roles[kind], events.roles["time"] if "time" in events else ALWAYS, None, names)
+    names = [field.name for field in fields if log.has_column(field, log.events)[1]]
+    if names and (events := log.events) and kind in events:
+        add(events.table, events.roles[kind], events.roles["time"] if "time" in events else ALWAYS, None, names)
     if not parts:
         return pl.DataFrame()
-    merged = pl.concat(with_common_types(parts), how="diagonal_relaxed").drop_nulls("key").sort("since", maintain_order=True)
+    merged = (
+        pl.concat(with_common_types(parts), how="diagonal_relaxed").drop_nulls("key").sort("since", maintain_order=True)
+    )
     names = [name for name in merged.columns if name.startswith(".")]
-    return merged.group_by("key", maintain_order=True).agg(pl.col("at").max(), *(pl.col(name).drop_nulls().last() for name in names))
+    return merged.group_by("key", maintain_order=True).agg(
+        pl.col("at").max(), *(pl.col(name).drop_nulls().last() for name in names)
+    )
 
 
 def writes(records: pl.DataFrame) -> Iterator[Write]:

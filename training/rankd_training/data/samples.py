@@ -71,7 +71,7 @@ class Samples:
 
     def rows_of(self, groups: Index) -> Index:
         sizes = self.sizes[groups]
-        return np.repeat(self.starts[groups] - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
+        return np.asarray(np.repeat(self.starts[groups] - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum()))
 
 
 def build_samples(log: Log, events: Events, schema: Schema, *, seed: int | None, now: int) -> Samples:
@@ -150,7 +150,9 @@ def _with_negatives(rows: pl.DataFrame, events: Events, count: int, seed: int) -
     return pl.concat([rows, others.filter(pl.col("item") != 0)])
 
 
-def _sources(log: Log, events: Events, field: Field, kind: Kind, ids: pl.Series) -> tuple[NDArray[Any], Index, Timeline]:
+def _sources(
+    log: Log, events: Events, field: Field, kind: Kind, ids: pl.Series
+) -> tuple[NDArray[Any], Index, Timeline]:
     """A field's distinct values; each event row's own; and those of each user or item from the time they are known."""
     in_file, in_events = log.has_column(field, events)
     logged = log.events if log.events is not events and log.has_column(field, log.events)[1] else None
@@ -161,7 +163,9 @@ def _sources(log: Log, events: Events, field: Field, kind: Kind, ids: pl.Series)
     def add(column: Column) -> Index:
         offset = sum(map(len, parts))
         parts.append(column.values)
-        present = column.values[:, 0] != MISSING_ID if column.values.dtype == np.uint64 else ~np.isnan(column.values[:, 0])
+        present = (
+            column.values[:, 0] != MISSING_ID if column.values.dtype == np.uint64 else ~np.isnan(column.values[:, 0])
+        )
         return np.where(present[column.codes], column.codes + offset, 0)
 
     if in_file:

@@ -56,7 +56,9 @@ epochs = 4
 """
 
 
-def simulate(folder: Path, end: int, *, requests: int = 6000, users: int = 400, articles: int = 600, seed: int = 0) -> None:
+def simulate(
+    folder: Path, end: int, *, requests: int = 6000, users: int = 400, articles: int = 600, seed: int = 0
+) -> None:
     """Write two weeks up to `end` as events.csv, items.csv and users.csv, with a rankd.toml for them."""
     random, names, start = np.random.default_rng(seed), list(SECTIONS), end - 14 * DAY
     age = random.integers(16, 80, users)
@@ -73,7 +75,9 @@ def simulate(folder: Path, end: int, *, requests: int = 6000, users: int = 400, 
     user = (random.random(requests) * joined.searchsorted(time, "right")).astype(int)
     phone = random.random(requests) < 0.6
     live = zip(published.searchsorted(time - _LIFE), published.searchsorted(time, "right"), strict=True)
-    shown = np.array([random.choice(np.arange(min(first, last - _SHOWN), last), _SHOWN, replace=False) for first, last in live])
+    shown = np.array(
+        [random.choice(np.arange(min(first, last - _SHOWN), last), _SHOWN, replace=False) for first, last in live]
+    )
     drift = 0.4 * ((time - start) / (end - start))[:, None]
     taste = np.take_along_axis((1 - drift) * first_tastes[user] + drift * last_tastes[user], section[shown], axis=1)
     hours_old = (time[:, None] - published[shown]) / HOUR
@@ -94,10 +98,16 @@ def simulate(folder: Path, end: int, *, requests: int = 6000, users: int = 400, 
         "item_id": _ids("a", np.arange(articles)),
         "section": np.array(names)[section],
         "topics": ["|".join(three[: 1 + k % 2]) for k, three in enumerate(words)],
-        "title": ["Exclusive: " * int(e) + " ".join(three).capitalize() for e, three in zip(exclusive, words, strict=True)],
+        "title": [
+            "Exclusive: " * int(e) + " ".join(three).capitalize() for e, three in zip(exclusive, words, strict=True)
+        ],
         "published": _dates(published),
     }
-    for name, table in {"events": events, "items": items, "users": {"user_id": _ids("u", np.arange(users)), "age": age}}.items():
+    for name, table in {
+        "events": events,
+        "items": items,
+        "users": {"user_id": _ids("u", np.arange(users)), "age": age},
+    }.items():
         pl.DataFrame(table).write_csv(folder / f"{name}.csv")
     (folder / "rankd.toml").write_text(CONFIG)
 

@@ -44,7 +44,9 @@ def count_ids(schema: Schema, samples: Samples, groups: Index) -> tuple[NDArray[
             for codes, rows in _history_codes(field, schema, samples, groups):
                 weights += np.bincount(codes, rows, len(values))
         if field.type in ("number", "time"):
-            values = np.where(np.isnan(values), MISSING_ID, bucket_ids(field)[np.searchsorted(field.edges, values, "right")])
+            values = np.where(
+                np.isnan(values), MISSING_ID, bucket_ids(field)[np.searchsorted(field.edges, values, "right")]
+            )
         seen = (values != MISSING_ID) & (weights[:, None] > 0)
         ids.append(values[seen])
         counts.append(np.broadcast_to(weights[:, None], values.shape)[seen])

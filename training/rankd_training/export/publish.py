@@ -36,7 +36,9 @@ class Int8Trial(TypedDict):
     served: bool
 
 
-def publish(trainer: Trainer, validation: Index, store: ModelsStore, name: str, facts: dict[str, Any]) -> tuple[str, Manifest]:
+def publish(
+    trainer: Trainer, validation: Index, store: ModelsStore, name: str, facts: dict[str, Any]
+) -> tuple[str, Manifest]:
     """Returns the new version. `facts` are the manifest's `created_at`, `probabilities` and `metrics`."""
     table, probes = trainer.whole_table().numpy(), probe_requests(trainer, validation)
     graphs: dict[Precision, onnx.ModelProto] = {"float32": to_onnx(trainer.scorer, probes[0])}
@@ -45,7 +47,9 @@ def publish(trainer: Trainer, validation: Index, store: ModelsStore, name: str, 
         expected = {"float32": [trainer.scorer(torch.from_numpy(table), tensors(p)).numpy() for p in probes]}
     for probe, scores in zip(probes, expected["float32"], strict=True):
         if not (gap := np.abs(exact.scores(probe) - scores).max()) <= EXPORT_TOLERANCE:
-            raise RankdError(f"The ONNX graph differs from torch by {gap:.2g} at shape {scores.shape}; nothing was published.")
+            raise RankdError(
+                f"The ONNX graph differs from torch by {gap:.2g} at shape {scores.shape}; nothing was published."
+            )
     trial = None
     if small := quantise(graphs["float32"], table, _range_batches(trainer, validation)):
         quick = _open(small, table)

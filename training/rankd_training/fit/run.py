@@ -10,15 +10,16 @@ from rankd_training.data.samples import Samples
 from rankd_training.data.splits import Split
 from rankd_training.data.statistics import fit_schema
 from rankd_training.evaluate.metrics import auc, log_loss
+from rankd_training.fit.averaging import WeightAverage, assign
 from rankd_training.fit.calibration import sigmoid
 from rankd_training.fit.dropout import Dropout
 from rankd_training.fit.trainer import Trainer
 from rankd_training.models.network import NetworkConfig
 from rankd_training.progress import Progress
 
-_SLOWDOWN, _SLOWDOWNS = 0.3, 2
-_DROPOUT_RANGE = 0.02, 0.5
-_PERIODS = 8
+_PATIENCE = 3  # epochs
+_DROPOUT_RANGE = 0.02, 0.1
+_PERIODS, _CATCH_UP_PACE = 8, 0.3
 
 
 class Epoch(TypedDict):
@@ -26,26 +27,28 @@ class Epoch(TypedDict):
     validation_auc: float | None
 
 
-def fit(samples: Samples, split: Split, schema: Schema, config: NetworkConfig, progress: Progress) -> tuple[Trainer, list[Epoch]]:
-    """After an epoch that is no better on validation rows, go back to the best one and slow down; then stop."""
+def fit(
+    samples: Samples, split: Split, schema: Schema, config: NetworkConfig, progress: Progress
+) -> tuple[Trainer, list[Epoch]]:
+    """Keep the averaged weights of the epoch that does best on validation rows, and stop soon after it."""
     schema, rows = fit_schema(schema, samples, split.train), int(samples.sizes[split.train].sum())
     trainer = Trainer(samples, schema, config, config.batch_size or int(np.clip(rows // 200, 32, 4096)))
     trainer.admit(split.train)
     trainer.dropout = _dropout(trainer, split.validation)
-    labels = trainer.labels[samples.rows_of(split.validation)]
+    average, labels = WeightAverage(trainer.learned(), rows), trainer.labels[samples.rows_of(split.validation)]
     epochs: list[Epoch] = []
-    best, slowdowns = -np.inf, 0
-    while len(epochs) < config.epochs and slowdowns <= _SLOWDOWNS:
+    best, best_epoch = -np.inf, 0
+    while len(epochs) < min(config.epochs, best_epoch + _PATIENCE):
         with progress.bar(f"Epoch {len(epochs) + 1}", rows) as advance:
-            loss = trainer.learn(split.train, _SLOWDOWN**slowdowns, advance)
-        logits = trainer.logits(split.validation)
-        epochs.append(Epoch(loss=loss, validation_auc=(found := auc(labels, logits))))
-        progress.say(f"Epoch {len(epochs)}: loss {loss:.4f}, validation AUC {'none' if found is None else f'{found:.4f}'}")
-        if (quality := -log_loss(labels, sigmoid(logits)) if found is None else found) > best:
-            best, snapshot, best_logits = quality, trainer.snapshot(), logits
-        else:
-            trainer.restore(snapshot)
-            slowdowns += 1
+            loss = trainer.learn(split.train, 1.0, advance, average.advance)
+        with average.applied():
+            logits = trainer.logits(split.validation)
+            epochs.append(Epoch(loss=loss, validation_auc=(found := auc(labels, logits))))
+            if (quality := -log_loss(labels, sigmoid(logits)) if found is None else found) > best:
+                best, best_epoch, best_logits = quality, len(epochs), logits
+                best_weights = [tensor.clone() for tensor in trainer.learned()]
+        progress.say(f"Epoch {len(epochs)}: loss {loss:.4f}" + (f", validation AUC {found:.4f}" if found else ""))
+    assign(trainer.learned(), best_weights)
     trainer.calibrate(split.validation, best_logits)
     return trainer, epochs
 
@@ -70,5 +73,5 @@ def catch_up(trainer: Trainer, groups: Index, progress: Progress) -> None:
         for period in np.array_split(groups, min(_PERIODS, len(groups))):
             logits.append(trainer.logits(period))
             trainer.admit(period)
-            trainer.learn(period, _SLOWDOWN, advance)
+            trainer.learn(period, _CATCH_UP_PACE, advance)
     trainer.calibrate(groups, np.concatenate(logits))

@@ -21,16 +21,16 @@ class EmbeddingTable:
         self._moments, self._steps = torch.zeros(0, 2, width), torch.zeros(0, 1)
         self._local = np.arange(first_row, dtype=np.int32)
 
-    def state(self) -> list[Tensor]:
+    def _state(self) -> list[Tensor]:
         return [self.weights, self.counts, self._moments, self._steps]
 
     def admit(self, ids: NDArray[np.uint64], counts: NDArray[np.float64], min_count: int) -> None:
         """Add the counts of sorted ids, and give a row to each new one that is frequent enough."""
         old, first_row = self.vocabulary.ids, self.vocabulary.first_row
         merged = np.union1d(old, ids[counts >= min_count])
-        grown = [tensor.new_zeros(len(merged), *tensor.shape[1:]) for tensor in self.state()]
+        grown = [tensor.new_zeros(len(merged), *tensor.shape[1:]) for tensor in self._state()]
         grown[0].normal_(0, _SPREAD)
-        for new, tensor in zip(grown, self.state(), strict=True):
+        for new, tensor in zip(grown, self._state(), strict=True):
             new[merged.searchsorted(old)] = tensor
         self.weights, self.counts, self._moments, self._steps = grown
         self.vocabulary = Vocabulary(merged, first_row)

@@ -1,8 +1,6 @@
 """A model in training: its network, its embedding table, and one pass over some rows."""
 
 from collections.abc import Callable
-from copy import deepcopy
-from typing import Any
 
 import numpy as np
 import torch
@@ -39,7 +37,7 @@ class Trainer:
         self.table = EmbeddingTable(schema.reserved_rows, self.scorer.embedding.width)
         self.batches = Batches(samples, schema, self.table.vocabulary)
         self.dropout = Dropout(schema, {}, config.history_dropout)
-        # The position's term takes up what a slot adds to a click, and serving leaves it out. The last is "no position".
+        # What a slot adds to a click, which serving leaves out. The last entry is for rows without a position.
         self.position_bias = nn.Parameter(torch.zeros(POSITIONS + 1))
         self.labels = samples.column("label").astype(np.float32)
         self.weights = np.ones(len(self.labels), np.float32)
@@ -47,7 +45,9 @@ class Trainer:
         if "weight" in samples.rows.schema:
             self.weights = samples.column("weight").astype(np.float32)
         if "position" in samples.rows.schema:
-            self._positions = samples.rows["position"].clip(0, POSITIONS - 1).fill_null(POSITIONS).to_numpy().astype(int)
+            self._positions = (
+                samples.rows["position"].clip(0, POSITIONS - 1).fill_null(POSITIONS).to_numpy().astype(int)
+            )
         fast = [self.scorer.embedding.unknown, self.scorer.embedding.missing, self.position_bias]
         slow = [p for p in self.scorer.parameters() if not any(p is q for q in fast)]
         self._optimiser = torch.optim.Adam([{"params": slow}, {"params": fast}], fused=True)
@@ -56,8 +56,11 @@ class Trainer:
         self.table.admit(*count_ids(self.schema, self.samples, groups), self.config.min_count)
         self.batches = Batches(self.samples, self.schema, self.table.vocabulary)
 
-    def learn(self, groups: Index, pace: float, advance: Callable[[int], None]) -> float:
-        """One shuffled pass at `pace` times the configured learning rates. Returns the mean loss."""
+    def learn(self, groups: Index, pace: float, *listeners: Callable[[int], None]) -> float:
+        """One shuffled pass at `pace` times the configured learning rates. Returns the mean loss.
+
+        After each step, the listeners are told how many rows it had.
+        """
         rates = self.config.learning_rate * pace, self.config.embedding_learning_rate * pace
         for parameters, rate in zip(self._optimiser.param_groups, rates, strict=True):
             parameters["lr"] = rate
@@ -66,7 +69,8 @@ class Trainer:
         unit = float(self.weights[self.samples.rows_of(groups)].mean()) or 1.0
         for batch in self.batches.of(groups, self.batch_size, self.random):
             losses.append(self._step(batch, rates[1], unit))
-            advance(int(batch.mask.sum()))
+            for listener in listeners:
+                listener(int(batch.mask.sum()))
         self.scorer.eval()
         if not np.isfinite(loss := float(np.mean(losses))):
             raise RankdError("Training diverged: the loss is not finite. Lower learning_rate in the model's settings.")
@@ -80,7 +84,9 @@ class Trainer:
         if self._positions is not None:
             logits = logits + self.position_bias[self._positions[batch.rows]]
         labels, weights = self.labels[batch.rows], self.weights[batch.rows] * batch.mask / np.float32(unit_weight)
-        loss = binary_cross_entropy_with_logits(logits, torch.from_numpy(labels), torch.from_numpy(weights), reduction="sum")
+        loss = binary_cross_entropy_with_logits(
+            logits, torch.from_numpy(labels), torch.from_numpy(weights), reduction="sum"
+        )
         self._optimiser.zero_grad()
         loss.backward()
         self._optimiser.step()
@@ -109,15 +115,6 @@ class Trainer:
         weights = self.weights[rows] / (self.weights[rows].mean() or 1.0)
         self.scorer.calibration.copy_(torch.tensor(calibrate(logits, self.labels[rows], weights)))
 
-    def snapshot(self) -> Any:
-        return deepcopy((self.scorer.state_dict(), self._optimiser.state_dict(), self._loose_tensors()))
-
-    def restore(self, snapshot: Any) -> None:
-        scorer, optimiser, others = deepcopy(snapshot)
-        self.scorer.load_state_dict(scorer)
-        self._optimiser.load_state_dict(optimiser)
-        for tensor, saved in zip(self._loose_tensors(), others, strict=True):
-            tensor.copy_(saved)
-
-    def _loose_tensors(self) -> list[Tensor]:
-        return [self.position_bias.data, *self.table.state()]
+    def learned(self) -> list[Tensor]:
+        """The weights and statistics themselves, not copies. Admitting ids replaces the table's."""
+        return [*self.scorer.state_dict().values(), self.position_bias.data, self.table.weights]

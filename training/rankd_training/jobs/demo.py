@@ -17,8 +17,8 @@ from rankd_training.progress import Progress
 _MARKER = ".rankd-demo"
 
 
-def prepare_demo(folder: Path, settings: Settings, progress: Progress) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the training report, and a rank request to try."""
+def write_site(folder: Path) -> Path:
+    """Returns its rankd.toml."""
     if folder.exists() and any(folder.iterdir()) and not (folder / _MARKER).exists():
         raise RankdError(f"{folder} holds files that are not the demo's; choose another folder with --folder.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -26,9 +26,14 @@ def prepare_demo(folder: Path, settings: Settings, progress: Progress) -> tuple[
     for stale in folder.glob("store.sqlite*"):  # an earlier demo's clicks are at other times
         stale.unlink()
     simulate(folder, system_clock())
-    config = Config(folder / "rankd.toml")
+    return folder / "rankd.toml"
+
+
+def prepare(path: Path, settings: Settings, progress: Progress) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Train and load. Returns the training report, and a rank request to try."""
+    config = Config(path)
     result = train(config, settings.models, progress=progress)
     load(config, settings.store, progress)
-    newest = pl.read_csv(folder / "items.csv")["item_id"].tail(6).to_list()
+    newest = pl.read_csv(path.with_name("items.csv"))["item_id"].tail(6).to_list()
     unseen = {"id": "just-in", "features": {"section": "sport", "title": "Exclusive: derby coach"}}
     return result, {"user_id": "u7", "context": {"device": "phone"}, "top_k": 5, "candidates": [*newest, unseen]}

@@ -14,7 +14,9 @@ _ROWS_AT_ONCE = 10_000
 _KINDS: tuple[Kind, ...] = ("item", "user")
 
 
-def load(config: Config, location: str, progress: Progress | None = None, clock: Clock = system_clock) -> dict[str, int]:
+def load(
+    config: Config, location: str, progress: Progress | None = None, clock: Clock = system_clock
+) -> dict[str, int]:
     """Every file is read and checked before the first write. Returns what `rankd load --json` prints."""
     return asyncio.run(_load(config, location, progress or Progress(quiet=True), clock))
 

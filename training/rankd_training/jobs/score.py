@@ -42,8 +42,8 @@ def score(
         if not len(table):
             raise RankdError(f"{file} has no rows.")
         roles = pl.DataFrame(read_roles(config, table)).with_columns(part=0)
-        if config.data.label in table and not table.frame[config.data.label].has_nulls():
-            roles = roles.with_columns(label=columns.labels(table, config.data.label))
+        if (label := config.data.label) and label in table and not table.frame[label].has_nulls():
+            roles = roles.with_columns(label=columns.labels(table, label))
         samples = build_samples(log, Events(table, roles), bundle.schema, seed=None, now=clock())
     scores = np.zeros(len(table), np.float32)
     source = samples.column("row")

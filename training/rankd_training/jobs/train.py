@@ -65,14 +65,20 @@ def model_schema(config: Config, name: str, events: Events) -> Schema:
     """The configured fields, and the history where both the data and the model have one."""
     data, wanted = config.data, config.models[name].needs_history()
     if not any(field.side in ("item", "candidate") and not field.dense for field in config.fields):
-        raise config.error("candidates can only be told apart by a feature under [features.item] or [features.candidate].")
+        raise config.error(
+            "candidates can only be told apart by a feature under [features.item] or [features.candidate]."
+        )
     if "time" not in events and (timed := [field.name for field in config.fields if field.type == "time"]):
         raise config.error(f'the age of "{timed[0]}" needs the time of each event; name its column in data.timestamp.')
     items = [field for field in config.fields if field.side == "item" and field.type in ("category", "tags", "text")]
-    fields = config.history.fields or tuple(f.name for f in items if f.name == data.item_id) or tuple(f.name for f in items)
+    fields = (
+        config.history.fields or tuple(f.name for f in items if f.name == data.item_id) or tuple(f.name for f in items)
+    )
     columns = {"user": data.user_id, "item": data.item_id, "time": data.timestamp}
     lacks = [f'the events have no column "{column}"' for role, column in columns.items() if role not in events]
-    lacks += ["history.length is 0"] * (not config.history.length) + ["no item feature describes its entries"] * (not fields)
+    lacks += ["history.length is 0"] * (not config.history.length) + ["no item feature describes its entries"] * (
+        not fields
+    )
     if lacks and (wanted or (wanted is None and config.history.model_fields_set and config.history.length)):
         raise config.error(f"models.{name} is to read a history, but {lacks[0]}.")
     history = {} if lacks or wanted is False else {"history_length": config.history.length, "history_fields": fields}

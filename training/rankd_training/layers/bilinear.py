@@ -88,7 +88,9 @@ class PairLinear(nn.Module):
         return self._plain(pairs) if gates is None else self._gated(pairs, gates)
 
     def _plain(self, pairs: Pairs) -> Terms:
-        cross = Product(reshape(pairs.right, 0, 0, -1), pairs.left.squeeze(1).transpose(1, 2), self.cross.transpose(0, 1))
+        cross = Product(
+            reshape(pairs.right, 0, 0, -1), pairs.left.squeeze(1).transpose(1, 2), self.cross.transpose(0, 1)
+        )
         return Terms(
             user=() if pairs.user is None else (Term(reshape(pairs.user, 0, 0, -1), self.user.flatten(0, 1)),),
             item=() if pairs.item is None else (Term(reshape(pairs.item, 0, 0, -1), self.item),),

@@ -1,5 +1,6 @@
 """Reshaping that exports as one node."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,7 +23,8 @@ def _reshape(x: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def reshape(x: Tensor, *shape: int) -> Tensor:
     """As in ONNX, a 0 keeps that axis's size. The exporter would otherwise compute each shape in a dozen nodes."""
-    return _Reshape.apply(x, shape) if torch.onnx.is_in_onnx_export() else _reshape(x, shape)  # type: ignore[no-any-return]
+    apply: Callable[..., Tensor] = _Reshape.apply if torch.onnx.is_in_onnx_export() else _reshape
+    return apply(x, shape)
 
 
 def join(parts: list[Tensor], axis: int) -> Tensor:

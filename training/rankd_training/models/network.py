@@ -21,8 +21,8 @@ class NetworkConfig(BaseModel):
     epochs: PositiveInt = 20
     batch_size: PositiveInt | None = None
     learning_rate: PositiveFloat = 1e-3
-    embedding_learning_rate: PositiveFloat = 1e-2
-    l2: NonNegativeFloat = 0.1
+    embedding_learning_rate: PositiveFloat = 2e-2
+    l2: NonNegativeFloat = 50
     min_count: PositiveInt = 1
     id_dropout: Rate | None = None
     history_dropout: Rate = 0.1

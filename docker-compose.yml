@@ -1,0 +1,63 @@
+# The simulated news site on Redis, watched by Prometheus and Grafana. docs/deployment.md shows how to use your files.
+name: rankd
+
+x-rankd: &rankd
+  environment:
+    RANKD_STORE: redis://redis:6379
+  volumes:
+    - data:/data
+  depends_on:
+    redis:
+      condition: service_healthy
+
+services:
+  service:
+    <<: *rankd
+    build: { context: ., target: serving }
+    command: [serve, --host, 0.0.0.0, --workers, "2"]
+    ports: ["127.0.0.1:8000:8000"]
+    restart: unless-stopped
+
+  trainer:
+    <<: *rankd
+    build: { context: ., target: training }
+    entrypoint: [sh, -ec]
+    command:
+      - |
+        [ -f site/rankd.toml ] || rankd demo --folder site --files-only
+        rankd load --config site/rankd.toml
+        rankd train --config site/rankd.toml
+
+  redis:
+    image: redis:7.4-alpine
+    # With "always", a write is on disk before it is acknowledged.
+    command: [redis-server, --appendonly, "yes", --appendfsync, always, --maxmemory-policy, noeviction]
+    volumes:
+      - redis:/data
+    healthcheck:
+      test: [CMD-SHELL, redis-cli ping | grep -q PONG]
+      interval: 2s
+      retries: 60
+    restart: unless-stopped
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    volumes:
+      - ./docker/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - prometheus:/prometheus
+    ports: ["127.0.0.1:9090:9090"]
+    restart: unless-stopped
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    volumes:
+      - ./docker/grafana-datasource.yml:/etc/grafana/provisioning/datasources/rankd.yml:ro
+      - grafana:/var/lib/grafana
+    ports: ["127.0.0.1:3000:3000"]
+    restart: unless-stopped
+
+volumes:
+  data:
+  redis:
+  prometheus:
+  grafana:
