@@ -1,5 +1,7 @@
 """Errors whose message is meant for the user: the CLI prints them, the API makes problem documents of them."""
 
+from difflib import get_close_matches
+
 
 class RankdError(Exception):
     """Says what went wrong, where, and what to do."""
@@ -23,3 +25,9 @@ class NotFound(RankdError):
 
 class StoreUnavailable(RankdError):
     """The store did not answer, so a write may not have been made."""
+
+
+def suggest(name: str, known: list[str]) -> str:
+    """The end of a message about a name that is not known."""
+    close = get_close_matches(name, known, 1)
+    return f'did you mean "{close[0]}"?' if close else f"expected one of: {', '.join(known[:30])}."

@@ -30,7 +30,7 @@ def test_train_load_and_score_agree_with_the_ranker(tmp_path):
     write_site(tmp_path, requests=300)
     result = json.loads(rankd("train", "--json", "--predictions", "test.csv", cwd=tmp_path).stdout)
     predictions, events = pl.read_csv(tmp_path / "test.csv"), pl.read_csv(tmp_path / "events.csv")
-    assert predictions.drop("score").equals(events[-300:])
+    assert predictions.drop("score").fill_null("").equals(events[-300:])
     assert result["test"]["all"]["calibration"] == pytest.approx(
         predictions["score"].sum() / predictions["clicked"].sum()
     )

@@ -106,6 +106,8 @@ def test_dates_in_any_spelling(tmp_path, cells):
         (columns.numbers, ("1", "inf"), "line 3: .* finite"),
         (columns.times, ("01/01/2024", "01/02/2024"), "line 3: .* day/month or month/day"),
         (columns.times, ("2024-05-18", "yesterday"), "line 3: .* expected ISO 8601"),
+        (columns.times, ("45430.29", "45431"), "line 2: .* spreadsheet's day number"),
+        (columns.keys, ("a", "1.00002E+19"), "line 3: .* lost digits"),
         (columns.keys, ("a", "x" * 300), "line 3: .* at most 256"),
     ],
 )

@@ -111,7 +111,8 @@ def test_fibinet(n, kind, users, items, history):
             e.append(attended(net.with_history.attention, fields.history, b, k).view(2, D).sum(0) / T**0.5)
         if history == "sum":
             e.insert(users - 1, fields.history.keys[b, fields.history.mask[b] > 0].sum((0, 1)) / T**0.5)
-        e, dense = torch.stack(e), torch.cat([fields.user_dense[b, 0], fields.item_dense[b, k]])
+        e = torch.stack(e) + torch.cat([net.centres.user, net.centres.item])
+        dense = torch.cat([fields.user_dense[b, 0], fields.item_dense[b, k]])
         x = torch.cat([bilinear(e), bilinear(gates(net.senet, e)[:, None] * e), dense])
         x = x @ torch.cat([matrix(net.plain), matrix(net.gated), net.dense.user, net.dense.item])
         for layer, weight in zip(net.mlp.layers, net.mlp.weights, strict=True):

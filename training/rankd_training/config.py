@@ -2,7 +2,6 @@
 
 import re
 import tomllib
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
@@ -11,7 +10,7 @@ from pydantic import Field as Constraint
 
 from rankd.bundles.versions import MODEL_NAME, default_model
 from rankd.clock import DAY, HOUR, MINUTE
-from rankd.errors import RankdError
+from rankd.errors import RankdError, suggest
 from rankd.features.schema import MAX_HISTORY, Field, FieldType, Side
 from rankd_training.models import NETWORKS
 from rankd_training.models.network import NetworkConfig
@@ -176,8 +175,3 @@ class Config:
         for name in self.history.fields or ():
             if name not in usable:
                 raise self.error(f'history.fields has "{name}"; expected an item field of: {", ".join(usable)}.')
-
-
-def suggest(name: str, known: list[str]) -> str:
-    close = get_close_matches(name, known, 1)
-    return f'did you mean "{close[0]}"?' if close else f"expected one of: {', '.join(known[:30])}."

@@ -9,7 +9,9 @@ MAX_ID_LENGTH = 256
 
 _SPELLINGS = {"": None, "NaN": None, "nan": None, "null": None, "NULL": None}
 _WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]*)\.0+|-(0)\.0+")
+_ROUNDED = re.compile(r"[1-9]\.[0-9]+[eE]\+(1[1-9]|[2-9][0-9])")  # how a spreadsheet saves a long id
 _EXACT_FLOATS = 2.0**53
+_LOST_DIGITS = "a float this large has lost digits; give it as an integer or as text"
 
 
 def canonical(value: object) -> str | None:
@@ -21,8 +23,11 @@ def canonical(value: object) -> str | None:
                 return None
             if text.lower() in ("true", "false"):
                 return text.lower()
-        if "." in text and (whole := _WHOLE_NUMBER.fullmatch(text)):
-            return whole[1] or whole[2]
+        if "." in text:
+            if whole := _WHOLE_NUMBER.fullmatch(text):
+                return whole[1] or whole[2]
+            if _ROUNDED.fullmatch(text):
+                raise ValueError(_LOST_DIGITS)
         return text
     if isinstance(value, int):
         return str(value).lower()
@@ -30,7 +35,7 @@ def canonical(value: object) -> str | None:
         return None
     if isinstance(value, float):
         if abs(value) >= _EXACT_FLOATS:
-            raise ValueError("a float this large has lost digits; give it as an integer or as text")
+            raise ValueError(_LOST_DIGITS)
         return str(int(value)) if value.is_integer() else repr(value)
     raise ValueError("expected one value: text, a number or a boolean")
 

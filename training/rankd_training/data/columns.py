@@ -19,6 +19,7 @@ _BLANKS = ["", "nan", "null", "none", "na", "n/a", "#n/a", "nat", "\\n"]
 _LABELS = {"1": 1, "1.0": 1, "true": 1, "yes": 1, "t": 1, "y": 1, "0": 0, "0.0": 0, "false": 0, "no": 0, "f": 0, "n": 0}
 _POINT = r"^[+-]?(\d{1,3}(,\d{3})+|\d+)(\.\d+)?$"  # 1,234.5
 _COMMA = r"^[+-]?(\d{1,3}([. \u00a0\u202f]\d{3})+|\d+)(,\d+)?([eE][+-]?\d+)?$"  # 1.234,5
+_SPREADSHEET_DAYS = 25_569, 73_050  # 1970 to 2100
 _CLOCKS = ["", " %H:%M", " %H:%M:%S%.f", " %I:%M %p", " %I:%M:%S %p"]
 _PLAIN_DATES = [
     "%Y/%m/%d",
@@ -113,7 +114,10 @@ def times(table: Table, name: str) -> pl.Series:
             dates = text.str.to_datetime(layout, time_unit="ms", strict=False)
             if dates.null_count() == text.null_count():
                 return dates.dt.epoch("ms")
-    epochs = epoch_millis(text.cast(pl.Float64, strict=False).to_numpy())
+    numeric = text.cast(pl.Float64, strict=False)
+    if (serial := numeric.is_between(*_SPREADSHEET_DAYS)).all():
+        refuse(table, name, serial, "it may be a spreadsheet's day number; format the column as 2024-05-18 07:00:03")
+    epochs = epoch_millis(numeric.to_numpy())
     result = pl.Series(name, epochs).cast(pl.Int64, strict=False)
     if len(written := text.filter(result.is_null()).drop_nulls().unique(maintain_order=True)):
         millis = _written_times(written)

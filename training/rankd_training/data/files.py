@@ -18,8 +18,7 @@ from typing import IO, Any
 import msgspec
 import polars as pl
 
-from rankd.errors import RankdError
-from rankd_training.config import suggest
+from rankd.errors import RankdError, suggest
 
 _FORMATS = {".csv": "csv", ".tsv": "csv", ".txt": "csv", ".parquet": "parquet"}
 _FORMATS |= {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
@@ -91,7 +90,10 @@ def read_table(folder: Path, pattern: str, names: Collection[str]) -> Table:
         paths = [folder / found for found in glob.glob(pattern, root_dir=folder, recursive=True)]  # noqa: PTH207
     if not paths:
         raise RankdError(f"{path}: no such file, or no data file there.")
-    return concatenate([_read_file(path, names) for path in sorted(paths)])
+    table = concatenate([_read_file(path, names) for path in sorted(paths)])
+    if not table.frame.width:
+        raise RankdError(f"{path} is empty.")
+    return table
 
 
 def concatenate(tables: list[Table]) -> Table:
@@ -218,7 +220,7 @@ def _read_csv(path: Path, skip: int, separator: str) -> pl.DataFrame:
 def _cell(value: object) -> str | None:
     if value is None or value != value:
         return None
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+    return str(value) if isinstance(value, str | float) else msgspec.json.encode(value).decode()
 
 
 def _read_json_lines(path: Path) -> pl.DataFrame:

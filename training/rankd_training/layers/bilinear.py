@@ -14,6 +14,7 @@ from rankd_training.layers.shapes import reshape
 from rankd_training.layers.terms import Product, Term, Terms, weights
 
 Kind = Literal["all", "each", "interaction"]
+_CENTRE = 0.3
 
 
 class Block(NamedTuple):
@@ -33,6 +34,20 @@ def blocks(user: int, item: int, kind: Kind) -> tuple[Block, Block, Block]:
         for mask in (right < user, (left < user) & (right >= user), left >= user)
     )
     return uu, ui, ii
+
+
+class Centres(nn.Module):
+    """Each field's embeddings as offsets from a learned centre.
+
+    L2 pulls a rare value to the centre and not to zero, where it would switch off every pair that it is in.
+    """
+
+    def __init__(self, user: int, item: int, dim: int) -> None:
+        super().__init__()
+        self.user, self.item = (nn.Parameter(torch.full((fields, dim), _CENTRE)) for fields in (user, item))
+
+    def forward(self, user: Tensor, item: Tensor) -> tuple[Tensor, Tensor]:
+        return user + self.user, item + self.item
 
 
 class Pairs(NamedTuple):
