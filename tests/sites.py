@@ -58,7 +58,7 @@ epochs = 2
 
 [models.din]
 type = "din"
-epochs = 2
+epochs = 4
 """
 
 

@@ -41,3 +41,12 @@ def test_a_mistake_is_named_before_training(tmp_path, text, message):
 @pytest.mark.parametrize("path", sorted((Path(__file__).parents[1] / "examples").glob("*.toml")), ids=lambda p: p.name)
 def test_the_examples_are_valid(path):
     assert Config(path).model_name(None) == "main"
+
+
+def test_a_snapshot_from_after_the_events_is_not_trained_on_as_blanks(tmp_path):
+    text = BASE.replace("label =", 'items = "items.csv"\nlabel =') + 'kind = "category"\n[models.main]\nhidden = [4]'
+    items = "item_id,kind,updated_at\na,x,2024-05-18\nb,y,2024-05-18\n"
+    timed = "item_id,clicked,timestamp\n" + "".join(f"a,{k % 2},{k}\n" for k in range(40))
+    with pytest.raises(RankdError, match='no value of "kind" was known'):
+        train(write_files(tmp_path, text, events=timed, items=items), tmp_path / "models")
+    assert train(write_files(tmp_path, text, events=EVENTS, items=items), tmp_path / "models")["version"]

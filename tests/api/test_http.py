@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -53,6 +54,7 @@ def test_a_rank_request_needs_only_candidates(http, site):
         ("POST events", {"events": [{"type": "click", "user_id": "u"}]}, "events[0].item_id"),
         ("POST events", {"events": [{"type": "click", "item": "a"}]}, "events[0].item"),
         ("PUT items", {"items": [{"id": "a", "features": {"published": "soon"}}]}, "items[0].features.published"),
+        ("PUT items", {"items": [{"id": "a\0b"}]}, "items[0].id"),
         ("PATCH users", {"users": [{"id": "u", "updated_at": "2999-01-01"}]}, "users[0].updated_at"),
     ],
 )
@@ -88,6 +90,7 @@ def test_no_value_causes_a_500_or_a_score_that_is_no_number(http, id, values, ot
 def test_requests_over_the_limits_are_refused(http):
     assert http.post("/v1/rank", json={"candidates": list(range(50))}).status_code == 200
     assert http.post("/v1/rank", json={"candidates": list(range(51))}).json()["status"] == 413
+    assert http.post("/v1/rank", json={"candidates": [None] * 51}).json()["status"] == 413
     assert http.put("/v1/items", content=iter([b" " * 15_000] * 2)).json()["status"] == 413
     with socket.create_connection(("127.0.0.1", http.base_url.port), timeout=30) as raw:  # no body is ever sent
         raw.sendall(b"POST /v1/rank HTTP/1.1\r\nHost: localhost\r\nContent-Length: 20001\r\n\r\n")
@@ -137,3 +140,14 @@ def test_status_routes_and_openapi(http):
     spec = http.get("/openapi.json")
     referred = {part.split('"')[0] for part in spec.text.split("#/components/schemas/")[1:]}
     assert {"RankRequest", "Ranking", "Events", "Problem"} <= referred <= set(spec.json()["components"]["schemas"])
+
+
+@pytest.mark.parametrize("digits", [4299, 4300, 4301])
+def test_what_is_acknowledged_can_be_read_back(http, digits):
+    put = http.put("/v1/items", content=f'{{"items": [{{"id": {digits}, "features": {{"x": -{"9" * digits}}}}}]}}')
+    assert (put.status_code, http.get(f"/v1/items/{digits}").status_code) in ((200, 200), (422, 404))
+
+
+def test_a_clock_that_is_a_little_ahead_blocks_no_later_write(http):
+    http.put("/v1/items", json={"items": [{"id": "early", "updated_at": time.time() + 600}]}).raise_for_status()
+    assert http.put("/v1/items", json={"items": [{"id": "early"}]}).json()["stored"] == 1

@@ -31,6 +31,11 @@ def rewrite(folder, name, change):
     edit_manifest(folder)
 
 
+def without_history(folder):
+    features = json.loads((folder / "manifest.json").read_text())["features"]
+    edit_manifest(folder, features=features | {"history_fields": []})
+
+
 def truncated(folder):
     (folder / "embeddings.npy").write_bytes((folder / "embeddings.npy").read_bytes()[:-100])
 
@@ -42,5 +47,6 @@ DAMAGE = {
     "format 2": lambda folder: edit_manifest(folder, format=2),
     "probe": lambda folder: rewrite(folder, "embeddings.npy", lambda table: table * np.nan),
     "do not match": lambda folder: rewrite(folder, "vocabulary.npy", lambda ids: ids[1:]),
+    "history.mask": without_history,
     "cannot be opened": lambda folder: rewrite(folder, "vocabulary.npy", lambda ids: ids.astype(object)),  # a pickle
 }

@@ -6,7 +6,7 @@ from rankd.bundles.bundle import Bundle
 from rankd.bundles.manifest import BrokenBundle
 from rankd.bundles.versions import ModelsStore
 from rankd.errors import RankdError
-from tests.bundles.damage import DAMAGE, edit_manifest, republish, truncated
+from tests.bundles.damage import DAMAGE, edit_manifest, republish
 
 
 @pytest.mark.parametrize("reason", DAMAGE)
@@ -52,7 +52,7 @@ def test_a_new_version_is_the_newest_even_if_the_clock_went_back(models):
 def test_prune_spares_the_live_and_the_pinned_version(models):
     store = ModelsStore(models)
     first, second, third = store.versions("main")[0], republish(models), republish(models)
-    broken = republish(models, truncated)
+    broken = republish(models, DAMAGE["probe"])
     store.pin("main", first)
     assert store.live("main") == first
     assert store.prune("main", 2) == [second]

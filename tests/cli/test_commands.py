@@ -73,7 +73,7 @@ def test_a_repeated_load_undoes_no_later_write_and_a_failed_one_writes_nothing(t
 
 def test_load_takes_features_that_only_the_events_hold(tmp_path, new_store):
     text = '[data]\nevents = "events.csv"\n[features.item]\nbadge = "category"\nprice = "number"'
-    events = "item_id,timestamp,badge,price\na,3,,7\na,1,old,5\na,2,hot,6\n"
+    events = "item_id,timestamp,badge,price\na,3,NULL,7\na,1,old,5\na,2,hot,6\n"
     load(write_files(tmp_path, text, events=events), location := new_store())
     assert in_store(location, lambda store: store.items(["a"])) == [{"badge": "hot", "price": 7}]
 
@@ -98,6 +98,7 @@ def test_models_are_listed_pinned_and_pruned(models, tmp_path):
     ("settings", "message"),
     [
         ({"store": "postgres://db"}, "expected a redis:// URL"),
+        ({"store": "redis://127.0.0.1?colour=red"}, "not a valid Redis URL"),
         ({"max_candidates": "many"}, "RANKD_MAX_CANDIDATES is 'many'"),
     ],
 )

@@ -65,6 +65,8 @@ def test_files_whose_types_differ_do_not_merge_long_ids(tmp_path):
         ("item_id,clicked\na,1\nb,0,7\n", "events.csv, line 3: 3 values, but the header names 2"),
         ('item_id,clicked\n"a,1\nb,0\n', "events.csv, line 2: a quote is out of place"),
         ("item_id,clicked,clicked\na,1,0\n", 'more than one column "clicked"'),
+        ("item_id,clicked,^a$\na,1,0\n", "plainer name"),
+        ('item_id\tclicked\n"a\t1\nb"\t2\n', 'line 3: clicked is "2"'),
         ("item_id,clicked\nkøb,1\n".encode("latin-1"), "events.csv is not UTF-8"),
     ],
 )
@@ -91,6 +93,7 @@ def test_numbers_in_any_style(tmp_path, cells):
         ("18.05.2024", "2.5.2024"),
         ("May 18, 2024", "2 May 2024"),
         ("20240518", "20240502"),
+        ("20240518.0", "20240502.0"),
         ("2024-05-18 02:00:00+02:00", "2024-05-02 00:00:00 UTC"),
     ],
 )
@@ -107,6 +110,7 @@ def test_dates_in_any_spelling(tmp_path, cells):
         (columns.times, ("01/01/2024", "01/02/2024"), "line 3: .* day/month or month/day"),
         (columns.times, ("2024-05-18", "yesterday"), "line 3: .* expected ISO 8601"),
         (columns.times, ("45430.29", "45431"), "line 2: .* spreadsheet's day number"),
+        (columns.times, ("1995", "2003"), "line 2: .* a year"),
         (columns.keys, ("a", "1.00002E+19"), "line 3: .* lost digits"),
         (columns.keys, ("a", "x" * 300), "line 3: .* at most 256"),
     ],
@@ -122,3 +126,27 @@ def test_written_scores_keep_text_as_text(tmp_path):
     write_scores(tmp_path / "out.jsonl", rows, scores)
     assert (tmp_path / "out.csv").read_text() == "id,n,score\n007,1,0.5\n'=1+1,-2,0.5\n-a,,0.5\n"
     assert json.loads((tmp_path / "out.jsonl").read_text().splitlines()[1]) == {"id": "=1+1", "n": -2, "score": 0.5}
+
+
+def test_quotes_in_a_tsv_file_swallow_no_rows(tmp_path):
+    cells = ['"Heat', '12" vinyl"', '"Up" (2009)', '"quoted ""twice"""']
+    assert column(tmp_path, *cells).frame["x"].to_list() == [*cells[:3], 'quoted "twice"']
+
+
+def test_parquet_with_bytes_lists_and_wild_dates(tmp_path):
+    dates = pl.Series([0, 1, 10**7]).cast(pl.Date)
+    pl.DataFrame({"Item ID": [b"\xff"] * 3, "tags": [["a"], None, ["a"]], "at": dates}).write_parquet(
+        tmp_path / "e.parquet"
+    )
+    table = read_table(tmp_path, "e.parquet", NAMES)
+    assert columns.keys(table, "item_id").to_list() == ["ff"] * 3
+    assert columns.distinct(table.frame["tags"])[1].tolist() == [1, 0, 1]
+    assert table.as_named(table.frame).columns == ["Item ID", "tags", "at"]
+    with pytest.raises(RankdError, match=r"row 3: .* a year from 1 to 9999"):
+        columns.times(table, "at")
+
+
+def test_json_lines_with_booleans_or_broken_text(tmp_path):
+    assert columns.numbers(table_of(tmp_path, '{"x": true}\n{"x": 2}', "e.jsonl"), "x").to_list() == [1, 2]
+    with pytest.raises(RankdError, match="not UTF-8"):
+        table_of(tmp_path, '{"x": "\\ud800"}', "e.jsonl")

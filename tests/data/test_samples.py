@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rankd.errors import RankdError
 from rankd.features.ids import feature_id
 from rankd.store import open_store
 from rankd.store.history import click
@@ -105,3 +106,21 @@ def test_negatives_come_from_earlier_clicks_half_evenly_and_half_by_popularity()
     assert (drawn[3000:] < items[3000:, None]).all()
     others = drawn[1000:3000][items[1000:3000] != 1]
     assert (others == 1).mean() == pytest.approx((0.5 + 0.01) / 2, abs=0.03)
+
+
+def test_a_dense_flag_keeps_its_two_values_apart(tmp_path):
+    events = "item_id,user_id,timestamp,clicked,x\na,u,1,1,0\na,u,2,0,1\n"
+    schema, samples = samples_for(tmp_path, events, item='x = { type = "number", dense = true }')
+    assert fit_schema(schema, samples, np.arange(2)).fields[1].edges == (0, 1)
+
+
+def test_the_history_file_adds_only_clicks_that_the_events_lack(tmp_path):
+    events = "request_id,item_id,user_id,timestamp,clicked\nr,a,u,10,1\ns,b,u,500,0\n"
+    past = "item_id,user_id,timestamp,clicked\na,u,10,1\nold,u,1,1\nskipped,u,2,0\n"
+    assert histories(samples_for(tmp_path, events, 'history = "past.csv"', past=past)[1])[1] == ["a", "old"]
+
+
+def test_vectors_have_one_length_in_all_files(tmp_path):
+    events = "item_id,user_id,timestamp,clicked,v\na,u,1,1,1 2 3\n"
+    with pytest.raises(RankdError, match=r"events.csv, line 2: .* expected 2 numbers"):
+        samples_for(tmp_path, events, 'items = "items.csv"', 'v = "vector"', items="item_id,v\na,1 2\n")

@@ -37,7 +37,7 @@ def test_lists_tell_padding_from_unknown_and_missing():
     assert found == {"item.list0": [[FIRST, UNKNOWN, UNKNOWN], [FIRST, 0, 0], [MISSING, 0, 0]]}
 
 
-@pytest.mark.parametrize("spelling", ["a|b", "a, b", '["a", "b"]', "['a', 'b']", ("a", "b", None)])
+@pytest.mark.parametrize("spelling", ["a|b", "a, b", '["a", "b"]', "['a', 'b']", "['a' 'b']", ("a", "b", None)])
 def test_tags_are_the_same_however_a_list_is_written(spelling):
     assert parse(field_of("tags"), [spelling]).tolist() == [[feature_id("f", "a"), feature_id("f", "b")]]
 
@@ -85,7 +85,15 @@ def test_a_bad_value_is_refused_with_its_position(kind, value):
 
 @pytest.mark.parametrize(
     "spelling",
-    [1716015603, 1716015603000, "1716015603.0", 1716015603 * 10**9, "2024-05-18 07:00:03", "2024-05-18T09:00:03+02:00"],
+    [
+        20240518070003,
+        1716015603,
+        1716015603000,
+        "1716015603.0",
+        1716015603 * 10**9,
+        "2024-05-18 07:00:03",
+        "2024-05-18T09:00:03+02:00",
+    ],
 )
 def test_spellings_of_a_moment_agree(spelling):
     assert parse_time(spelling) == 1716015603000
@@ -96,3 +104,12 @@ def test_the_vocabulary_agrees_with_a_dict(known, others):
     rows, asked = {id: FIRST + k for k, id in enumerate(sorted(known))}, [*known, *others]
     found = Vocabulary(np.array(sorted(known), np.uint64), FIRST).rows(np.array(asked, np.uint64), UNKNOWN)
     assert found.tolist() == [rows.get(id, UNKNOWN) for id in asked]
+
+
+def test_what_would_be_a_mangled_id_is_a_fine_number_or_text():
+    assert parse(field_of("number"), ["1.5e+12"]).tolist() == [[1.5e12]]
+    assert parse(field_of("text"), ["1.5e+12"]).all()
+
+
+def test_a_vector_of_nothing_but_gaps_is_missing():
+    assert np.isnan(parse(field_of("vector", size=2), [[None, float("nan")], "nan nan"])).all()

@@ -106,12 +106,12 @@ def test_fibinet(n, kind, users, items, history):
         return torch.cat([next(user if j < users else cross if i < users else item) for i, j in pairs])
 
     def logit(b, k):
-        e = [*fields.user[b, 0], *fields.item[b, k]]
+        e = [*fields.user[b, 0] + 0.3, *fields.item[b, k] + 0.3]
         if history == "attention":
             e.append(attended(net.with_history.attention, fields.history, b, k).view(2, D).sum(0) / T**0.5)
         if history == "sum":
             e.insert(users - 1, fields.history.keys[b, fields.history.mask[b] > 0].sum((0, 1)) / T**0.5)
-        e = torch.stack(e) + torch.cat([net.centres.user, net.centres.item])
+        e = torch.stack(e)
         dense = torch.cat([fields.user_dense[b, 0], fields.item_dense[b, k]])
         x = torch.cat([bilinear(e), bilinear(gates(net.senet, e)[:, None] * e), dense])
         x = x @ torch.cat([matrix(net.plain), matrix(net.gated), net.dense.user, net.dense.item])

@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +14,7 @@ from rankd.ranking.messages import RankRequest
 from rankd.settings import Settings
 from rankd.store.records import Write
 from rankd_training.jobs.load import load
+from tests.processes import eventually
 from tests.sites import END
 
 ITEMS = [f"a{k}" for k in range(200)]
@@ -154,3 +156,12 @@ def test_a_stored_value_that_the_model_cannot_read_is_missing(site, new_store):
         assert await score() == before
 
     with_engine(site, new_store(), work)
+
+
+def test_a_removed_model_goes_unless_it_is_the_last(models, tmp_path):
+    with Ranker(models, tmp_path / "store.sqlite") as ranker:
+        (models / "main").rename(models / "renamed")
+        eventually(lambda: ranker.rank(["a"]).model == "renamed")
+        shutil.rmtree(models)
+        ranker._run(ranker._engine.models.refresh())
+        assert ranker.rank(["a"]).model == "renamed"

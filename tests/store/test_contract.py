@@ -1,6 +1,7 @@
 """One suite for both stores."""
 
 import asyncio
+import shutil
 import sqlite3
 
 import pytest
@@ -173,3 +174,14 @@ def test_an_absent_redis_is_an_error_without_the_password():
     with pytest.raises(StoreUnavailable) as caught:
         on(f"redis://:secret@127.0.0.1:{free_port()}", lambda store: store.user("u", 5))
     assert "secret" not in str(caught.value)
+
+
+def test_a_write_after_the_sqlite_file_was_removed_is_not_lost(tmp_path):
+    async def work(store):
+        cursor, _ = await store.changes(None)
+        shutil.rmtree(tmp_path / "state")
+        await store.write("item", [Write("a", {"x": 1}, 1)])
+        assert (await store.changes(cursor))[1] is None
+
+    on(location := str(tmp_path / "state/store.sqlite"), work)
+    assert on(location, lambda store: store.items(["a"])) == [{"x": 1}]

@@ -2,27 +2,36 @@
 
 import gc
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
 from typing import Any
 
+import msgspec
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from rankd.api import events, metrics, records, status
-from rankd.api.bodies import components, documented, engine_of, read, reply
+from rankd.api.bodies import components, content, documented, engine_of, reply
 from rankd.api.problems import on_error
 from rankd.clock import Clock, system_clock
 from rankd.errors import RankdError
 from rankd.ranking.engine import Engine
-from rankd.ranking.messages import Ranking, RankRequest
+from rankd.ranking.messages import Ranking, RankRequest, validated
 from rankd.settings import Settings, read_settings
+
+
+class _Outline(msgspec.Struct):
+    candidates: list[msgspec.Raw]
 
 
 async def rank(request: Request) -> Response:
     """Score the candidates for a user, best first."""
-    body = await read(request, RankRequest)
-    ranking = await engine_of(request).rank(body)
+    engine, data = engine_of(request), await content(request)
+    if len(data) > 2 * engine.settings.max_candidates:  # counting is far quicker than validating
+        with suppress(msgspec.MsgspecError, RecursionError, UnicodeError):
+            engine.check_size(len(msgspec.json.decode(data, type=_Outline).candidates))
+    body = validated(RankRequest.model_validate_json, data)
+    ranking = await engine.rank(body)
     metrics.count_ranking(ranking, len(body.candidates))
     return reply(ranking)
 
@@ -50,7 +59,7 @@ def create_app(settings: Settings | None = None, clock: Clock = system_clock) ->
     app.post("/v1/rank", openapi_extra=documented(Ranking, RankRequest))(rank)
     for module in (events, records, status):
         app.include_router(module.router)
-    app.add_exception_handler(RankdError, on_error)
-    app.add_exception_handler(HTTPException, on_error)
+    for kind in (RankdError, HTTPException, Exception):
+        app.add_exception_handler(kind, on_error)
     app.add_middleware(metrics.Measured)
     return app

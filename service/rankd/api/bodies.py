@@ -29,6 +29,10 @@ def engine_of(request: Request) -> Engine:
 
 
 async def read(request: Request, body: type[Body]) -> Body:
+    return validated(body.model_validate_json, await content(request))
+
+
+async def content(request: Request) -> bytearray:
     limit = engine_of(request).settings.max_body_bytes
     declared = next((int(value) for name, value in request.scope["headers"] if name == b"content-length"), 0)
     data, more = bytearray(), True
@@ -40,25 +44,25 @@ async def read(request: Request, body: type[Body]) -> Body:
         more = message.get("more_body", False)
     if max(declared, len(data)) > limit:
         raise TooLarge("body", f"it is over the limit of {limit} bytes (RANKD_MAX_BODY_BYTES)")
-    return validated(body.model_validate_json, data)
+    return data
 
 
-def reply(content: msgspec.Struct, status: int = 200) -> Response:
-    return Response(_encode(content), status, media_type="application/json")
+def reply(result: msgspec.Struct) -> Response:
+    return Response(_encode(result), media_type="application/json")
 
 
 def documented(result: type[msgspec.Struct], body: type[BaseModel] | None = None) -> dict[str, Any]:
     """A route's `openapi_extra`."""
 
-    def content(kind: type, media_type: str = "application/json") -> dict[str, Any]:
+    def holding(kind: type, media_type: str = "application/json") -> dict[str, Any]:
         return {"content": {media_type: {"schema": {"$ref": _REFERENCE.format(kind.__name__)}}}}
 
     _replies.add(result)
-    error = {"description": "A problem document", **content(Problem, MEDIA_TYPE)}
-    extra: dict[str, Any] = {"responses": {"200": content(result), "default": error}}
+    error = {"description": "A problem document", **holding(Problem, MEDIA_TYPE)}
+    extra: dict[str, Any] = {"responses": {"200": holding(result), "default": error}}
     if body:
         _bodies.add(body)
-        extra["requestBody"] = {"required": True, **content(body)}
+        extra["requestBody"] = {"required": True, **holding(body)}
     return extra
 
 

@@ -9,8 +9,7 @@ from pydantic import BaseModel, Field
 from rankd.api.bodies import documented, engine_of, read, reply
 from rankd.api.metrics import EVENTS
 from rankd.clock import HOUR
-from rankd.features.ids import canonical
-from rankd.ranking.messages import STRICT, Id, Moment, Name, key_at, optional_key_at
+from rankd.ranking.messages import STRICT, Id, Many, Moment, Name, key_at, optional_key_at
 from rankd.store.history import Click, click
 
 router = APIRouter()
@@ -22,8 +21,8 @@ class Event(BaseModel):
     type: Annotated[str, Field(min_length=1, max_length=64)]
     user_id: Id | None = None
     item_id: Id | None = None
-    item_ids: list[Id] | None = None
-    positions: list[int] | None = None
+    item_ids: Many[Id] | None = None
+    positions: Many[int] | None = None
     anonymous_id: Id | None = None
     request_id: Name | None = None
     event_id: Name | None = None
@@ -34,7 +33,7 @@ class Event(BaseModel):
 class Events(BaseModel):
     model_config = STRICT
 
-    events: list[Event]
+    events: Many[Event]
 
 
 class EventsReceipt(msgspec.Struct):
@@ -63,7 +62,8 @@ def _clicks(events: list[Event], now: int) -> list[Click]:
         item = key_at(f"events[{k}].item_id", event.item_id)
         if (user := optional_key_at(f"events[{k}].user_id", event.user_id)) is not None:
             at = now if event.timestamp is None else event.timestamp
-            entry = click(user, item, at, canonical(event.request_id), canonical(event.event_id))
+            request = optional_key_at(f"events[{k}].request_id", event.request_id)
+            entry = click(user, item, at, request, optional_key_at(f"events[{k}].event_id", event.event_id))
             # From a clock that is far ahead, it would stay the newest entry for ever.
             clicks.append(entry if at <= now + HOUR else entry._replace(timestamp=now))
     return clicks

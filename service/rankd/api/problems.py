@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from rankd.errors import InvalidRequest, NotFound, TooLarge
+from rankd.errors import InvalidRequest, NotFound, RankdError, TooLarge
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -33,4 +33,6 @@ async def on_error(_: Request, error: Exception) -> Response:
         return problem(404, str(error))
     if isinstance(error, HTTPException):
         return problem(error.status_code, error.detail, headers=error.headers)
+    if not isinstance(error, RankdError):
+        return problem(500, "This is a fault in rankd. Its log has the details.")
     return problem(503, str(error), headers={"Retry-After": "1"})

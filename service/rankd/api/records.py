@@ -13,8 +13,8 @@ from rankd.features.parsing import BadValue, parse
 from rankd.features.schema import MAX_HISTORY
 from rankd.features.times import format_time
 from rankd.ranking.engine import Engine
-from rankd.ranking.messages import STRICT, Features, Id, Moment, key_at
-from rankd.store.records import Kind, Write
+from rankd.ranking.messages import STRICT, Features, Id, Many, Moment, key_at
+from rankd.store.records import Kind, Write, storable
 
 router = APIRouter()
 
@@ -30,13 +30,13 @@ class Change(BaseModel):
 class Items(BaseModel):
     model_config = STRICT
 
-    items: list[Change]
+    items: Many[Change]
 
 
 class Users(BaseModel):
     model_config = STRICT
 
-    users: list[Change]
+    users: Many[Change]
 
 
 class WriteReceipt(msgspec.Struct):
@@ -109,7 +109,9 @@ async def _write(request: Request, kind: Kind, changes: list[Change]) -> Respons
         at = now if change.updated_at is None else change.updated_at
         if at > now + HOUR:
             raise InvalidRequest(f"{kind}s[{k}].updated_at", "it is in the future, and would block every later write")
-        writes.append(Write(key_at(f"{kind}s[{k}].id", change.id), change.features, at, mode))
+        if not storable(change.features):
+            raise InvalidRequest(f"{kind}s[{k}].features", "a number has too many digits")
+        writes.append(Write(key_at(f"{kind}s[{k}].id", change.id), change.features, min(at, now), mode))
     for field in {field for model in engine.models.served.values() for field in model.schema.side(kind)}:
         try:
             parse(field, [change.features.get(field.name) for change in changes])

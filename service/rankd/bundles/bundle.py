@@ -44,11 +44,12 @@ class Bundle:
                 self.graph = Graph(folder / GRAPHS["float32"], table, threads)
             if not self._passes(folder):
                 raise BrokenBundle(f"{folder}: its probe requests do not get the scores that it recorded.")
+            self.encoder = RequestEncoder(self.schema, self.vocabulary)
+            self.graph.scores(self.encoder.blank())  # the probes are encoded already, and so say nothing of the schema
         except BrokenBundle:
             raise
         except Exception as error:  # onnxruntime's errors have no narrower base
             raise BrokenBundle(f"{folder} cannot be opened: {error}") from None
-        self.encoder = RequestEncoder(self.schema, self.vocabulary)
 
     def _passes(self, folder: Path) -> bool:
         """Score the probes, which also warms the session up."""

@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from rankd.bundles.manifest import BrokenBundle, Manifest, check_files, read_manifest
+from rankd.bundles.bundle import Bundle
+from rankd.bundles.manifest import BrokenBundle, Manifest
 from rankd.clock import DAY, Clock, system_clock
 from rankd.errors import NotFound, RankdError
 from rankd.features.times import format_time, parse_time
@@ -76,7 +77,7 @@ class ModelsStore:
         return [version for version in reversed(versions) if pin is None or pin not in versions or version <= pin]
 
     def live(self, name: str) -> str | None:
-        """The version that a worker starts with: the first preferred one whose files are whole."""
+        """The version that a worker starts with: the first preferred one that opens."""
         for version in self.preferred(name):
             with suppress(BrokenBundle):
                 self._check(name, version)
@@ -84,7 +85,7 @@ class ModelsStore:
         return None
 
     def current(self, name: str) -> str:
-        """The live version; if none is whole, the preferred one, which will say what is wrong when it is opened."""
+        """The live version; if none opens, the preferred one, which will say what is wrong when it is opened."""
         return self.live(name) or self.preferred(name)[0]
 
     def summaries(self, name: str) -> Iterator[dict[str, Any]]:
@@ -145,6 +146,4 @@ class ModelsStore:
         return version
 
     def _check(self, name: str, version: str) -> Manifest:
-        folder = self.path(name, version)
-        check_files(folder, manifest := read_manifest(folder))
-        return manifest
+        return Bundle(self.path(name, version)).manifest

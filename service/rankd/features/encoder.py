@@ -149,3 +149,11 @@ class RequestEncoder:
     def history_inputs(self, entries: Encoded, mask: NDArray[Any]) -> Inputs:
         """From entries [B, T, …], newest first, where `mask` [B, T] is false for padding."""
         return self.history.inputs("history", entries, None) | {"history.mask": mask.astype(np.float32)}
+
+    def blank(self) -> Inputs:
+        """Inputs of the right names and shapes, all padding."""
+        user, item, entry = (
+            side.empty(1).take(np.zeros((1, 1), np.intp)) for side in (self.user, self.item, self.history)
+        )
+        history = self.history_inputs(entry, np.zeros((1, 1))) if self.history.fields else {}
+        return self.inputs(user, item, 0) | history

@@ -14,6 +14,10 @@ _EXACT_FLOATS = 2.0**53
 _LOST_DIGITS = "a float this large has lost digits; give it as an integer or as text"
 
 
+def is_missing(value: object) -> bool:
+    return value is None or value != value or (isinstance(value, str) and value.strip() in _SPELLINGS)
+
+
 def canonical(value: object) -> str | None:
     """The one spelling of a value, or None if it is missing: 42, "42", 42.0 and "42.0" all give "42"."""
     if isinstance(value, str):
@@ -51,4 +55,6 @@ def record_key(value: object) -> str | None:
     key = canonical(value)
     if key is not None and len(key) > MAX_ID_LENGTH:
         raise ValueError(f"an id has at most {MAX_ID_LENGTH} characters")
+    if key is not None and "\0" in key:
+        raise ValueError("an id cannot hold a NUL character")
     return key

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from rankd.features.ids import MISSING_ID, canonical, feature_id
+from rankd.features.ids import MISSING_ID, canonical, feature_id, is_missing
 from rankd.features.schema import Field, FieldType
 from rankd.features.times import parse_time
 
@@ -18,6 +18,8 @@ _UNSPACED = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U00
 _MARKS = "\u0300-\u036f\u0900-\u0963\u0966-\u0eff"  # accents, and scripts whose vowels are no word characters
 _TOKEN = re.compile(f"([{_UNSPACED}]+)|(?:[^\\W{_UNSPACED}]|[{_MARKS}])+")
 _SEPARATORS = re.compile(r"[|,;]")
+_NUMPY_ENTRY = re.compile(r"""'([^']*+)'|"([^"]*+)"|([-0-9.]++)""")
+_NUMPY_LIST = re.compile(rf"\[\s*+(?:(?:{_NUMPY_ENTRY.pattern})\s*+)+\]")
 _CHARACTERS_PER_TOKEN = 64  # text past max_values times this is not read
 
 
@@ -73,23 +75,22 @@ def _tags(field: Field, value: object) -> Sequence[int]:
 
 
 def _split(text: str, separator: str | None) -> list[Any]:
-    if text.startswith("[") and text.endswith("]"):  # a list, as JSON or Python wrote it to a CSV cell
+    if text.startswith("[") and text.endswith("]"):  # a list, as JSON, Python or numpy wrote it to a CSV cell
         try:
             return msgspec.json.decode(text, type=list[str | int | float | bool | None])
         except msgspec.DecodeError:
+            if _NUMPY_LIST.fullmatch(text):
+                return [quoted or double or bare for quoted, double, bare in _NUMPY_ENTRY.findall(text)]
             if not separator or separator not in text or separator == ",":
                 return [tag.strip(" '\"") for tag in text[1:-1].split(",")]
     return text.split(separator) if separator else _SEPARATORS.split(text)
 
 
 def _text(field: Field, value: object) -> Sequence[int]:
-    text = (canonical(value) or "")[: field.max_values * _CHARACTERS_PER_TOKEN]
-    ids = (feature_id(field.namespace, token) for token in tokens(text)[: field.max_values])
+    text = value if isinstance(value, str) and "e+" in value.lower() else canonical(value) or ""  # it is no id
+    words = tokens(text[: field.max_values * _CHARACTERS_PER_TOKEN])
+    ids = (feature_id(field.namespace, token) for token in words[: field.max_values])
     return [token for token in ids if token != MISSING_ID]
-
-
-def _missing(value: object) -> bool:
-    return value is None or value != value or (isinstance(value, str) and canonical(value) is None)
 
 
 def _finite(value: Any) -> float:
@@ -103,15 +104,15 @@ def _finite(value: Any) -> float:
 
 
 def _number(field: Field, value: object) -> Sequence[float]:
-    return () if _missing(value) else (_finite(value),)
+    return () if is_missing(value) else (_finite(value),)
 
 
 def _time(field: Field, value: object) -> Sequence[float]:
-    return () if _missing(value) else (parse_time(value),)
+    return () if is_missing(value) else (parse_time(value),)
 
 
 def _vector(field: Field, value: object) -> Sequence[float]:
-    if _missing(value):
+    if is_missing(value):
         return ()
     if isinstance(value, str):
         value = _SEPARATORS.sub(" ", value.strip(" []()").replace(field.separator or " ", " ")).split()
@@ -119,7 +120,7 @@ def _vector(field: Field, value: object) -> Sequence[float]:
         raise ValueError("expected a list of numbers")
     if value and field.size and len(value) != field.size:
         raise ValueError(f"expected {field.size} numbers, not {len(value)}")
-    return [_finite(entry) for entry in value]
+    return () if all(map(is_missing, value)) else [_finite(entry) for entry in value]
 
 
 _READERS: dict[FieldType, Callable[[Field, object], Sequence[float]]] = {

@@ -1,5 +1,6 @@
 """Moments as users write them, to UTC milliseconds."""
 
+import re
 from datetime import UTC, date, datetime, timedelta
 
 import numpy as np
@@ -9,6 +10,8 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 EXPECTED = "expected ISO 8601, such as 2024-05-18T07:00:03Z, or epoch seconds or milliseconds"
 LATEST = 253_402_300_799_999  # the end of year 9999
 EARLIEST = -62_135_596_800_000  # the start of year 1
+# 20240518 and 20240518070003. As epoch numbers they would fall in 1970 and after 2500.
+_DIGITS = re.compile(r"((?:19|20)\d\d)(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(?:(\d\d)(\d\d)(\d\d))?(?:\.0)?")
 
 
 def epoch_millis(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -24,6 +27,8 @@ def parse_time(value: object) -> int:
     try:
         if isinstance(value, date):
             return parse_time(value.isoformat())
+        if digits := _DIGITS.fullmatch(str(value).strip()):
+            return parse_time("{}-{}-{}T{}:{}:{}".format(*digits.groups("00")))
         try:
             millis = int(epoch_millis(np.array(float(value))))
         except ValueError:

@@ -39,9 +39,12 @@ class Engine:
         await self.models.stop()
         await self.store.close()
 
+    def check_size(self, candidates: int) -> None:
+        if candidates > (limit := self.settings.max_candidates):
+            raise TooLarge("candidates", f"{candidates} is over the limit of {limit} (RANKD_MAX_CANDIDATES)")
+
     async def rank(self, request: RankRequest) -> Ranking:
-        if (count := len(request.candidates)) > (limit := self.settings.max_candidates):
-            raise TooLarge("candidates", f"{count} is over the limit of {limit} (RANKD_MAX_CANDIDATES)")
+        self.check_size(len(request.candidates))
         model = self.models.get(request.model)
         user_key = optional_key_at("user_id", request.user_id)
         candidates = _distinct(request, model)

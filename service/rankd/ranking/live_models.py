@@ -77,7 +77,7 @@ class LiveModels:
             model.cache.drop(items)
 
     async def refresh(self) -> None:
-        """Serve each model's most preferred version that opens. A model never gives way to nothing."""
+        """Serve each model's most preferred version that opens. A removed model goes, unless none would be left."""
         wanted = await asyncio.to_thread(lambda: {n: self.versions.preferred(n) for n in self.versions.names()})
         self.rejected = {key: why for key, why in self.rejected.items() if key[1] in wanted.get(key[0], ())}
         for name, versions in wanted.items():
@@ -88,6 +88,7 @@ class LiveModels:
                 if bundle := await self._open(name, version):
                     await self._swap(ServedModel(name, bundle, self._store, self._settings.item_cache_mb), current)
                     break
+        self.served = {name: model for name, model in self.served.items() if name in wanted} or self.served
 
     async def _open(self, name: str, version: str) -> Bundle | None:
         folder, settings = self.versions.root / name / version, self._settings

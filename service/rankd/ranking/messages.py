@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, NotRequired, TypeVar
 
 import msgspec
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, with_config
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, ValidationError, with_config
 from typing_extensions import TypedDict
 
 from rankd.errors import InvalidRequest
@@ -14,6 +14,7 @@ from rankd.features.times import parse_time
 T = TypeVar("T")
 STRICT = ConfigDict(extra="forbid", strict=True)
 
+Many = Annotated[list[T], FailFast()]  # or a million bad entries would make a million errors
 Id = str | int | float | bool
 Features = dict[str, Any]
 Moment = Annotated[int, BeforeValidator(parse_time, json_schema_input_type=str | float)]
@@ -29,11 +30,11 @@ class Candidate(TypedDict):
 class RankRequest(BaseModel):
     model_config = STRICT
 
-    candidates: list[Annotated[str | int | Candidate | float | bool, Field(union_mode="left_to_right")]]
+    candidates: Many[Annotated[str | int | Candidate | float | bool, Field(union_mode="left_to_right")]]
     user_id: Id | None = None
     context: Features | None = None
     user: Features | None = Field(None, description="Features that override the stored profile.")
-    history: list[Id] | None = Field(None, description="Item ids, oldest first, in place of the stored ones.")
+    history: Many[Id] | None = Field(None, description="Item ids, oldest first, in place of the stored ones.")
     top_k: Annotated[int, Field(ge=1)] | None = None
     model: str | None = None
     request_id: Name | None = None

@@ -55,3 +55,12 @@ def apply(record: Record, write: Write) -> Record | None:
 encode = msgspec.json.Encoder().encode
 decode = msgspec.json.Decoder(Record).decode
 decode_keys = msgspec.json.Decoder(list[str]).decode
+
+
+def storable(value: object) -> bool:
+    """Whether it could be read back."""
+    try:
+        msgspec.json.decode(encode(value))
+    except (ValueError, msgspec.MsgspecError):
+        return False
+    return True

@@ -84,7 +84,8 @@ class RedisStore(Store):
             self._pool = BlockingConnectionPool.from_url(
                 url, protocol=2, timeout=_TIMEOUT, socket_timeout=_TIMEOUT, socket_connect_timeout=_TIMEOUT
             )
-        except ValueError:
+            self._pool.make_connection()  # it does not connect, but it checks the URL's options
+        except (ValueError, TypeError):
             raise RankdError("RANKD_STORE is not a valid Redis URL; expected redis://host:port/db.") from None
 
     async def close(self) -> None:

@@ -39,6 +39,11 @@ class SqliteStore(Store):
 
     def __init__(self, path: Path, clock: Clock) -> None:
         self._path, self._clock = path, clock
+        self._connect()
+        self._thread = ThreadPoolExecutor(1, "rankd-sqlite")
+
+    def _connect(self) -> None:
+        path = self._path
         with self._errors():
             path.parent.mkdir(parents=True, exist_ok=True)
             # Switching to WAL fails at once, without waiting, if another worker is doing the same.
@@ -48,8 +53,16 @@ class SqliteStore(Store):
                 self._writer.execute("INSERT OR IGNORE INTO meta VALUES (1, ?, ?)", (FORMAT, secrets.token_hex(8)))
             self._reader = sqlite3.connect(path, timeout=2, isolation_level=None, check_same_thread=False)
             found, self._epoch = self._reader.execute("SELECT format, epoch FROM meta").fetchone()
+            self._inode = path.stat().st_ino
         check_format(found)
-        self._thread = ThreadPoolExecutor(1, "rankd-sqlite")
+
+    def _follow_file(self) -> None:
+        """Writes to a file that was removed or replaced would be acknowledged and then lost."""
+        with self._errors():
+            if not self._path.exists() or self._path.stat().st_ino != self._inode:
+                self._thread.submit(self._writer.close).result()
+                self._reader.close()
+                self._connect()
 
     async def close(self) -> None:
         self._thread.shutdown()
@@ -73,6 +86,7 @@ class SqliteStore(Store):
                 db.execute("BEGIN IMMEDIATE")
                 return work(db)
 
+        self._follow_file()
         return await asyncio.get_running_loop().run_in_executor(self._thread, run)
 
     async def _read(self, kind: Kind, keys: Sequence[str]) -> list[bytes | None]:
@@ -120,6 +134,7 @@ class SqliteStore(Store):
         return await self._transaction(work)
 
     async def _feed(self, after: int | None) -> Feed:
+        self._follow_file()
         ((end,),) = self._query("SELECT coalesce(max(sequence), 0) FROM feed")
         rows = self._query("SELECT ids FROM feed WHERE sequence > ? AND sequence <= ?", after, end)
         return Feed(Cursor(self._epoch, end), [ids for (ids,) in rows])

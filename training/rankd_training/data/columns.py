@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from rankd.features.ids import record_key
+from rankd.features.ids import MISSING_ID, record_key
 from rankd.features.parsing import BadValue, parse
 from rankd.features.schema import Field
 from rankd.features.times import EARLIEST, EXPECTED, LATEST, epoch_millis, format_time, parse_time
@@ -20,6 +20,7 @@ _LABELS = {"1": 1, "1.0": 1, "true": 1, "yes": 1, "t": 1, "y": 1, "0": 0, "0.0":
 _POINT = r"^[+-]?(\d{1,3}(,\d{3})+|\d+)(\.\d+)?$"  # 1,234.5
 _COMMA = r"^[+-]?(\d{1,3}([. \u00a0\u202f]\d{3})+|\d+)(,\d+)?([eE][+-]?\d+)?$"  # 1.234,5
 _SPREADSHEET_DAYS = 25_569, 73_050  # 1970 to 2100
+_YEARS = 1800, 2100
 _CLOCKS = ["", " %H:%M", " %H:%M:%S%.f", " %I:%M %p", " %I:%M:%S %p"]
 _PLAIN_DATES = [
     "%Y/%m/%d",
@@ -42,11 +43,19 @@ class Column(NamedTuple):
     values: NDArray[Any]
     codes: Index
 
+    @property
+    def present(self) -> NDArray[np.bool_]:
+        """Of each row."""
+        first = self.values[:, 0]
+        return np.asarray((first != MISSING_ID if first.dtype == np.uint64 else ~np.isnan(first))[self.codes])
+
 
 def distinct(column: pl.Series) -> tuple[list[Any], Index]:
     """None and then the other distinct values in the order they appear, and each row's index among them."""
     if column.dtype.is_nested() or column.dtype == pl.Null:
-        return [None, *column.to_list()], np.where(column.is_null(), 0, np.arange(1, len(column) + 1))
+        rows = column.to_frame("value").with_row_index("row")
+        first, index = np.unique(rows.select(pl.col("row").min().over("value")).to_series(), return_inverse=True)
+        return [None, *column.gather(first).to_list()], np.where(column.is_null(), 0, index + 1)
     column = json_values(column)
     values = column.drop_nulls().unique(maintain_order=True).to_frame("value").with_row_index("code", 1)
     codes = column.to_frame("value").join(values, "value", "left", maintain_order="left")["code"]
@@ -70,9 +79,11 @@ def keys(table: Table, name: str) -> pl.Series:
     return pl.Series(name, spelled, pl.String).gather(codes)
 
 
-def labels(table: Table, name: str) -> pl.Series:
+def labels(table: Table, name: str, blank: int | None = None) -> pl.Series:
     text = as_text(table.frame[name]).str.strip_chars().str.to_lowercase().str.replace(r"^([01])[.,]0+$", "$1")
     result = text.replace_strict(_LABELS, default=None, return_dtype=pl.Int8)
+    if blank is not None:
+        result = result.set(_text(text).is_null(), blank)
     refuse(table, name, result.is_null(), "a label must be 0/1, true/false or yes/no")
     return result
 
@@ -88,7 +99,7 @@ def numbers(table: Table, name: str) -> pl.Series:
         # By way of text, a float32 0.1 is the 0.1 that a request will send.
         result = (column.cast(pl.String) if column.dtype == pl.Float32 else column).cast(pl.Float64).fill_nan(None)
     else:
-        text = _text(column)
+        text = _text(column).str.replace("(?i)^true$", "1").str.replace("(?i)^false$", "0")
         result = text.cast(pl.Float64, strict=False)
         if (unread := result.is_null() & text.is_not_null()).any():
             point, comma = (bool((text.str.contains(p) | (~unread & (p == _POINT))).all()) for p in (_POINT, _COMMA))
@@ -107,8 +118,11 @@ def times(table: Table, name: str) -> pl.Series:
     """UTC milliseconds."""
     column = table.frame[name]
     if column.dtype in (pl.Datetime, pl.Date):
-        return column.dt.epoch("ms")
-    text = _text(column)
+        result = column.dt.epoch("ms")
+        shown = Table(result.to_frame(), table.sources)  # Python cannot show a date that is out of its range
+        refuse(shown, name, ~result.is_between(EARLIEST, LATEST).fill_null(True), "expected a year from 1 to 9999")
+        return result
+    text = _text(column).str.replace(r"^(\d+)\.0$", "$1")
     for digits, layout in ((8, "%Y%m%d"), (14, "%Y%m%d%H%M%S")):
         if text.str.contains(rf"^(19|20)\d{{{digits - 2}}}$").all():
             dates = text.str.to_datetime(layout, time_unit="ms", strict=False)
@@ -117,6 +131,8 @@ def times(table: Table, name: str) -> pl.Series:
     numeric = text.cast(pl.Float64, strict=False)
     if (serial := numeric.is_between(*_SPREADSHEET_DAYS)).all():
         refuse(table, name, serial, "it may be a spreadsheet's day number; format the column as 2024-05-18 07:00:03")
+    if (year := numeric.is_between(*_YEARS)).all():
+        refuse(table, name, year, 'it may be a year; write a whole date, or make the field a "number"')
     epochs = epoch_millis(numeric.to_numpy())
     result = pl.Series(name, epochs).cast(pl.Int64, strict=False)
     if len(written := text.filter(result.is_null()).drop_nulls().unique(maintain_order=True)):

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import msgspec
 import polars as pl
@@ -23,8 +23,17 @@ from rankd.errors import RankdError, suggest
 _FORMATS = {".csv": "csv", ".tsv": "csv", ".txt": "csv", ".parquet": "parquet"}
 _FORMATS |= {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 _HEADER_WITHIN = 30  # lines
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 csv.field_size_limit(2**31 - 1)
+
+
+class Layout(NamedTuple):
+    """Of a CSV file."""
+
+    skip: int  # lines before the header
+    separator: str
+    by_line: bool = False  # each line is a record, whatever quotes it holds
 
 
 @dataclass(frozen=True)
@@ -34,13 +43,14 @@ class Source:
     path: Path
     columns: list[str]
     records: pl.Series  # each row's number among the file's records, empty ones included
-    layout: tuple[int, str] | None = None  # of a CSV file: the lines before its header, and its separator
+    layout: Layout | None
+    spellings: dict[str, str]  # the file's own name for each column
 
     def locate(self, row: int) -> str:
         record = self.records[row]
         if self.layout is None:
             return f"{self.path}, {'row' if file_format(self.path) == 'parquet' else 'line'} {record + 1}"
-        line, _ = next(islice(_csv_records(self.path, *self.layout), record + 1, None))
+        line, _ = next(islice(_csv_records(self.path, self.layout), record + 1, None))
         return f"{self.path}, line {line}"
 
 
@@ -63,6 +73,11 @@ class Table:
                 hint = suggest(column, source.columns)
                 raise RankdError(f'{source.path} has no column "{column}", which {purpose} needs; {hint}')
         return self.frame.get_column(column, default=pl.Series(column, [], pl.String))
+
+    def as_named(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """With the columns' names spelled as in the first file."""
+        spellings = self.sources[0].spellings
+        return frame.rename({name: own for name, own in spellings.items() if own not in frame.schema}, strict=False)
 
     def error(self, row: int, column: str, expected: str) -> RankdError:
         value = self.frame[column].slice(row, 1).to_list()[0]
@@ -124,22 +139,32 @@ def _read_file(path: Path, names: Collection[str]) -> Table:
             case "parquet":
                 with _open(path, "rb") as file:
                     frame = pl.read_parquet(file)
-                frame = frame.with_columns(pl.selectors.by_dtype(pl.Categorical, pl.Enum, pl.Binary).cast(pl.String))
+                frame = frame.with_columns(pl.selectors.by_dtype(pl.Categorical, pl.Enum).cast(pl.String))
+                frame = frame.with_columns(_decoded(column) for column in frame if column.dtype == pl.Binary)
             case "jsonl":
                 frame = _read_json_lines(path)
             case "csv":
                 layout = _csv_layout(path, names)
-                frame = _read_csv(path, *layout)
+                frame = _read_csv(path, layout)
             case _:
                 raise RankdError(f"{path}: expected a file that ends in {', '.join(_FORMATS)}, or one of them and .gz.")
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise RankdError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
     except (OSError, EOFError, zlib.error, csv.Error, pl.exceptions.PolarsError) as error:
         raise RankdError(f"{path} cannot be read: {str(error).splitlines()[0]}") from None
-    frame = _with_names(path, frame, names)
+    own, frame = frame.columns, _with_names(path, frame, names)
     empty = [c.is_null() | (c.str.strip_chars() == "") if c.dtype == pl.String else c.is_null() for c in frame]
     filled = ~pl.select(pl.all_horizontal(empty)).to_series() if empty else pl.Series(dtype=pl.Boolean)
-    return Table(frame.filter(filled), [Source(path, frame.columns, filled.arg_true(), layout)])
+    spellings = dict(zip(frame.columns, own, strict=True))
+    return Table(frame.filter(filled), [Source(path, frame.columns, filled.arg_true(), layout, spellings)])
+
+
+def _decoded(column: pl.Series) -> pl.Series:
+    """Bytes that are no text, such as a UUID, become hex digits."""
+    try:
+        return column.cast(pl.String)
+    except pl.exceptions.PolarsError:
+        return column.bin.encode("hex")
 
 
 def _open(path: Path, mode: str = "rt") -> IO[Any]:
@@ -153,6 +178,9 @@ def _loose(name: str) -> str:
 
 
 def _with_names(path: Path, frame: pl.DataFrame, names: Collection[str]) -> pl.DataFrame:
+    for name in frame.columns:
+        if name == "*" or (name.startswith("^") and name.endswith("$")):  # polars would take it for a pattern
+            raise RankdError(f'{path} has a column "{name}"; give it a plainer name.')
     for name in sorted(names):
         alike = [column for column in frame.columns if _loose(column) == _loose(name) and column not in names]
         if f"{name}_duplicated_0" in frame.columns or (name not in frame.columns and len(alike) > 1):
@@ -162,7 +190,7 @@ def _with_names(path: Path, frame: pl.DataFrame, names: Collection[str]) -> pl.D
     return frame
 
 
-def _csv_layout(path: Path, names: Collection[str]) -> tuple[int, str]:
+def _csv_layout(path: Path, names: Collection[str]) -> Layout:
     """The header is the line that names the most wanted columns, under whichever separator."""
     wanted = set(map(_loose, names))
     with _open(path) as file:
@@ -172,23 +200,33 @@ def _csv_layout(path: Path, names: Collection[str]) -> tuple[int, str]:
         cells = next(csv.reader([lines[layout[0]]], delimiter=layout[1]))
         return len(wanted.intersection(map(_loose, cells))), any(map(str.strip, cells)), -layout[0], len(cells)
 
-    return max(((k, separator) for k in range(len(lines)) for separator in ",\t;|"), key=fit, default=(0, ","))
+    skip, separator = max(((k, s) for k in range(len(lines)) for s in ",\t;|"), key=fit, default=(0, ","))
+    if separator != "\t":
+        return Layout(skip, separator)
+    with _open(path) as file:  # most programs write TSV without quoting, so a title may start with a quote
+        return Layout(skip, separator, len({row.count("\t") for row in islice(file, skip, None) if row.strip()}) == 1)
 
 
-def _csv_records(path: Path, skip: int, separator: str, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+def _csv_records(path: Path, layout: Layout, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
     """Each record from the header on, with the line that it starts on."""
     with _open(path) as file:
-        line = skip + 1
-        reader = csv.reader(islice(file, skip, None), delimiter=separator, skipinitialspace=True, strict=strict)
+        line, lines = layout.skip + 1, islice(file, layout.skip, None)
+        quoting: Any = csv.QUOTE_NONE if layout.by_line else csv.QUOTE_MINIMAL
+        reader = csv.reader(lines, delimiter=layout.separator, skipinitialspace=True, strict=strict, quoting=quoting)
         try:
             for cells in reader:
-                yield line, cells
-                line = skip + reader.line_num + 1
+                yield line, list(map(_unquoted, cells)) if layout.by_line else cells
+                line = layout.skip + reader.line_num + 1
         except csv.Error as error:
             raise RankdError(f"{path}, line {line}: a quote is out of place or never closed ({error}).") from None
 
 
-def _read_csv(path: Path, skip: int, separator: str) -> pl.DataFrame:
+def _unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell
+
+
+def _read_csv(path: Path, layout: Layout) -> pl.DataFrame:
+    skip, separator, _ = layout
     with _open(path, "rb") as file:
         data = file.read()
     if not data.strip():
@@ -199,7 +237,7 @@ def _read_csv(path: Path, skip: int, separator: str) -> pl.DataFrame:
         except pl.exceptions.ComputeError:
             pass  # the csv module will name the line
     # polars is ten times as fast, but it lets a stray quote swallow the rows after it.
-    records = _csv_records(path, skip, separator, strict=True)
+    records = _csv_records(path, layout, strict=True)
     _, header = next(records)
     seen = [
         f"{name}_duplicated_{header[:k].count(name) - 1}" if name in header[:k] else name

@@ -57,8 +57,9 @@ class Log:
         parts = [events.clicks() for events in (self.past, self.events, *others) if events is not None]
         if not parts:
             return Events(Table(pl.DataFrame(), []), pl.DataFrame()).clicks()
-        identity = pl.struct("user", "item", "request", pl.when(pl.col("request").is_null()).then("time"))
-        return pl.concat(parts).sort("time", maintain_order=True).filter(identity.is_first_distinct())
+        bare, clicks = pl.col("request").is_null(), pl.concat(parts).sort("time", maintain_order=True)
+        identity = pl.struct("user", "item", "request", pl.when(bare).then("time"))
+        return clicks.filter(identity.is_first_distinct(), ~bare | bare.all().over("user", "item", "time"))
 
     def paths(self) -> list[Path]:
         parts = [part for part in (self.events, self.past, *self.catalogues.values()) if part is not None]
@@ -96,7 +97,8 @@ def read_log(config: Config) -> Log:
         table = read(data.history)
         for name in (data.user_id, data.item_id, data.timestamp):
             table.require(name, "a history")
-        past = Events(table, pl.DataFrame(read_roles(config, table)).with_columns(label=1)) if len(table) else None
+        label = columns.labels(table, data.label, blank=1) if data.label and data.label in table else 1
+        past = Events(table, pl.DataFrame(read_roles(config, table)).with_columns(label=label)) if len(table) else None
     sides: dict[Kind, tuple[str | None, str]] = {"user": (data.users, data.user_id), "item": (data.items, data.item_id)}
     catalogues = {kind: _catalogue(config, read(file), key) for kind, (file, key) in sides.items() if file}
     return Log(config, events, past, catalogues)
@@ -118,16 +120,9 @@ def _outcomes(config: Config, table: Table) -> dict[str, pl.Series]:
     data = config.data
     if not len(table):
         raise RankdError(f"{table.sources[0].path} has no rows.")
-    for setting in data.model_fields_set & {
-        "user_id",
-        "item_id",
-        "request_id",
-        "timestamp",
-        "label",
-        "position",
-        "weight",
-    }:
-        table.require(getattr(data, setting), f"data.{setting}")
+    for setting in ("user_id", "item_id", "request_id", "timestamp", "label", "position", "weight"):
+        if setting in data.model_fields_set:
+            table.require(getattr(data, setting), f"data.{setting}")
     found = {"label": columns.labels(table, data.label) if data.label else pl.ones(len(table), pl.Int8, eager=True)}
     for role, name in (("position", data.position), ("weight", data.weight)):
         if name:

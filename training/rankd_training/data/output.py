@@ -25,11 +25,16 @@ def check_output(path: Path, inputs: list[Path]) -> None:
         raise RankdError(f"{path} is also an input; choose another name.")
 
 
-def write_scores(path: Path, rows: pl.DataFrame, scores: NDArray[np.float32]) -> None:
-    name = "score"
+def with_column(rows: pl.DataFrame, column: pl.Series) -> pl.DataFrame:
+    """A column of the same name is kept, as `original_<name>`."""
+    name = column.name
     while name in rows.schema:
         name = f"original_{name}"
-    frame = rows.rename({"score": name}, strict=False).with_columns(score=scores)
+    return rows.rename({column.name: name}, strict=False).with_columns(column)
+
+
+def write_scores(path: Path, rows: pl.DataFrame, scores: NDArray[np.float32]) -> None:
+    frame = with_column(rows, pl.Series("score", scores))
     draft = path.with_name(f".{secrets.token_hex(4)}-{path.name}")
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
@@ -44,6 +49,8 @@ def write_scores(path: Path, rows: pl.DataFrame, scores: NDArray[np.float32]) ->
             else:
                 frame.select(map(_typed, frame)).write_ndjson(file)
         draft.replace(path)
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        raise RankdError(f"{path} cannot hold one of the columns ({error}); write .parquet.") from None
     finally:
         draft.unlink(missing_ok=True)
 

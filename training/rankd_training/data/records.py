@@ -26,8 +26,8 @@ def current_records(log: Log, kind: Kind, now: int) -> pl.DataFrame:
     def add(table: Table, keys: pl.Series, since: pl.Series | int, at: pl.Series | None, names: list[str]) -> None:
         values = {name: columns.json_values(table.frame[name]) for name in names}
         for field in (field for field in fields if field.name in values):
-            columns.feature(table, field)  # refuses what the service could not read
-            values[field.name] = columns.feature_values(table, field)
+            present = pl.Series(columns.feature(table, field).present)  # it refuses what the service could not read
+            values[field.name] = pl.select(pl.when(present).then(columns.feature_values(table, field))).to_series()
         changed = min(now, max(source.path.stat().st_mtime_ns for source in table.sources) // 1_000_000)
         frame = pl.DataFrame({"key": keys}).with_columns(
             since=since, at=pl.lit(at, pl.Int64).fill_null(changed).clip(0, now)

@@ -15,7 +15,8 @@ from rankd.features.schema import Field, Schema
 from rankd.store.history import ITEM_END
 from rankd.store.records import Kind
 from rankd_training.data import negatives
-from rankd_training.data.columns import Column, Index, feature
+from rankd_training.data.columns import Index, feature
+from rankd_training.data.files import Table
 from rankd_training.data.log import Events, Log
 from rankd_training.data.timeline import ALWAYS, Timeline, Times
 
@@ -160,13 +161,13 @@ def _sources(
     parts: list[NDArray[Any]] = []
     entries = [(np.zeros(0, np.intp), np.zeros(0, np.int64), np.zeros(0, np.intp))]
 
-    def add(column: Column) -> Index:
-        offset = sum(map(len, parts))
+    def add(table: Table) -> Index:
+        nonlocal field
+        column, offset = feature(table, field), sum(map(len, parts))
         parts.append(column.values)
-        present = (
-            column.values[:, 0] != MISSING_ID if column.values.dtype == np.uint64 else ~np.isnan(column.values[:, 0])
-        )
-        return np.where(present[column.codes], column.codes + offset, 0)
+        if field.type == "vector" and column.present.any():  # every other file must have the same length
+            field = field.model_copy(update={"size": column.values.shape[1]})
+        return np.where(column.present, column.codes + offset, 0)
 
     if in_file:
         file = log.catalogues[kind]
@@ -174,7 +175,7 @@ def _sources(
         since = np.full(len(file.keys), ALWAYS)
         if file.updated_at is not None:  # a request in the very moment of an update sees it
             since = file.updated_at.fill_null(ALWAYS).to_numpy() - 1
-        entries.append((_codes(file.keys, ids), since, add(feature(file.table, field))))
+        entries.append((_codes(file.keys, ids), since, add(file.table)))
     elif not in_events and not (logged and stored):
         table = log.catalogues[kind].table if stored and kind in log.catalogues else events.table
         table.require(field.name, f"features.{field.side}")
@@ -182,7 +183,7 @@ def _sources(
     for part in ([logged] if logged and stored else []) + ([events] if in_events else []):
         if not in_file:
             part.table.require(field.name, f"features.{field.side}")
-        codes = add(feature(part.table, field))
+        codes = add(part.table)
         own = codes if part is events else own
         if stored and kind in part and (part is log.events or "time" in part):
             owners = _codes(part.roles[kind], ids)

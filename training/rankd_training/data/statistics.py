@@ -18,11 +18,15 @@ def fit_schema(schema: Schema, samples: Samples, groups: Index) -> Schema:
     fields = []
     for field in schema.fields:
         if field.type in ("number", "time"):
-            field = field.model_copy(update={"edges": _edges(_numbers(field, samples, groups), field.buckets)})
+            values = _numbers(field, samples, groups)
+            edges = _edges(values, field.buckets)
+            if field.dense and edges:  # a rank starts at the smallest value
+                edges = (float(np.nanmin(values)), *edges)
+            field = field.model_copy(update={"edges": edges})
         elif field.type == "vector":
             vectors = samples.of(field).parsed[np.unique(samples.codes(field, groups))]
             present = vectors[~np.isnan(vectors)]
-            scale = float(np.sqrt(np.mean(np.square(present)))) if present.any() else 1.0
+            scale = float(np.hypot.reduce(present / len(present) ** 0.5)) if present.any() else 1.0
             field = field.model_copy(update={"size": vectors.shape[1], "scale": scale})
         fields.append(field)
     return Schema(**schema.model_dump(exclude={"fields"}), fields=tuple(fields))

@@ -42,8 +42,8 @@ def score(
         if not len(table):
             raise RankdError(f"{file} has no rows.")
         roles = pl.DataFrame(read_roles(config, table)).with_columns(part=0)
-        if (label := config.data.label) and label in table and not table.frame[label].has_nulls():
-            roles = roles.with_columns(label=columns.labels(table, label))
+        if (label := config.data.label) and label in table:
+            roles = roles.with_columns(label=columns.labels(table, label, blank=0))
         samples = build_samples(log, Events(table, roles), bundle.schema, seed=None, now=clock())
     scores = np.zeros(len(table), np.float32)
     source = samples.column("row")
@@ -51,5 +51,5 @@ def score(
         for batch in Batches(samples, bundle.schema, bundle.vocabulary).of(np.arange(len(samples)), 256):
             scores[source[batch.rows[batch.mask]]] = bundle.graph.scores(batch.inputs)[batch.mask]
             advance(int(batch.mask.sum()))
-    write_scores(output, table.frame, scores)
+    write_scores(output, table.as_named(table.frame), scores)
     return {"model": name, "version": version, "precision": bundle.precision, "rows": len(table), "output": str(output)}

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from rankd.bundles.versions import ModelsStore
 from rankd.clock import Clock, system_clock
+from rankd.errors import RankdError
 from rankd.features.schema import Schema
 from rankd_training.config import Config
 from rankd_training.data.columns import Index
-from rankd_training.data.log import Events, read_log
-from rankd_training.data.output import check_output, write_scores
+from rankd_training.data.log import UPDATED_AT, Events, Log, read_log
+from rankd_training.data.output import check_output, with_column, write_scores
 from rankd_training.data.samples import Samples, build_samples
 from rankd_training.data.splits import split
 from rankd_training.evaluate.report import report
@@ -42,8 +43,9 @@ def train(
         if predictions:
             check_output(predictions, log.paths())
         schema = model_schema(config, name, log.events)
-        samples = build_samples(log, log.events, schema, seed=0, now=0)
+        samples = build_samples(log, log.events, schema, seed=0, now=clock())
         parts = split(samples)
+        _check_versions(log, schema, samples, parts.train)
     rows = {part: int(samples.sizes[getattr(parts, part)].sum()) for part in ("train", "validation", "test")}
     progress.say("Rows: {train:,} to train on, {validation:,} to validate, {test:,} to test.".format(**rows))
     trainer, epochs = fit(samples, parts, schema, settings, progress)
@@ -85,6 +87,16 @@ def model_schema(config: Config, name: str, events: Events) -> Schema:
     return Schema.model_validate({"fields": config.fields, "user_id": data.user_id, "item_id": data.item_id, **history})
 
 
+def _check_versions(log: Log, schema: Schema, samples: Samples, groups: Index) -> None:
+    for kind, file in log.catalogues.items():
+        for field in schema.side(kind):
+            if file.updated_at is not None and field.name in file.table and not samples.codes(field, groups).any():
+                raise RankdError(
+                    f'{file.table.sources[0].path}: no value of "{field.name}" was known at any training row, going by'
+                    f" {UPDATED_AT}. Remove that column if the values held before then."
+                )
+
+
 def _write_predictions(
     path: Path, config: Config, events: Events, samples: Samples, groups: Index, scores: NDArray[np.float32]
 ) -> None:
@@ -94,5 +106,6 @@ def _write_predictions(
     if not config.data.label:
         of_items = {field.name for field in config.fields if field.side == "item"} & set(frame.columns)
         frame = frame.with_columns(pl.when(~rows["drawn"]).then(pl.col(name)) for name in of_items)
-        frame = frame.with_columns(samples.item_ids.gather(rows["item"]).alias(config.data.item_id), rows["label"])
-    write_scores(path, frame, rows["score"].to_numpy())
+        frame = frame.with_columns(samples.item_ids.gather(rows["item"]).alias(config.data.item_id))
+        frame = with_column(frame, rows["label"])
+    write_scores(path, events.table.as_named(frame), rows["score"].to_numpy())

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rankd_training.layers.fields import Fields
 from rankd_training.layers.shapes import reshape
 from rankd_training.layers.terms import Product, Term, Terms, weights
 
 Kind = Literal["all", "each", "interaction"]
-_CENTRE = 0.3
+CENTRE = 0.3
 
 
 class Block(NamedTuple):
@@ -36,18 +37,12 @@ def blocks(user: int, item: int, kind: Kind) -> tuple[Block, Block, Block]:
     return uu, ui, ii
 
 
-class Centres(nn.Module):
-    """Each field's embeddings as offsets from a learned centre.
+def centred(fields: Fields) -> Fields:
+    """Embeddings as offsets from a constant.
 
-    L2 pulls a rare value to the centre and not to zero, where it would switch off every pair that it is in.
+    L2 then pulls a rare value to that and not to zero, where it would switch off every pair that it is in.
     """
-
-    def __init__(self, user: int, item: int, dim: int) -> None:
-        super().__init__()
-        self.user, self.item = (nn.Parameter(torch.full((fields, dim), _CENTRE)) for fields in (user, item))
-
-    def forward(self, user: Tensor, item: Tensor) -> tuple[Tensor, Tensor]:
-        return user + self.user, item + self.item
+    return fields._replace(user=fields.user + CENTRE, item=fields.item + CENTRE)
 
 
 class Pairs(NamedTuple):

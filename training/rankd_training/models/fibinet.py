@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from rankd_training.layers.bilinear import Bilinear, Centres, Kind, PairLinear
+from rankd_training.layers.bilinear import Bilinear, Kind, PairLinear, centred
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.history import HistoryField, Pooling
 from rankd_training.layers.linear import LinearTerm
@@ -19,6 +19,7 @@ class FiBiNET(Network):
     class Config(NetworkConfig):
         hidden: Widths = (400, 400, 400)
         dropout: Rate = 0.3
+        embedding_learning_rate: PositiveFloat = 1e-2
         bilinear: Kind = "each"
         squeeze: Literal["max", "mean"] = "max"
         reduction: PositiveInt = 8
@@ -35,7 +36,6 @@ class FiBiNET(Network):
         self.with_history = HistoryField(sizes, config.history, config.attention)
         user, item, first = self.with_history.user, self.with_history.item, config.hidden[0]
         fan_in = (user + item) * (user + item - 1) * sizes.dim + sizes.user_dense + sizes.item_dense
-        self.centres = Centres(user, item, sizes.dim)
         self.linear = LinearTerm(sizes)
         self.senet = Senet(user, item, config.reduction, config.squeeze)
         self.bilinear = Bilinear(user, item, sizes.dim, config.bilinear)
@@ -44,7 +44,7 @@ class FiBiNET(Network):
         self.mlp = MLP(config.hidden, ReluLayer, config.dropout)
 
     def forward(self, fields: Fields) -> Tensor:
-        user, item = self.centres(*self.with_history(fields))
+        user, item = self.with_history(centred(fields))
         pairs, gates = self.bilinear(user, item), self.senet(user, item)
         # The pairs of the re-weighted fields `a_i e_i` are `a_i a_j p_ij`, so they need no second bilinear pass.
         first = self.plain(pairs) + self.gated(pairs, gates) + self.dense(fields.user_dense, fields.item_dense)
