@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, NotRequired, TypeVar
 
 import msgspec
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, ValidationError, with_config
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, with_config
 from typing_extensions import TypedDict
 
 from rankd.errors import InvalidRequest
@@ -14,7 +14,7 @@ from rankd.features.times import parse_time
 T = TypeVar("T")
 STRICT = ConfigDict(extra="forbid", strict=True)
 
-Many = Annotated[list[T], FailFast()]  # or a million bad entries would make a million errors
+Many = Annotated[list[T], Field(fail_fast=True)]  # or a million bad entries would make a million errors
 Id = str | int | float | bool
 Features = dict[str, Any]
 Moment = Annotated[int, BeforeValidator(parse_time, json_schema_input_type=str | float)]
