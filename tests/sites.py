@@ -8,13 +8,14 @@ import polars as pl
 
 from rankd.bundles.versions import ModelsStore
 from rankd_training.config import Config
+from rankd_training.data.file_facts import FileFacts
 from rankd_training.data.log import read_log
 from rankd_training.data.samples import build_samples
+from rankd_training.data.schemas import model_schema
 from rankd_training.data.simulator import simulate
 from rankd_training.data.splits import split
 from rankd_training.export.publish import publish
 from rankd_training.fit.run import fit
-from rankd_training.jobs.train import model_schema
 from rankd_training.progress import Progress
 
 END = 1_700_000_000_000
@@ -46,6 +47,9 @@ words = { type = "number", dense = true }
 
 [features.candidate]
 retrieval = "number"
+
+[counters]
+enabled = false
 
 [history]
 length = 6
@@ -86,8 +90,8 @@ def write_files(folder, config, **files):
 
 def samples_of(config, name="main"):
     log = read_log(config)
-    schema = model_schema(config, name, log.events)
-    return log, schema, build_samples(log, log.events, schema, seed=0, now=0)
+    schema = model_schema(config, name, log.events.roles.columns)
+    return log, schema, build_samples(FileFacts(log), schema, config.negatives.count)
 
 
 def fitted(config, name="main", models=None):

@@ -1,7 +1,11 @@
 """Time is UTC milliseconds, from one clock that tests replace."""
 
+import json
 import time
 from collections.abc import Callable
+from pathlib import Path
+
+from rankd.errors import RankdError
 
 Clock = Callable[[], int]
 
@@ -12,3 +16,18 @@ DAY = 24 * HOUR
 
 def system_clock() -> int:
     return time.time_ns() // 1_000_000
+
+
+def read_clock(file: Path | None) -> Clock:
+    """The system's, or the fast one that the processes of a simulation share through a file."""
+    if file is None:
+        return system_clock
+    try:
+        origin, speed = map(int, json.loads(file.read_text()))
+    except (OSError, ValueError, TypeError):
+        raise RankdError(f"RANKD_CLOCK: {file} is not a clock that `rankd demo` wrote.") from None
+    return lambda: origin + (time.time_ns() - origin * 1_000_000) * speed // 1_000_000
+
+
+def write_clock(file: Path, speed: int) -> None:
+    file.write_text(json.dumps([system_clock(), speed]))

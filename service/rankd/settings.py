@@ -8,6 +8,8 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from rankd.errors import RankdError
 
+JOURNAL_MB = 4000
+
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="RANKD_", env_ignore_empty=True)
@@ -18,7 +20,11 @@ class Settings(BaseSettings):
     max_candidates: PositiveInt = 10_000
     max_body_bytes: PositiveInt = 10_000_000
     item_cache_mb: PositiveFloat = 64
+    counter_cache_mb: PositiveFloat = 32
+    journal_mb: PositiveFloat = JOURNAL_MB
     threads: PositiveInt = 1
+    state: Path | None = None
+    clock: Path | None = None
 
 
 def read_settings(**overrides: Any) -> Settings:

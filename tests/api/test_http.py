@@ -114,9 +114,10 @@ def test_an_item_is_written_read_scored_and_deleted(http):
 
 def test_clicks_make_a_history_and_a_retry_counts_once(http):
     events = [{"type": "click", "user_id": 77, "item_id": f"a{k}", "request_id": "r", "timestamp": k} for k in (2, 1)]
-    events += [{"type": "click", "item_id": "a3"}, {"type": "impression", "user_id": 77, "item_ids": ["a1"]}]
-    assert http.post("/v1/events", json={"events": events}).json() == {"stored": 2, "duplicates": 0, "ignored": 2}
-    assert http.post("/v1/events", json={"events": events}).json() == {"stored": 0, "duplicates": 2, "ignored": 2}
+    events += [{"type": "click", "item_id": "a3", "event_id": 1}]
+    events += [{"type": "impression", "user_id": 77, "item_ids": ["a1"], "request_id": "r"}]
+    assert http.post("/v1/events", json={"events": events}).json() == {"stored": 4, "duplicates": 0, "ignored": 0}
+    assert http.post("/v1/events", json={"events": events}).json() == {"stored": 0, "duplicates": 4, "ignored": 0}
     assert http.get("/v1/users/77").json()["history"] == ["a1", "a2"]
     assert score(http, "a5", user_id="77") == score(http, "a5", user_id=77.0, history=["a1", "a2"])
     assert score(http, "a5") == score(http, "a5", history=[])

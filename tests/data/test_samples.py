@@ -33,7 +33,7 @@ def samples_for(folder, events, data="", item="", **files):
 
 
 def histories(samples):
-    items, mask = samples.clicks.recent(samples.users, samples.times, 3)
+    items, mask = samples.clicks.recent(samples.histories, samples.times, 3)
     return [samples.item_ids.gather(row[real]).to_list() for row, real in zip(items, mask, strict=True)]
 
 
@@ -101,7 +101,7 @@ def test_negatives_come_from_earlier_clicks_half_evenly_and_half_by_popularity()
     random = np.random.default_rng(0)
     items = np.where(random.random(4000) < 0.5, 1, random.integers(2, 101, 4000))
     items[3000:] = 101 + np.arange(1000)
-    drawn = negatives.draw(items, np.arange(4000), 4, True, random)
+    drawn, _ = negatives.draw(items, np.arange(4000), 4, True, random)
     assert not (drawn == items[:, None]).any()
     assert (drawn[3000:] < items[3000:, None]).all()
     others = drawn[1000:3000][items[1000:3000] != 1]

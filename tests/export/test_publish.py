@@ -7,7 +7,7 @@ from rankd.bundles.bundle import Bundle
 from rankd.bundles.versions import ModelsStore
 from rankd.errors import RankdError
 from rankd_training.export import publish as publishing
-from rankd_training.fit.trainer import tensors
+from rankd_training.fit.stage import tensors
 from tests.sites import fitted, write_files, write_site
 
 FACTS = {"created_at": 0, "probabilities": True, "metrics": {}}

@@ -55,7 +55,7 @@ def test_score_does_not_depend_on_the_worker_or_its_cache(site, store):
         with ThreadPoolExecutor(4) as threads:
             for found in threads.map(lambda part: scores(cramped, part), parts):
                 assert found == pytest.approx({id: expected[id] for id in found}, abs=1e-6)
-        cache = cramped._engine.models.served["main"].cache
+        cache = cramped._engine.models.served["main"].items.cache
         assert 0 < len(cache) <= cache.capacity < 50
 
 
@@ -139,10 +139,10 @@ def test_a_gap_in_the_feed_clears_the_cache(site, new_store):
     async def work(engine, score):
         await score()
         await engine.models.follow_feed()
-        assert len(engine.models.served["main"].cache) == 1
+        assert len(engine.models.served["main"].items.cache) == 1
         engine.models._cursor = engine.models._cursor._replace(epoch="before the store was emptied")
         await engine.models.follow_feed()
-        assert len(engine.models.served["main"].cache) == 0
+        assert len(engine.models.served["main"].items.cache) == 0
 
     with_engine(site, new_store(), work)
 

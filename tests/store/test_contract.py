@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from rankd.errors import RankdError, StoreUnavailable
 from rankd.features.schema import MAX_HISTORY
 from rankd.store import open_store
-from rankd.store.contract import FEED_ENTRIES
 from rankd.store.history import click
+from rankd.store.journal import FEED_BYTES
 from rankd.store.records import Write
 from tests.processes import free_port
 
@@ -125,7 +125,7 @@ async def test_the_feed_names_each_changed_item_once(store):
     await store.write("user", [Write("u", {}, 1)])
     await store.write("item", [Write("a", {}, 2, "delete")])
     cursor, changed = await store.changes(cursor)
-    assert changed == ["a", "b", "a"]
+    assert [change.items for change in changed] == [["a", "b"], ["a"]]
     await store.write("item", [Write("b", {}, 1)])
     assert await store.changes(cursor) == (cursor, [])
 
@@ -133,8 +133,8 @@ async def test_the_feed_names_each_changed_item_once(store):
 @with_store
 async def test_a_reader_that_fell_behind_the_bounded_feed_is_told(store):
     cursor, _ = await store.changes(None)
-    for at in range(FEED_ENTRIES + 1):
-        await store.write("item", [Write("a", {}, at + 1)])
+    for at in range(10):
+        await store.write("item", [Write("a" * (FEED_BYTES // 8), {}, at + 1)])
     cursor, changed = await store.changes(cursor)
     assert changed is None
     assert (await store.changes(cursor))[1] == []

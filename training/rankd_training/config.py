@@ -19,13 +19,13 @@ Section = TypeVar("Section", bound=BaseModel)
 _UNITS = {"ms": 1, "s": 1000, "m": MINUTE, "h": HOUR, "d": DAY}
 
 
-def _duration(text: object) -> int:
+def parse_duration(text: object) -> int:
     if not (match := re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?) *(ms|s|m|h|d)", str(text).strip())):
         raise ValueError('expected a duration such as "30s", "5m", "1h" or "7d"')
     return round(float(match[1]) * _UNITS[match[2]])
 
 
-Duration = Annotated[int, BeforeValidator(_duration)]
+Duration = Annotated[int, BeforeValidator(parse_duration)]
 
 
 class _Strict(BaseModel):
@@ -83,7 +83,13 @@ class Negatives(_Strict):
 
 
 class Counters(_Strict):
-    enabled: Literal[False] = False
+    enabled: bool = True
+    fields: tuple[str, ...] = ()
+
+
+class Retrain(_Strict):
+    keep_versions: Annotated[int, Constraint(ge=1)] = 24
+    keep_journal: Duration = 30 * DAY
 
 
 class _Sides(_Strict):
@@ -99,6 +105,7 @@ class _Sections(_Strict):
     history: dict[str, Any] = {}
     negatives: dict[str, Any] = {}
     counters: dict[str, Any] = {}
+    retrain: dict[str, Any] = {}
     models: dict[str, dict[str, Any]] = {}
 
 
@@ -115,7 +122,8 @@ class Config:
         self.data = self._section(Data, sections.data, "data")
         self.history = self._section(HistoryConfig, sections.history, "history")
         self.negatives = self._section(Negatives, sections.negatives, "negatives")
-        self._section(Counters, sections.counters, "counters")
+        self.counters = self._section(Counters, sections.counters, "counters")
+        self.retrain = self._section(Retrain, sections.retrain, "retrain")
         sides = self._section(_Sides, sections.features, "features")
         self.fields = tuple(
             self._field(side, name, spec) for side in get_args(Side) for name, spec in getattr(sides, side).items()
@@ -175,3 +183,9 @@ class Config:
         for name in self.history.fields or ():
             if name not in usable:
                 raise self.error(f'history.fields has "{name}"; expected an item field of: {", ".join(usable)}.')
+        usable = [f.name for f in self.fields if f.side == "item" and f.type == "category" and f.name != data.item_id]
+        for name in self.counters.fields:
+            if name not in usable:
+                raise self.error(
+                    f'counters.fields has "{name}"; expected a category under [features.item], not the id.'
+                )

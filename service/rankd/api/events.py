@@ -4,13 +4,16 @@ from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, FiniteFloat
 
 from rankd.api.bodies import documented, engine_of, read, reply
 from rankd.api.metrics import EVENTS
 from rankd.clock import HOUR
+from rankd.errors import InvalidRequest
+from rankd.features.ids import record_key
 from rankd.ranking.messages import STRICT, Id, Many, Moment, Name, key_at, optional_key_at
-from rankd.store.history import Click, click
+from rankd.store import events as stored
+from rankd.store.journal import Entry
 
 router = APIRouter()
 
@@ -22,12 +25,12 @@ class Event(BaseModel):
     user_id: Id | None = None
     item_id: Id | None = None
     item_ids: Many[Id] | None = None
-    positions: Many[int] | None = None
+    positions: Many[Annotated[int, Field(ge=0, lt=2**31)]] | None = None
     anonymous_id: Id | None = None
     request_id: Name | None = None
     event_id: Name | None = None
     timestamp: Moment | None = None
-    value: float | None = None
+    value: FiniteFloat | None = None
 
 
 class Events(BaseModel):
@@ -39,31 +42,58 @@ class Events(BaseModel):
 class EventsReceipt(msgspec.Struct):
     stored: int
     duplicates: int
-    ignored: Annotated[int, msgspec.Meta(description="Events that are not a click by a user with an id.")]
+    ignored: Annotated[int, msgspec.Meta(description="Events from before their user was deleted.")]
 
 
 @router.post("/v1/events", openapi_extra=documented(EventsReceipt, Events))
 async def add_events(request: Request) -> Response:
-    """Add clicks to their users' histories. If any event is invalid, none is stored."""
-    events, engine = (await read(request, Events)).events, engine_of(request)
-    clicks = _clicks(events, engine.clock())
-    stored = await engine.store.add_clicks(clicks)
-    receipt = EventsReceipt(stored, len(clicks) - stored, len(events) - len(clicks))
-    for outcome, count in msgspec.structs.asdict(receipt).items():
+    """Journal impressions, clicks and other labels. If any event is invalid, none is stored."""
+    sent, engine = (await read(request, Events)).events, engine_of(request)
+    now, events, future = engine.clock(), [], 0
+    for k, event in enumerate(sent):
+        try:
+            events.append(_checked(event, now))
+        except InvalidRequest as error:
+            raise InvalidRequest(f"events[{k}].{error.field}", error.message) from None
+        future += event.timestamp is not None and event.timestamp > now + HOUR
+    receipt = EventsReceipt(*await engine.store.add_events(events))
+    for outcome, count in (msgspec.structs.asdict(receipt) | {"future": future}).items():
         EVENTS.labels(outcome).inc(count)
     return reply(receipt)
 
 
-def _clicks(events: list[Event], now: int) -> list[Click]:
-    clicks = []
-    for k, event in enumerate(events):
-        if event.type != "click":
-            continue
-        item = key_at(f"events[{k}].item_id", event.item_id)
-        if (user := optional_key_at(f"events[{k}].user_id", event.user_id)) is not None:
-            at = now if event.timestamp is None else event.timestamp
-            request = optional_key_at(f"events[{k}].request_id", event.request_id)
-            entry = click(user, item, at, request, optional_key_at(f"events[{k}].event_id", event.event_id))
-            # From a clock that is far ahead, it would stay the newest entry for ever.
-            clicks.append(entry if at <= now + HOUR else entry._replace(timestamp=now))
-    return clicks
+def _checked(event: Event, now: int) -> stored.Event:
+    kind, id = event.type.strip().lower(), optional_key_at("event_id", event.event_id)
+    user, anonymous = optional_key_at("user_id", event.user_id), optional_key_at("anonymous_id", event.anonymous_id)
+    request = optional_key_at("request_id", event.request_id)
+    entry = Entry("event", now, user or anonymous, request, kind, timestamp=event.timestamp, value=event.value)
+    if kind == "identify":
+        entry.user, entry.data = key_at("user_id", user), key_at("anonymous_id", anonymous)
+    else:
+        entry.items, entry.positions = _items(event)
+    if event.timestamp is not None and event.timestamp > now + HOUR:
+        # From a clock that is far ahead, it would stay the newest entry of a history for ever.
+        entry.timestamp = None
+        id = id or (None if request else f"{event.timestamp} {entry.items}")
+    return stored.Event(entry, id)
+
+
+def _items(event: Event) -> tuple[list[str], list[int] | None]:
+    """Each item once, and its position."""
+    if event.item_ids is None:
+        keys = [key_at("item_id", event.item_id)]
+    elif event.item_id is not None:
+        raise InvalidRequest("item_id", "give either item_id or item_ids")
+    else:
+        try:
+            keys = [key for key in map(record_key, event.item_ids) if key is not None]
+        except ValueError:
+            keys = []
+        if len(keys) < len(event.item_ids):
+            keys = [key_at(f"item_ids[{k}]", id) for k, id in enumerate(event.item_ids)]  # raises
+    if event.positions is None:
+        return list(dict.fromkeys(keys)), None
+    if len(event.positions) != len(keys):
+        raise InvalidRequest("positions", f"expected one for each of the {len(keys)} items")
+    first = dict(zip(reversed(keys), reversed(event.positions), strict=True))
+    return (items := list(dict.fromkeys(keys))), [first[item] for item in items]

@@ -63,8 +63,8 @@ def exposition() -> bytes:
 class Measured:
     """Middleware that counts and times every request under its route's template."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, route: str = "other") -> None:
+        self._app, self._route = app, route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -79,6 +79,6 @@ class Measured:
         try:
             await self._app(scope, receive, watch)
         finally:
-            route = getattr(scope.get("route"), "path_format", "other")
+            route = getattr(scope.get("route"), "path_format", self._route)
             _child(REQUESTS, route, status).inc()
             _child(LATENCY, route).observe(perf_counter() - start)

@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 import uvicorn
 from uvicorn.config import LOGGING_CONFIG
 
+from rankd.clock import read_clock
 from rankd.errors import RankdError, StoreUnavailable
 from rankd.settings import read_settings
 from rankd.store import open_store
@@ -18,7 +19,8 @@ from rankd.store import open_store
 
 def serve(host: str, port: int, workers: int) -> None:
     """Workers read their settings from the environment."""
-    asyncio.run(_check_store(read_settings().store))
+    read_clock((settings := read_settings()).clock)
+    asyncio.run(_check_store(settings.store))
     check_port(host, port)
     logging = deepcopy(LOGGING_CONFIG)
     logging["loggers"]["rankd"] = {"handlers": ["default"], "level": "INFO", "propagate": False}

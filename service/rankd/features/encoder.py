@@ -1,6 +1,6 @@
 """The one encoder: parsed values to embedding rows, and those to the network's inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rankd.features import counters
 from rankd.features.ids import MISSING_ID, feature_id
+from rankd.features.parsing import parse
 from rankd.features.schema import PADDING_ROW, Field, Schema
 from rankd.features.vocabulary import Vocabulary
 
@@ -57,6 +59,9 @@ class Encoder:
         self._buckets = {k: (np.array(f.edges), bucket_ids(f)) for k, f in enumerate(fields) if f.type in _BUCKETED}
         self._clocks = [k for k, field in enumerate(fields) if field.type == "time"]
         self._vectors = [k for k, field in enumerate(fields) if field.type == "vector"]
+        self._categories = [(field.name, field.namespace) for field in fields if field.type == "category"]
+        self._category_columns = self.columns([field for field in fields if field.type == "category"])
+        self._others = [(k, field) for k, field in enumerate(fields) if field.type != "category"]
         self._single = self.columns([field for field in fields if not field.multi_valued])
         self._lists = [span for field, span in zip(fields, self._rows, strict=True) if field.multi_valued]
 
@@ -66,9 +71,26 @@ class Encoder:
 
     def encode(self, parsed: Sequence[NDArray[Any]], count: int) -> Encoded:
         """`count` records, from the result of `parse` for each field."""
-        rows, times, dense = self.empty(count)
-        ids = np.zeros(rows.shape, np.uint64)
-        for k, (field, values) in enumerate(zip(self.fields, parsed, strict=True)):
+        return self._encode(dict(enumerate(parsed)), np.zeros((count, self._widths[0]), np.uint64))
+
+    def read(self, records: Sequence[Mapping[str, object]], *, strict: bool) -> Encoded:
+        """Records of raw values. A bad value raises ValueError, or is missing if not `strict`."""
+
+        def parsed(fields: Iterable[tuple[int, Field]]) -> dict[int, NDArray[Any]]:
+            return {k: parse(f, [record.get(f.name) for record in records], strict=strict) for k, f in fields}
+
+        ids = np.zeros((len(records), self._widths[0]), np.uint64)
+        try:  # most fields are categories, and an array for each would cost more than its hash
+            block = [[feature_id(space, record.get(name)) for name, space in self._categories] for record in records]
+        except ValueError:
+            return self._encode(parsed(enumerate(self.fields)), ids)
+        ids[:, self._category_columns] = np.array(block, np.uint64)
+        return self._encode(parsed(self._others), ids)
+
+    def _encode(self, parsed: Mapping[int, NDArray[Any]], ids: NDArray[np.uint64]) -> Encoded:
+        rows, times, dense = self.empty(len(ids))
+        for k, values in parsed.items():
+            field = self.fields[k]
             if field.type == "time":
                 times[:, self._times[k]] = values
             elif field.type == "vector":
@@ -137,6 +159,7 @@ class RequestEncoder:
         self.user = Encoder(schema.per_request, schema, vocabulary)
         self.item = Encoder(schema.per_candidate, schema, vocabulary)
         self.history = Encoder(schema.per_history_entry, schema, vocabulary)
+        self._schema = schema
         self._history_columns = self.item.columns(schema.per_history_entry)
 
     def as_history(self, items: Encoded) -> Encoded:
@@ -150,10 +173,20 @@ class RequestEncoder:
         """From entries [B, T, …], newest first, where `mask` [B, T] is false for padding."""
         return self.history.inputs("history", entries, None) | {"history.mask": mask.astype(np.float32)}
 
+    def counter_inputs(self, counts: NDArray[np.float32]) -> Inputs:
+        """From `counters.as_of` of the candidates' states [B, N, counters, ·]."""
+        found = counters.features(counts, self._schema.click_rate)
+        return {"item.counters": found.reshape(*found.shape[:2], -1)}
+
     def blank(self) -> Inputs:
         """Inputs of the right names and shapes, all padding."""
         user, item, entry = (
             side.empty(1).take(np.zeros((1, 1), np.intp)) for side in (self.user, self.item, self.history)
         )
         history = self.history_inputs(entry, np.zeros((1, 1))) if self.history.fields else {}
-        return self.inputs(user, item, 0) | history
+        states = np.tile(counters.EMPTY, (1, 1, self._schema.counters, 1))
+        return (
+            self.inputs(user, item, 0)
+            | history
+            | (self.counter_inputs(counters.as_of(states, 0)) if states.size else {})
+        )

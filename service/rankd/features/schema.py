@@ -51,6 +51,9 @@ class Schema(BaseModel):
     item_id: str = "item_id"
     history_length: int = 0
     history_fields: tuple[str, ...] = ()
+    counters: int = 0  # for each candidate: none, or its own and one for each of these fields
+    counter_fields: tuple[str, ...] = ()
+    click_rate: float = 0.0  # fitted: what the counters' rates are smoothed towards
 
     def side(self, side: Side) -> tuple[Field, ...]:
         return tuple(field for field in self.fields if field.side == side)

@@ -1,19 +1,31 @@
 """Ranking one request: fetch, encode, score, sort."""
 
+import asyncio
+import logging
 import os
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import NamedTuple
 
-import numpy as np
-
-from rankd.clock import Clock, system_clock
-from rankd.errors import StoreUnavailable, TooLarge
+from rankd.clock import Clock, read_clock
+from rankd.errors import RankdError, StoreUnavailable, TooLarge
 from rankd.features.encoder import Encoded
 from rankd.features.ids import record_key
+from rankd.features.schema import MAX_HISTORY
+from rankd.ranking.items import Items
+from rankd.ranking.live_counters import LiveCounters
 from rankd.ranking.live_models import LiveModels
 from rankd.ranking.messages import Features, Id, Ranking, RankRequest, Scored, key_at, optional_key_at
 from rankd.ranking.model import ServedModel
+from rankd.ranking.recorder import Recorder
 from rankd.settings import Settings
 from rankd.store import open_store
+from rankd.store.counting import Counters
+from rankd.store.journal import Inline
+
+log = logging.getLogger("rankd")
+
+STORE_INTERVAL, WATCH_INTERVAL = 0.2, 0.5  # seconds
 
 
 class Candidates(NamedTuple):
@@ -27,17 +39,31 @@ class Candidates(NamedTuple):
 class Engine:
     """What the HTTP service and `rankd.Ranker` both run. It belongs to one event loop."""
 
-    def __init__(self, settings: Settings, clock: Clock = system_clock) -> None:
-        self.settings, self.clock = settings, clock
-        self.store = open_store(settings.store, clock)
-        self.models = LiveModels(settings, self.store)
+    def __init__(self, settings: Settings, clock: Clock | None = None) -> None:
+        self.settings, self.clock = settings, clock or read_clock(settings.clock)
+        self.store = open_store(settings.store, self.clock, settings.journal_mb)
+        self.counters = LiveCounters(Counters(self.store), settings.counter_cache_mb)
+        self.models = LiveModels(settings, self.store, self.counters)
+        self.recorder = Recorder(self.store)
+        self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        await self.models.start()
+        await self.models.follow_feed()
+        await self.models.refresh()
+        jobs = dict.fromkeys([self.models.follow_feed, self.count, self.recorder.flush], STORE_INTERVAL)
+        jobs[self.models.refresh] = WATCH_INTERVAL
+        self._tasks = [asyncio.create_task(_repeat(job, interval)) for job, interval in jobs.items()]
 
     async def close(self) -> None:
-        await self.models.stop()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.recorder.flush()
         await self.store.close()
+
+    async def count(self) -> None:
+        with suppress(StoreUnavailable):  # the feed reports it
+            await self.counters.source.catch_up(share=True)
 
     def check_size(self, candidates: int) -> None:
         if candidates > (limit := self.settings.max_candidates):
@@ -45,61 +71,87 @@ class Engine:
 
     async def rank(self, request: RankRequest) -> Ranking:
         self.check_size(len(request.candidates))
-        model = self.models.get(request.model)
+        at, model = self.clock(), self.models.get(request.model)
         user_key = optional_key_at("user_id", request.user_id)
-        candidates = _distinct(request, model)
         request_id = os.urandom(16).hex() if request.request_id is None else request.request_id
+        request_key = optional_key_at("request_id", request_id)
+        given = None if request.history is None else _history(request.history)
         if model is None:
+            candidates = _distinct(request)
             unranked = [Scored(id, None) for id in candidates.ids[: request.top_k]]
-            return Ranking(request_id, None, None, ["model"], [], [], unranked)
+            ranking = Ranking(request_id, None, None, ["model"], [], [], unranked)
+        else:
+            ranking, candidates = await self._score(request, request_id, model, user_key, given, at)
+        own = {candidates.keys[k]: features for k, _, features in candidates.inline}
+        if own and len(ranking.items) < len(candidates.keys):  # what was not returned cannot be shown
+            own = {key: own[key] for item in ranking.items if (key := record_key(item.id)) in own}
+        user = (request.user or {}) | (request.context or {})
+        inline = Inline(ranking.model, ranking.version, ranking.degraded, user, given, own)
+        self.recorder.add(at, user_key, request_key, request.timestamp, inline)
+        return ranking
 
-        inline = {"user": request.user or {}, "context": request.context or {}}
-        profile, history, degraded = await self._read_user(request, user_key, model)
-        user = model.user(user_key, profile, inline)
-        encoded, failed = await model.items(candidates.keys + history)
-        count, ranked = len(candidates.keys), []
-        if count:
-            items, entries = (Encoded._make(a[part] for a in encoded) for part in (slice(count), slice(count, None)))
-            model.override(items, candidates.inline)
-            now = self.clock() if request.timestamp is None else request.timestamp
-            scores = await model.scores(user, items, entries, now)
-            order = np.argsort(-scores, kind="stable")[: request.top_k]
-            ranked = list(map(Scored, map(candidates.ids.__getitem__, order.tolist()), scores[order].tolist()))
-        ignored, missing = _unmatched(model, inline["user"] | inline["context"], candidates)
-        stale = ["store"] if degraded or failed else []
-        return Ranking(request_id, model.name, model.bundle.version, stale, ignored, missing, ranked)
-
-    async def _read_user(
-        self, request: RankRequest, key: str | None, model: ServedModel
-    ) -> tuple[Features, list[str], bool]:
-        """The profile, the history newest first, and whether the store did not answer."""
-        length, given = model.schema.history_length, request.history
+    async def _score(
+        self, request: RankRequest, id: str | int, model: ServedModel, key: str | None, given: list[str] | None, at: int
+    ) -> tuple[Ranking, Candidates]:
+        length, failed = model.schema.history_length, False
         profile: Features = {}
         history: list[str] = []
-        failed = False
         if key is not None and (model.reads_profile or (length and given is None)):
             try:
                 profile, history = await self.store.user(key, length if given is None else 0)
             except StoreUnavailable:
                 failed = True
-        if given is not None:
-            history = [
-                key_at(f"history[{k}]", given[k]) for k in reversed(range(len(given))[-length:] if length else ())
-            ]
-        return profile, history, failed
+        inline = {"user": request.user or {}, "context": request.context or {}}
+        user = model.user(key, profile, inline)
+        candidates, found = await _look_up(request, model, history if given is None else given[:length])
+        count, ranked, states, stale = len(candidates.keys), [], None, False
+        if count:
+            items, entries = (
+                Encoded._make([a[part] for a in found.encoded]) for part in (slice(count), slice(count, None))
+            )
+            if candidates.inline:
+                model.override(items, candidates.inline)
+            if model.schema.counters:
+                states, stale = await self.counters.states(found.counters[:count])
+            now = at if request.timestamp is None else request.timestamp
+            scores = await model.scores(user, items, entries, states, now)
+            order = (-scores).argsort(kind="stable")[: request.top_k]
+            ranked = list(map(Scored, map(candidates.ids.__getitem__, order.tolist()), scores[order].tolist()))
+        ignored, missing = _unmatched(model, inline["user"] | inline["context"], candidates)
+        degraded = ["store"] if failed or stale or found.failed else []
+        return Ranking(id, model.name, model.bundle.version, degraded, ignored, missing, ranked), candidates
 
 
-def _distinct(request: RankRequest, model: ServedModel | None) -> Candidates:
-    sent = request.candidates
-    types = set(map(type, sent))
-    if model is not None and (types == {str} or types == {int}):
-        ids: list[Id] = list(dict.fromkeys(sent))  # type: ignore[arg-type]
+async def _repeat(job: Callable[[], Awaitable[None]], interval: float) -> None:
+    while True:
+        await asyncio.sleep(interval)
+        try:
+            await job()
+        except Exception as error:  # whatever happened once, the worker must keep following
+            log.error("%s failed: %s", job.__name__, error, exc_info=not isinstance(error, RankdError | OSError))
+
+
+def _history(sent: list[Id]) -> list[str]:
+    """Newest first."""
+    return [key_at(f"history[{k}]", sent[k]) for k in reversed(range(len(sent))[-MAX_HISTORY:])]
+
+
+async def _look_up(request: RankRequest, model: ServedModel, history: list[str]) -> tuple[Candidates, Items]:
+    """The candidates, and their items followed by the history's."""
+    types = set(map(type, request.candidates))
+    if types == {str} or types == {int}:
+        ids: list[Id] = list(dict.fromkeys(request.candidates))  # type: ignore[arg-type]
         keys: list[str] = ids if types == {str} else list(map(str, ids))  # type: ignore[assignment]
-        if model.cache.holds(keys):  # then each is a valid id in its canonical spelling
-            return Candidates(ids, keys, [])
+        if items := model.items.cached(keys + history):
+            return Candidates(ids, keys, []), items
+    candidates = _distinct(request)
+    return candidates, await model.items.get(candidates.keys + history)
+
+
+def _distinct(request: RankRequest) -> Candidates:
     found: dict[str, Id] = {}
     inline = []
-    for position, candidate in enumerate(sent):
+    for position, candidate in enumerate(request.candidates):
         id, features = (
             (candidate["id"], candidate.get("features")) if isinstance(candidate, dict) else (candidate, None)
         )

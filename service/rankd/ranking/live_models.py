@@ -1,22 +1,24 @@
-"""The models that a worker serves, kept in step with the models store and with the feed of item changes."""
+"""The models that a worker serves, kept in step with the models store and with the feed of changes."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from rankd.bundles.bundle import Bundle
 from rankd.bundles.manifest import BrokenBundle
 from rankd.bundles.versions import ModelsStore, default_model
-from rankd.errors import InvalidRequest, RankdError, StoreUnavailable
+from rankd.errors import InvalidRequest, StoreUnavailable
+from rankd.ranking.items import cache_keys
+from rankd.ranking.live_counters import LiveCounters
 from rankd.ranking.model import ServedModel
 from rankd.settings import Settings
-from rankd.store.contract import Cursor, Store
+from rankd.store.contract import Store
+from rankd.store.journal import Cursor
 
 log = logging.getLogger("rankd")
 
-FEED_INTERVAL, WATCH_INTERVAL = 0.2, 0.5  # seconds
 _WARM_SECONDS, _WARM_CHUNK = 2.0, 200
 _RETRY_SECONDS = 60.0
 
@@ -28,8 +30,8 @@ class Rejection(NamedTuple):
 
 
 class LiveModels:
-    def __init__(self, settings: Settings, store: Store) -> None:
-        self._settings, self._store = settings, store
+    def __init__(self, settings: Settings, store: Store, counters: LiveCounters) -> None:
+        self._settings, self._store, self._counters = settings, store, counters
         self.versions = ModelsStore(settings.models)
         self.served: dict[str, ServedModel] = {}
         self.rejected: dict[tuple[str, str], Rejection] = {}
@@ -37,18 +39,6 @@ class LiveModels:
         self.store_answers = True
         self._warming: list[ServedModel] = []
         self._cursor: Cursor | None = None
-        self._tasks: list[asyncio.Task[None]] = []
-
-    async def start(self) -> None:
-        await self.follow_feed()
-        await self.refresh()
-        jobs = (self.follow_feed, FEED_INTERVAL), (self.refresh, WATCH_INTERVAL)
-        self._tasks = [asyncio.create_task(_repeat(job, interval)) for job, interval in jobs]
-
-    async def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def get(self, name: str | None) -> ServedModel | None:
         """The named or the default model; None while there is no model at all."""
@@ -63,18 +53,22 @@ class LiveModels:
 
     async def follow_feed(self) -> None:
         try:
-            self._cursor, changed = await self._store.changes(self._cursor)
+            self._cursor, changes = await self._store.changes(self._cursor)
         except StoreUnavailable as error:
             if self.store_answers:
                 log.warning("%s", error)
             self.store_answers = False
             return
         self.store_answers = True
-        self.forget(changed)
+        if changes is None:
+            self._counters.cache.drop(None)
+            return self.forget(None)
+        for change in changes:
+            self._counters.follow(change) if change.ids else self.forget(change.items)
 
     def forget(self, items: list[str] | None) -> None:
         for model in [*self.served.values(), *self._warming]:
-            model.cache.drop(items)
+            model.items.cache.drop(None if items is None else cache_keys(items))
 
     async def refresh(self) -> None:
         """Serve each model's most preferred version that opens. A removed model goes, unless none would be left."""
@@ -113,13 +107,13 @@ class LiveModels:
 
     async def _swap(self, model: ServedModel, old: ServedModel | None) -> None:
         """Encode the items in use for the new vocabulary first, a few at a time between requests."""
-        keys = old.cache.most_recent()[: model.cache.capacity] if old else []
+        keys = old.items.most_recent()[: model.items.cache.capacity] if old else []
         deadline = time.monotonic() + _WARM_SECONDS
         self._warming.append(model)
         try:
             for start in range(0, len(keys), _WARM_CHUNK):
-                _, failed = await model.items(keys[start : start + _WARM_CHUNK])
-                if failed or time.monotonic() > deadline:
+                items = await model.items.get(keys[start : start + _WARM_CHUNK])
+                if items.failed or time.monotonic() > deadline:
                     break
                 await asyncio.sleep(0)
         finally:
@@ -127,12 +121,3 @@ class LiveModels:
         self.served[model.name] = model
         log.info("Serving %s %s in %s.", model.name, model.bundle.version, model.bundle.precision)
         self.on_load(model.name, model)
-
-
-async def _repeat(job: Callable[[], Awaitable[None]], interval: float) -> None:
-    while True:
-        await asyncio.sleep(interval)
-        try:
-            await job()
-        except Exception as error:  # whatever happened once, the worker must keep following
-            log.error("%s failed: %s", job.__name__, error, exc_info=not isinstance(error, RankdError | OSError))

@@ -1,17 +1,17 @@
 """A model being served: its bundle, its item cache, and the steps from raw values to scores."""
 
 import asyncio
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rankd.bundles.bundle import Bundle
-from rankd.errors import InvalidRequest, StoreUnavailable
-from rankd.features.encoder import Encoded, Encoder
+from rankd.errors import InvalidRequest
+from rankd.features.counters import States, as_of
+from rankd.features.encoder import Encoded
 from rankd.features.parsing import BadValue, parse
-from rankd.ranking.item_cache import ItemCache
+from rankd.ranking.items import ItemSource
 from rankd.ranking.messages import Features
 from rankd.store.contract import Store
 
@@ -20,16 +20,15 @@ _CHUNK = 512  # candidates in one run of the graph: it bounds memory, and other 
 
 class ServedModel:
     def __init__(self, name: str, bundle: Bundle, store: Store, cache_megabytes: float) -> None:
-        self.name, self.bundle, self.schema, self._store = name, bundle, bundle.schema, store
+        self.name, self.bundle, self.schema = name, bundle, bundle.schema
         self._encoder = bundle.encoder
-        self.cache = ItemCache(self._encoder.item, cache_megabytes)
+        self.items = ItemSource(self.schema, self._encoder.item, store, cache_megabytes)
         self.user_names = {field.name for field in self.schema.per_request}
         self.item_names = {field.name for field in self.schema.per_candidate}
         self._profile_names = [field.name for field in self.schema.side("user")]
         self.context_names = [f.name for f in self.schema.side("context") if f.name != self.schema.user_id]
         self.candidate_names = [f.name for f in self.schema.side("candidate") if f.name != self.schema.item_id]
         self.reads_profile = any(name != self.schema.user_id for name in self._profile_names)
-        self._reads_items = any(field.name != self.schema.item_id for field in self.schema.side("item"))
 
     def user(self, key: str | None, profile: Features, inline: dict[str, Features]) -> Encoded:
         """[1, 1, …]. `inline` holds the request's own values by the JSON field that they came in."""
@@ -38,39 +37,20 @@ class ServedModel:
             values |= features
         if key is not None:
             values[self.schema.user_id] = key
-        parsed = []
-        for field in self._encoder.user.fields:
-            try:
-                parsed.append(parse(field, [values.get(field.name)]))
-            except BadValue as error:
-                for where, features in reversed(inline.items()):
-                    if field.name in features:
-                        raise InvalidRequest(f"{where}.{field.name}", str(error)) from None
-                parsed.append(parse(field, [None]))  # stored before any model knew the field's type
-        rows, times, dense = self._encoder.user.encode(parsed, 1)
+        try:
+            rows, times, dense = self._encoder.user.read([values], strict=True)
+        except ValueError:
+            self._check(inline)  # or else it was stored before any model knew the field's type
+            rows, times, dense = self._encoder.user.read([values], strict=False)
         return Encoded(rows[None], times[None], dense[None])
 
-    async def items(self, keys: Sequence[str]) -> tuple[Encoded, bool]:
-        """The items [n, …] from the cache or else the store, and whether the store was needed and did not answer."""
-        slots = self.cache.slots(keys)
-        encoded = self.cache.take(slots)
-        if slots.all():
-            return encoded, False
-        misses = np.flatnonzero(slots == 0)
-        order: dict[str, int] = {}
-        which = [order.setdefault(keys[k], len(order)) for k in misses.tolist()]
-        wanted, failed = list(order), False
-        with self.cache.fetching(wanted) as fetch:
-            records: list[Features] = [{}] * len(wanted)
-            try:
-                records = await self._store.items(wanted) if self._reads_items else records
-            except StoreUnavailable:
-                failed = True
-            fetched = _encode_items(self._encoder.item, self.schema.item_id, wanted, records)
-            if not failed:
-                fetch.keep(fetched)
-        encoded.put(misses, fetched.take(which))
-        return encoded, failed
+    def _check(self, inline: dict[str, Features]) -> None:
+        for where, features in inline.items():
+            for field in self._encoder.user.fields:
+                try:
+                    parse(field, [features.get(field.name)])
+                except BadValue as error:
+                    raise InvalidRequest(f"{where}.{field.name}", str(error)) from None
 
     def override(self, items: Encoded, inline: list[tuple[int, int, Features]]) -> None:
         """Apply candidates' own features, given as (row of `items`, position in the request, features)."""
@@ -84,7 +64,9 @@ class ServedModel:
                     raise InvalidRequest(where, str(error)) from None
                 self._encoder.item.overwrite(items, [row for row, _, _ in given], k, parsed)
 
-    async def scores(self, user: Encoded, items: Encoded, history: Encoded, now: int) -> NDArray[np.float32]:
+    async def scores(
+        self, user: Encoded, items: Encoded, history: Encoded, counters: States | None, now: int
+    ) -> NDArray[np.float32]:
         """Of items [n, …], for history entries [t, …] that are newest first."""
         shared: dict[str, Any] = {}
         if self.schema.history_length:
@@ -96,18 +78,13 @@ class ServedModel:
             if start:
                 await asyncio.sleep(0)
             # Kernels for a single row round differently, so a lone candidate is scored twice over.
-            chunk = _batch(items, slice(start, start + _CHUNK) if count - start > 1 else [start, start])
-            parts.append(self.bundle.graph.scores(self._encoder.inputs(user, chunk, now) | shared)[0, : count - start])
+            chunk: slice | list[int] = slice(start, start + _CHUNK) if count - start > 1 else [start, start]
+            inputs = self._encoder.inputs(user, _batch(items, chunk), now) | shared
+            if counters is not None:
+                inputs |= self._encoder.counter_inputs(as_of(counters[None, chunk], now))
+            parts.append(self.bundle.graph.scores(inputs)[0, : count - start])
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def _batch(encoded: Encoded, index: slice | list[int]) -> Encoded:
     return Encoded(encoded.rows[None, index], encoded.times[None, index], encoded.dense[None, index])
-
-
-def _encode_items(encoder: Encoder, id_name: str, keys: list[str], records: list[Features]) -> Encoded:
-    parsed = []
-    for field in encoder.fields:
-        stored = [record.get(field.name) for record in records] if field.side == "item" else [None] * len(keys)
-        parsed.append(parse(field, keys if field.name == id_name else stored, strict=False))
-    return encoder.encode(parsed, len(keys))

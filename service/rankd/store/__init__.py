@@ -1,21 +1,22 @@
-"""Where users, items and histories live: one contract, on Redis or SQLite."""
+"""Where users, items, histories, counters and the journal live: one contract, on Redis or SQLite."""
 
 from pathlib import Path
 
 from rankd.clock import Clock, system_clock
 from rankd.errors import RankdError
+from rankd.settings import JOURNAL_MB
 from rankd.store.contract import Store
 
 
-def open_store(location: str, clock: Clock = system_clock) -> Store:
+def open_store(location: str, clock: Clock = system_clock, journal_mb: float = JOURNAL_MB) -> Store:
     """`location` is a Redis URL or the path of a SQLite file."""
     scheme, is_url, rest = location.partition("://")
     if is_url and scheme in ("redis", "rediss", "unix"):
-        from rankd.store.redis import RedisStore
+        from rankd.store.redis import RedisBackend
 
-        return RedisStore(location)
+        return Store(RedisBackend(location, journal_mb), clock)
     if is_url and scheme != "sqlite":
         raise RankdError(f'RANKD_STORE starts with "{scheme}://"; expected a redis:// URL or a SQLite file\'s path.')
-    from rankd.store.sqlite import SqliteStore
+    from rankd.store.sqlite import SqliteBackend
 
-    return SqliteStore(Path(rest if is_url else location), clock)
+    return Store(SqliteBackend(Path(rest if is_url else location), journal_mb), clock)

@@ -1,131 +1,164 @@
-"""What every store does. A backend supplies the abstract methods; the rules of writing live here."""
+"""What every store does, whichever backend holds it."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
-from rankd.clock import DAY
-from rankd.errors import RankdError
-from rankd.store.history import Click, items_of
-from rankd.store.records import Kind, Record, Write, apply, decode, decode_keys, encode
+import msgspec
 
-FORMAT = 1
-BATCH = 500  # records in one atomic step, and so item ids in one entry of the feed
-FEED_ENTRIES = 4096
+from rankd.clock import DAY, Clock
+from rankd.features.schema import MAX_HISTORY
+from rankd.store import events
+from rankd.store.backend import Backend, Space, Swap
+from rankd.store.history import Click, items_of
+from rankd.store.journal import FEED, FEED_BYTES, ITEMS, Cursor, Entry, Page, encode_lines, stream_of
+from rankd.store.records import Kind, Record, Write, apply, decode, encode
+
+BATCH = 500  # values in one atomic step
 TOMBSTONE_LIFE = 30 * DAY  # how long a delete holds off writes that are older than it
 
-
-class Cursor(NamedTuple):
-    """A place in the feed of item changes. The epoch changes when the store has been emptied."""
-
-    epoch: str
-    sequence: int
+Step = Callable[[bytes | None], tuple[Swap | None, int]]  # from a value to its change, and what that counts as
 
 
-class Feed(NamedTuple):
-    end: Cursor
-    entries: list[bytes]  # those after the reader's cursor that are still kept, each a JSON list of ids
+class Change(msgspec.Struct, omit_defaults=True):
+    """A line of the feed: items that were written, or counters' ids and their new states."""
+
+    items: list[str] = []
+    ids: bytes = b""
+    states: bytes = b""
 
 
-class Swap(NamedTuple):
-    key: str
-    old: bytes | None
-    new: bytes
-    deleted: bool
+class Added(NamedTuple):
+    stored: int
+    duplicates: int
+    deleted: int  # from before their user was deleted
 
 
-def check_format(found: int | bytes) -> None:
-    if int(found) != FORMAT:
-        raise RankdError(f"The store has format {int(found)} and this rankd reads format {FORMAT}; upgrade rankd.")
+_decode_changes = msgspec.json.Decoder(Change).decode_lines
 
 
 def _features(raw: bytes | None) -> dict[str, Any]:
     return decode(raw).features if raw else {}
 
 
-class Store(ABC):
-    """Raw features of users and items, click histories, and a bounded feed of item changes.
+class Store:
+    """Raw features of users and items, click histories, the journal of all that changed them, and the workers' feed."""
 
-    Any method raises StoreUnavailable if the backend does not answer.
-    """
+    def __init__(self, backend: Backend, clock: Clock) -> None:
+        self.backend, self.clock = backend, clock
+
+    async def close(self) -> None:
+        await self.backend.close()
 
     async def user(self, key: str, history_length: int) -> tuple[dict[str, Any], list[str]]:
         """A profile and the last items clicked, newest first, in one round trip."""
-        raw, entries = await self._read_user(key, history_length)
+        raw, entries = await self.backend.read_user(key, history_length)
         return _features(raw), items_of(entries)
 
     async def items(self, keys: Sequence[str]) -> list[dict[str, Any]]:
         """Each item's features; none for an item that is not stored."""
-        return [_features(raw) for raw in await self._read("item", keys)]
+        return [_features(raw) for raw in await self.backend.read("item", keys)]
 
     async def record(self, kind: Kind, key: str) -> Record | None:
-        (raw,) = await self._read(kind, [key])
+        (raw,) = await self.backend.read(kind, [key])
         return record if raw and not (record := decode(raw)).deleted else None
 
     async def write(self, kind: Kind, writes: Sequence[Write]) -> int:
         """Store the writes that no later one has superseded, and count them."""
-        applied = 0
-        for start in range(0, len(writes), BATCH):
-            pending: dict[str, list[Write]] = {}
-            for write in writes[start : start + BATCH]:
-                pending.setdefault(write.key, []).append(write)
-            while pending:  # a record that another writer changed meanwhile is read again
-                stored = await self._read(kind, list(pending))
-                merged = {key: _merge(key, old, pending[key]) for key, old in zip(pending, stored, strict=True)}
-                swaps = [swap for swap, _ in merged.values() if swap]
-                lost = await self._swap(kind, swaps) if swaps else []
-                applied += sum(count for _, count in merged.values()) - sum(merged[key][1] for key in lost)
-                pending = {key: pending[key] for key in lost}
-        return applied
+        grouped: dict[str, list[Write]] = {}
+        for write in writes:
+            grouped.setdefault(write.key, []).append(write)
+        return await self.update(kind, {key: partial(self._merge, kind, part) for key, part in grouped.items()})
+
+    async def add_events(self, sent: Sequence[events.Event]) -> Added:
+        """Journal the events that are new, and add their clicks to histories."""
+        dated = {entry.user for entry, _ in sent if entry.user is not None and entry.timestamp is not None}
+        kept = sent
+        if deleted := await self._deleted(list(dated)):
+            kept = [e for e in sent if (at := deleted.get(e.entry.user)) is None or _time(e.entry) > at]
+        stored = await self.update(
+            "seen", {k: partial(events.step, k, part) for k, part in events.scopes(kept).items()}
+        )
+        for entry in (entry for entry, _ in kept if entry.type == "identify"):  # on a retry too, in case it broke off
+            assert entry.data is not None and entry.user is not None
+            await self.add_clicks([click._replace(user=entry.user) for click in await self.backend.clicks(entry.data)])
+        return Added(stored, len(kept) - stored, len(sent) - len(kept))
 
     async def add_clicks(self, clicks: Sequence[Click]) -> int:
-        """Add to histories, and count the clicks that are new. Clicks from before a user's delete stay deleted."""
+        """Add to histories alone, and count the clicks that are new. Those from before a user's delete stay deleted."""
         added = 0
-        for start in range(0, len(clicks), BATCH):
-            batch = clicks[start : start + BATCH]
-            users = list({click.user for click in batch})
-            stored = zip(users, await self._read("user", users), strict=True)
-            deleted = {user: at for user, raw in stored if raw and (at := decode(raw).deleted_at) is not None}
-            kept = [c for c in batch if c.user not in deleted or c.timestamp > deleted[c.user]]
-            added += await self._add_clicks(kept) if kept else 0
+        for start in range(0, len(clicks), MAX_HISTORY):
+            batch = clicks[start : start + MAX_HISTORY]
+            deleted, now = await self._deleted(list({click.user for click in batch})), self.clock()
+            if kept := [c for c in batch if c.user not in deleted or c.timestamp > deleted[c.user]]:
+                added += await self.backend.add_clicks(kept, [encode_lines([c.journalled(now)]) for c in kept])
         return added
 
-    async def changes(self, cursor: Cursor | None) -> tuple[Cursor, list[str] | None]:
-        """The items written since `cursor`; None if the feed cannot tell, and so any item may have changed."""
-        end, entries = await self._feed(cursor.sequence if cursor else None)
-        if cursor is None or cursor.epoch != end.epoch or len(entries) != end.sequence - cursor.sequence:
-            return end, None
-        return end, [key for entry in entries for key in decode_keys(entry)]
+    async def update(self, space: Space, steps: Mapping[str, Step]) -> int:
+        """Change values by compare-and-swap. One that another writer changed meanwhile is worked out again."""
+        total, keys = 0, iter(steps)
+        while batch := list(islice(keys, BATCH)):
+            stored = [None] * len(batch) if space == "seen" else await self.backend.read(space, batch)
+            pending = dict(zip(batch, stored, strict=True))
+            while pending:
+                results = {key: steps[key](old) for key, old in pending.items()}
+                swaps = [swap for swap, count in results.values() if swap and count]
+                feed = encode_lines([Change([swap.key for swap in swaps])]) if space == "item" else b""
+                pending = await self.backend.swap(space, swaps, feed) if swaps else {}
+                total += sum(count for key, (_, count) in results.items() if key not in pending)
+        return total
 
-    @abstractmethod
-    async def close(self) -> None: ...
+    async def read(self, streams: Sequence[str], cursor: Cursor | None, size: int) -> Page:
+        """About `size` bytes of each stream, from the cursor or else from the beginning."""
+        offsets = {stream: cursor.offsets.get(stream, 0) if cursor else 0 for stream in streams}
+        epoch, chunks = await self.backend.chunks(offsets, size)
+        if cursor and cursor.epoch != epoch:
+            return (await self.read(streams, None, size))._replace(emptied=True)
+        return Page(
+            next=Cursor(epoch, {stream: chunk.start + len(chunk.lines) for stream, chunk in chunks.items()}),
+            end=Cursor(epoch, {stream: chunk.end for stream, chunk in chunks.items()}),
+            lines=b"".join(chunk.lines for chunk in chunks.values()),
+            emptied=False,
+            gap=any(chunk.start != offsets[stream] for stream, chunk in chunks.items()),
+        )
 
-    @abstractmethod
-    async def _read(self, kind: Kind, keys: Sequence[str]) -> list[bytes | None]: ...
+    async def changes(self, cursor: Cursor | None) -> tuple[Cursor, list[Change] | None]:
+        """The feed since `cursor`; None if it cannot tell, and so anything may have changed."""
+        page = await self.read([FEED], cursor, 2 * FEED_BYTES if cursor else 0)
+        return (page.end, None) if not cursor or page.emptied or page.gap else (page.next, _decode_changes(page.lines))
 
-    @abstractmethod
-    async def _read_user(self, key: str, history_length: int) -> tuple[bytes | None, list[bytes]]: ...
+    async def contents(self) -> AsyncIterator[list[Entry]]:
+        """Every record and history, as the entries that would make them."""
+        kind: Kind
+        for kind in ("user", "item"):
+            async for keys in self.backend.keys(kind):
+                records = zip(keys, await self.backend.read(kind, keys), strict=True)
+                yield [self._entry(kind, key, decode(raw)) for key, raw in records if raw]
+        async for users in self.backend.keys("click"):
+            yield [click.journalled(self.clock()) for user in users for click in await self.backend.clicks(user)]
 
-    @abstractmethod
-    async def _swap(self, kind: Kind, swaps: Sequence[Swap]) -> list[str]:
-        """Write each record that still has its old value, and return the keys of the others.
+    async def _deleted(self, users: list[str]) -> dict[str | None, int]:
+        stored = zip(users, await self.backend.read("user", users), strict=True)
+        return {user: at for user, raw in stored if raw and (at := decode(raw).deleted_at) is not None}
 
-        In the same atomic step, items join the feed and a deleted user's history goes.
-        """
+    def _merge(self, kind: Kind, writes: list[Write], old: bytes | None) -> tuple[Swap | None, int]:
+        record, applied, key = decode(old) if old else Record(), 0, writes[0].key
+        for write in writes:
+            if (result := apply(record, write)) is not None:
+                record, applied = result, applied + 1
+        if (new := encode(record)) == old and not record.deleted:  # a repeated load leaves the workers' caches warm
+            return None, applied
+        lines, life = encode_lines([self._entry(kind, key, record)]), TOMBSTONE_LIFE * record.deleted
+        if kind == "item":
+            return Swap(key, ITEMS, old, new, lines, life), applied
+        return Swap(key, stream_of(key), old, new, lines, life, key, forget=record.deleted), applied
 
-    @abstractmethod
-    async def _add_clicks(self, clicks: Sequence[Click]) -> int:
-        """Add entries that are not there yet, then keep each user's MAX_HISTORY latest."""
-
-    @abstractmethod
-    async def _feed(self, after: int | None) -> Feed: ...
+    def _entry(self, kind: Kind, key: str, record: Record) -> Entry:
+        data = None if record.deleted else encode(record.features).decode()
+        user, items = (key, []) if kind == "user" else (None, [key])
+        return Entry(kind, self.clock(), user, items=items, data=data)
 
 
-def _merge(key: str, old: bytes | None, writes: list[Write]) -> tuple[Swap | None, int]:
-    record, applied = decode(old) if old else Record(), 0
-    for write in writes:
-        if (result := apply(record, write)) is not None:
-            record, applied = result, applied + 1
-    new = encode(record)
-    # An unchanged record is not written, so that a repeated load leaves the workers' caches warm.
-    return Swap(key, old, new, record.deleted) if applied and (new != old or record.deleted) else None, applied
+def _time(entry: Entry) -> int:
+    return entry.at if entry.timestamp is None else entry.timestamp

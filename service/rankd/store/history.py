@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
+from rankd.store.journal import Entry
+
 ITEM_END = "\x00"  # sorts before any character, so entries of one moment sort by item
 
 
@@ -11,6 +13,11 @@ class Click(NamedTuple):
     user: str
     timestamp: int
     entry: str  # item, ITEM_END, 16 hex digits of identity
+
+    def journalled(self, at: int) -> Entry:
+        return Entry(
+            "history", at, self.user, items=[self.entry[:-17]], timestamp=self.timestamp, data=self.entry[-16:]
+        )
 
 
 def click(user: str, item: str, timestamp: int, request_id: str | None = None, event_id: str | None = None) -> Click:

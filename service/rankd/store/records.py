@@ -54,7 +54,6 @@ def apply(record: Record, write: Write) -> Record | None:
 
 encode = msgspec.json.Encoder().encode
 decode = msgspec.json.Decoder(Record).decode
-decode_keys = msgspec.json.Decoder(list[str]).decode
 
 
 def storable(value: object) -> bool:

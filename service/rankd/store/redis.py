@@ -1,85 +1,140 @@
-"""The store on Redis.
+"""The store on Redis. A hash tag is a user's stream or "items", and keeps what one step changes on one node.
 
-rankd:{<shard>}:user:<id>      a user's record      the hash tag keeps a user's keys on one node
-rankd:{<shard>}:click:<id>     the history, a sorted set scored by time
-rankd:{items}:item:<id>        an item's record
-rankd:{items}:feed             a stream of changed ids, numbered without gaps
-rankd:{items}:meta             format, epoch and the feed's last number
+rankd:{<tag>}:<space>:<key>    a value
+rankd:{<tag>}:click:<user>     a history: a sorted set scored by time
+rankd:{<tag>}:journal          a stream; an entry's id is the place where its lines end, which `…:end` also holds
+rankd:{items}:feed             the same for the feed
+rankd:{items}:meta             format and epoch
 """
 
+import asyncio
 import secrets
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any, Literal
 
+from hiredis import pack_command
 from redis.asyncio import BlockingConnectionPool
 from redis.exceptions import RedisError
-from xxhash import xxh3_64_intdigest
 
 from rankd.errors import RankdError, StoreUnavailable
+from rankd.features import counters
 from rankd.features.schema import MAX_HISTORY
-from rankd.store.contract import FEED_ENTRIES, FORMAT, TOMBSTONE_LIFE, Cursor, Feed, Store, Swap, check_format
+from rankd.store.backend import FORMAT, Backend, Chunk, Space, Swap, check_format
 from rankd.store.history import Click
-from rankd.store.records import Kind, encode
+from rankd.store.journal import FEED, ITEMS, STREAMS, stream_bytes, stream_of
 
-SHARDS = 64
-_FEED, _META = "rankd:{items}:feed", "rankd:{items}:meta"
+Command = tuple[Any, ...]
+
+_STREAM = {stream: f"rankd:{{{stream}}}:journal" for stream in STREAMS} | {FEED: "rankd:{items}:feed"}
+_META = "rankd:{items}:meta"
 _TIMEOUT = 2.0
 
-# KEYS: n records, then n histories (users) or the feed and meta (items). ARGV: kind, ids, then old, new, deleted.
-_SWAP = f"""
-local n, lost = (#ARGV - 2) / 3, {{}}
-for i = 1, n do
-  if (redis.call('GET', KEYS[i]) or '') ~= ARGV[3 * i] then
-    lost[#lost + 1] = i - 1
-  elseif ARGV[3 * i + 2] == '1' then
-    redis.call('SET', KEYS[i], ARGV[3 * i + 1], 'PX', {TOMBSTONE_LIFE})
-    if ARGV[1] == 'user' then redis.call('DEL', KEYS[n + i]) end
+# What every writing script starts with. The shebang makes a full Redis refuse it whole, never halfway.
+_WRITING = f"""#!lua
+local pending, limits = {{}}, {{}}
+local function note(stream, limit, lines)
+  if lines == '' then return end
+  pending[stream], limits[stream] = pending[stream] or {{}}, limit
+  table.insert(pending[stream], lines)
+end
+local function finish(result)
+  for stream, parts in pairs(pending) do
+    local lines = table.concat(parts)
+    local last = redis.call('INCRBY', stream .. ':end', #lines)
+    if last == #lines then redis.call('DEL', stream) end
+    local oldest = string.format('%d', math.max(0, last - limits[stream]))
+    redis.call('XADD', stream, 'MINID', oldest, string.format('%d-0', last), 'lines', lines)
+  end
+  return result
+end
+local function click(key, time, entry)
+  local added = redis.call('ZADD', key, 'NX', time, entry) == 1
+  if added then redis.call('ZREMRANGEBYRANK', key, 0, -{MAX_HISTORY + 1}) end
+  return added
+end
+"""
+
+# KEYS: the feed, then each swap's value, stream and history.
+# ARGV: the feed's limit and lines, then each swap's old, new, life, limit, lines, clicks (-1 forgets) and those clicks.
+_SWAP = f"""{_WRITING}
+local lost, a = {{}}, 3
+for k = 2, #KEYS, 3 do
+  local found, clicks = redis.call('GET', KEYS[k]), tonumber(ARGV[a + 5])
+  if (found or '') ~= ARGV[a] then
+    table.insert(lost, {{(k - 2) / 3, found}})
   else
-    redis.call('SET', KEYS[i], ARGV[3 * i + 1])
+    if ARGV[a + 2] == '0' then redis.call('SET', KEYS[k], ARGV[a + 1])
+    else redis.call('SET', KEYS[k], ARGV[a + 1], 'PX', ARGV[a + 2]) end
+    note(KEYS[k + 1], ARGV[a + 3], ARGV[a + 4])
+    if clicks < 0 then redis.call('DEL', KEYS[k + 2]) end
+    for c = 1, clicks do click(KEYS[k + 2], ARGV[a + 4 + 2 * c], ARGV[a + 5 + 2 * c]) end
   end
+  a = a + 6 + 2 * math.max(0, clicks)
 end
-if ARGV[1] == 'item' then
-  local sequence = redis.call('HINCRBY', KEYS[n + 2], 'sequence', 1)
-  if sequence == 1 then redis.call('DEL', KEYS[n + 1]) end
-  redis.call('XADD', KEYS[n + 1], 'MAXLEN', {FEED_ENTRIES}, string.format('%d-0', sequence), 'ids', ARGV[2])
-end
-return lost
+note(KEYS[1], ARGV[1], ARGV[2])
+return finish(lost)
 """
 
-_ADD_CLICKS = f"""
+# KEYS: each click's history and stream. ARGV: each click's time, entry, limit and line.
+_ADD_CLICKS = f"""{_WRITING}
 local added = 0
-for i, key in ipairs(KEYS) do
-  if redis.call('ZADD', key, 'NX', ARGV[2 * i - 1], ARGV[2 * i]) == 1 then
+for k = 1, #KEYS, 2 do
+  if click(KEYS[k], ARGV[2 * k - 1], ARGV[2 * k]) then
     added = added + 1
-    redis.call('ZREMRANGEBYRANK', key, 0, -{MAX_HISTORY + 1})
+    note(KEYS[k + 1], ARGV[2 * k + 1], ARGV[2 * k + 2])
   end
 end
-return added
+return finish(added)
 """
 
-_READ_FEED = f"""
-if redis.call('HEXISTS', KEYS[2], 'epoch') == 0 then
-  redis.call('HSET', KEYS[2], 'epoch', ARGV[1], 'format', {FORMAT})
+# KEYS: the state, the feed, the counters. ARGV: the state's old and new, the feed's limit and lines, all the counts.
+_COMMIT_COUNTS = f"""{_WRITING}
+if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
+redis.call('SET', KEYS[1], ARGV[2])
+local size = {counters.EMPTY.nbytes}
+for k = 3, #KEYS do
+  redis.call('SET', KEYS[k], string.sub(ARGV[5], (k - 3) * size + 1, (k - 2) * size), 'PX', '{counters.LIFE}')
 end
-local reply = redis.call('HMGET', KEYS[2], 'format', 'epoch', 'sequence')
-if ARGV[2] ~= '' then
-  for _, entry in ipairs(redis.call('XRANGE', KEYS[1], ARGV[2], '+')) do reply[#reply + 1] = entry[2][2] end
+note(KEYS[2], ARGV[3], ARGV[4])
+return finish(1)
+"""
+
+_APPEND = f"{_WRITING} note(KEYS[1], ARGV[1], ARGV[2]) return finish(1)"
+
+# KEYS: meta, then the streams. ARGV: an epoch to use if there is none, the size, then the offsets.
+_CHUNKS = f"""
+if redis.call('EXISTS', KEYS[1]) == 0 then redis.call('HSET', KEYS[1], 'epoch', ARGV[1], 'format', {FORMAT}) end
+local reply = redis.call('HMGET', KEYS[1], 'format', 'epoch')
+for k = 2, #KEYS do
+  local last, from, parts = tonumber(redis.call('GET', KEYS[k] .. ':end') or 0), ARGV[k + 1] + 1, {{}}
+  local reached = last
+  if from <= last and ARGV[2] ~= '0' then
+    local entries = redis.call('XRANGE', KEYS[k], string.format('%d', from), string.format('%d', from + ARGV[2]))
+    if #entries == 0 then entries = redis.call('XRANGE', KEYS[k], string.format('%d', from), '+', 'COUNT', 1) end
+    for e, entry in ipairs(entries) do parts[e], reached = entry[2][2], tonumber(string.sub(entry[1], 1, -3)) end
+  end
+  table.insert(reply, {{reached, table.concat(parts), last}})
 end
-reply[3] = reply[3] or 0
 return reply
 """
 
-
-def _user_key(what: str, user: str) -> str:
-    return f"rankd:{{{xxh3_64_intdigest(user.encode()) % SHARDS}}}:{what}:{user}"
-
-
-def _record_keys(kind: Kind, keys: Sequence[str]) -> list[str]:
-    return [_user_key("user", key) for key in keys] if kind == "user" else [f"rankd:{{items}}:item:{k}" for k in keys]
+_TRIM = """
+if redis.call('HGET', KEYS[1], 'epoch') ~= ARGV[1] then return end
+for k = 2, #KEYS do redis.call('XTRIM', KEYS[k], 'MINID', ARGV[k]) end
+"""
 
 
-class RedisStore(Store):
-    def __init__(self, url: str) -> None:
+def _key(space: str, key: str, tag: str | None = None) -> str:
+    return f"rankd:{{{tag or stream_of(key)}}}:{space}:{key}"
+
+
+def _keys(space: Space, keys: Sequence[str]) -> list[str]:
+    prefix = _key(space, "", ITEMS)
+    return [_key(space, key) for key in keys] if space == "user" else [prefix + key for key in keys]
+
+
+class RedisBackend(Backend):
+    def __init__(self, url: str, journal_mb: float) -> None:
         try:
             self._pool = BlockingConnectionPool.from_url(
                 url, protocol=2, timeout=_TIMEOUT, socket_timeout=_TIMEOUT, socket_connect_timeout=_TIMEOUT
@@ -87,16 +142,20 @@ class RedisStore(Store):
             self._pool.make_connection()  # it does not connect, but it checks the URL's options
         except (ValueError, TypeError):
             raise RankdError("RANKD_STORE is not a valid Redis URL; expected redis://host:port/db.") from None
+        self._limit = {stream: stream_bytes(stream, journal_mb) for stream in _STREAM}
+        self._waiting: list[tuple[list[Command], asyncio.Future[list[Any]]]] = []
+        self._flights: set[asyncio.Task[None]] = set()
 
     async def close(self) -> None:
+        await asyncio.gather(*self._flights)
         await self._pool.disconnect()
 
-    async def _call(self, *commands: tuple[Any, ...]) -> list[Any]:
+    async def _call(self, *commands: Command) -> list[Any]:
         """Send the commands in one round trip."""
         try:
             connection = await self._pool.get_connection()
             try:
-                await connection.send_packed_command(connection.pack_commands(commands))
+                await connection.send_packed_command(b"".join(map(pack_command, commands)))
                 return [await connection.read_response() for _ in commands]
             except BaseException:
                 await connection.disconnect()  # or its next user would read the replies that are left
@@ -106,32 +165,87 @@ class RedisStore(Store):
         except (RedisError, OSError) as error:
             raise StoreUnavailable(f"Redis is not available: {error}") from None
 
+    def _call_together(self, commands: list[Command]) -> asyncio.Future[list[Any]]:
+        """Requests that arrive in one turn of the event loop share a round trip, which costs more than its commands."""
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            self._flights.add(flight := loop.create_task(self._fly()))
+            flight.add_done_callback(self._flights.discard)
+        self._waiting.append((commands, future := loop.create_future()))
+        return future
+
+    async def _fly(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        try:
+            replies = iter(await self._call(*(command for commands, _ in waiting for command in commands)))
+        except Exception as error:
+            for _, future in waiting:
+                if not future.done():
+                    future.set_exception(error)
+            return
+        for commands, future in waiting:
+            own = [next(replies) for _ in commands]
+            if not future.done():
+                future.set_result(own)
+
     async def _script(self, source: str, keys: Sequence[str], arguments: Sequence[Any]) -> Any:
         return (await self._call(("EVAL", source, len(keys), *keys, *arguments)))[0]
 
-    async def _read(self, kind: Kind, keys: Sequence[str]) -> list[bytes | None]:
-        return list((await self._call(("MGET", *_record_keys(kind, keys))))[0]) if keys else []
+    async def read(self, space: Space, keys: Sequence[str]) -> list[bytes | None]:
+        return list((await self._call(("MGET", *_keys(space, keys))))[0]) if keys else []
 
-    async def _read_user(self, key: str, history_length: int) -> tuple[bytes | None, list[bytes]]:
-        profile = ("GET", _user_key("user", key))
-        if not history_length:
-            return (await self._call(profile))[0], []
-        raw, entries = await self._call(profile, ("ZREVRANGE", _user_key("click", key), 0, history_length - 1))
-        return raw, entries
+    async def read_user(self, key: str, history_length: int) -> tuple[bytes | None, list[bytes]]:
+        commands: list[Command] = [("GET", _key("user", key))]
+        if history_length:
+            commands.append(("ZREVRANGE", _key("click", key), 0, history_length - 1))
+        replies = await self._call_together(commands)
+        return replies[0], replies[1] if history_length else []
 
-    async def _swap(self, kind: Kind, swaps: Sequence[Swap]) -> list[str]:
-        ids = [swap.key for swap in swaps]
-        others = [_user_key("click", key) for key in ids] if kind == "user" else [_FEED, _META]
-        values = [value for swap in swaps for value in (swap.old or b"", swap.new, int(swap.deleted))]
-        lost = await self._script(_SWAP, _record_keys(kind, ids) + others, [kind, encode(ids), *values])
-        return [ids[index] for index in lost]
+    async def clicks(self, user: str) -> list[Click]:
+        (flat,) = await self._call(("ZRANGE", _key("click", user), 0, -1, "WITHSCORES"))
+        return [Click(user, int(float(at)), entry.decode()) for entry, at in zip(flat[::2], flat[1::2], strict=True)]
 
-    async def _add_clicks(self, clicks: Sequence[Click]) -> int:
-        keys = [_user_key("click", click.user) for click in clicks]
-        return int(await self._script(_ADD_CLICKS, keys, [v for c in clicks for v in (c.timestamp, c.entry)]))
+    async def keys(self, space: Space | Literal["click"]) -> AsyncIterator[list[str]]:
+        place = b""
+        while place != b"0":
+            ((place, found),) = await self._call(("SCAN", place or 0, "MATCH", f"rankd:{{*}}:{space}:*", "COUNT", 2000))
+            yield [parts[3] for key in found if (parts := key.decode().split(":", 3))[2] == space]
 
-    async def _feed(self, after: int | None) -> Feed:
-        arguments = [secrets.token_hex(8), "" if after is None else after + 1]
-        found, epoch, sequence, *entries = await self._script(_READ_FEED, [_FEED, _META], arguments)
+    async def swap(self, space: Space, swaps: Sequence[Swap], feed: bytes = b"") -> dict[str, bytes | None]:
+        keys = [_STREAM[FEED]]
+        arguments: list[Any] = [self._limit[FEED], feed]
+        for key, stream, old, new, lines, life, user, clicks, forget in swaps:
+            keys += _key(space, key, stream), _STREAM[stream], _key("click", user, stream)
+            arguments += old or b"", new, life, self._limit[stream], lines, -1 if forget else len(clicks)
+            for click in clicks:
+                arguments += click.timestamp, click.entry
+        return {swaps[index].key: found for index, found in await self._script(_SWAP, keys, arguments)}
+
+    async def add_clicks(self, clicks: Sequence[Click], lines: Sequence[bytes]) -> int:
+        keys: list[str] = []
+        arguments: list[Any] = []
+        for (user, timestamp, entry), line in zip(clicks, lines, strict=True):
+            keys += _key("click", user, stream := stream_of(user)), _STREAM[stream]
+            arguments += timestamp, entry, self._limit[stream], line
+        return int(await self._script(_ADD_CLICKS, keys, arguments))
+
+    async def commit_counts(self, cursor: Swap, keys: Sequence[str], states: bytes, feed: bytes) -> bool:
+        every = [_key("state", cursor.key, ITEMS), _STREAM[FEED], *_keys("count", keys)]
+        return bool(
+            await self._script(_COMMIT_COUNTS, every, [cursor.old or b"", cursor.new, self._limit[FEED], feed, states])
+        )
+
+    async def append(self, stream: str, lines: bytes) -> None:
+        await self._script(_APPEND, [_STREAM[stream]], [self._limit[stream], lines])
+
+    async def chunks(self, offsets: Mapping[str, int], size: int) -> tuple[str, dict[str, Chunk]]:
+        keys, arguments = [_META, *map(_STREAM.__getitem__, offsets)], [secrets.token_hex(8), size, *offsets.values()]
+        found, epoch, *parts = await self._script(_CHUNKS, keys, arguments)
         check_format(found)
-        return Feed(Cursor(epoch.decode(), int(sequence)), entries)
+        chunks = (Chunk(reached - len(lines), lines, end) for reached, lines, end in parts)
+        return epoch.decode(), dict(zip(offsets, chunks, strict=True))
+
+    async def trim(self, epoch: str, offsets: Mapping[str, int]) -> None:
+        await self._script(
+            _TRIM, [_META, *map(_STREAM.__getitem__, offsets)], [epoch, *(k + 1 for k in offsets.values())]
+        )

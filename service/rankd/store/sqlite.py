@@ -3,42 +3,47 @@
 import asyncio
 import secrets
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from filelock import FileLock
 
-from rankd.clock import Clock
+from rankd.clock import system_clock
 from rankd.errors import StoreUnavailable
+from rankd.features import counters
 from rankd.features.schema import MAX_HISTORY
-from rankd.store.contract import FEED_ENTRIES, FORMAT, TOMBSTONE_LIFE, Cursor, Feed, Store, Swap, check_format
+from rankd.store.backend import FORMAT, Backend, Chunk, Space, Swap, check_format
 from rankd.store.history import Click
-from rankd.store.records import Kind, encode
+from rankd.store.journal import FEED, stream_bytes, stream_of
 
 T = TypeVar("T")
 
 _TABLES = """
 CREATE TABLE IF NOT EXISTS meta (one INTEGER PRIMARY KEY, format INTEGER, epoch TEXT);
-CREATE TABLE IF NOT EXISTS records (kind TEXT, id TEXT, value BLOB, expires INTEGER, PRIMARY KEY (kind, id))
+CREATE TABLE IF NOT EXISTS records (space TEXT, id TEXT, value BLOB, expires INTEGER, PRIMARY KEY (space, id))
     WITHOUT ROWID;
-CREATE INDEX IF NOT EXISTS tombstones ON records (expires) WHERE expires IS NOT NULL;
+CREATE INDEX IF NOT EXISTS expiring ON records (expires) WHERE expires IS NOT NULL;
 CREATE TABLE IF NOT EXISTS clicks (user TEXT, at INTEGER, entry BLOB, PRIMARY KEY (user, at, entry)) WITHOUT ROWID;
 CREATE UNIQUE INDEX IF NOT EXISTS click_identities ON clicks (user, entry);
-CREATE TABLE IF NOT EXISTS feed (sequence INTEGER PRIMARY KEY, ids BLOB);
+CREATE TABLE IF NOT EXISTS streams (name TEXT PRIMARY KEY, last INTEGER) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS journal (stream TEXT, last INTEGER, lines BLOB, UNIQUE (stream, last));
 """
 _NEWEST = "FROM clicks WHERE user = ?1 ORDER BY at DESC, entry DESC"
 _TRIM = f"DELETE FROM clicks WHERE user = ?1 AND (at, entry) <= (SELECT at, entry {_NEWEST} LIMIT 1 OFFSET ?2)"
+_PUT = "INSERT INTO records VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET value = ?3, expires = ?4"
+_GROW = "INSERT INTO streams VALUES (?1, ?2) ON CONFLICT DO UPDATE SET last = last + ?2 RETURNING last"
 _KEYS_PER_QUERY = 500
 
 
-class SqliteStore(Store):
+class SqliteBackend(Backend):
     """Reads run on the event loop: in WAL mode they never wait. Writes wait for the disk, so they have a thread."""
 
-    def __init__(self, path: Path, clock: Clock) -> None:
-        self._path, self._clock = path, clock
+    def __init__(self, path: Path, journal_mb: float) -> None:
+        self._path, self._journal_mb = path, journal_mb
         self._connect()
         self._thread = ThreadPoolExecutor(1, "rankd-sqlite")
 
@@ -89,52 +94,107 @@ class SqliteStore(Store):
         self._follow_file()
         return await asyncio.get_running_loop().run_in_executor(self._thread, run)
 
-    async def _read(self, kind: Kind, keys: Sequence[str]) -> list[bytes | None]:
+    async def read(self, space: Space, keys: Sequence[str]) -> list[bytes | None]:
         found: dict[str, bytes] = {}
         for start in range(0, len(keys), _KEYS_PER_QUERY):
             part = keys[start : start + _KEYS_PER_QUERY]
-            sql = f"SELECT id, value FROM records WHERE kind = ? AND id IN ({','.join('?' * len(part))})"
-            found.update(self._query(sql, kind, *part))
+            sql = f"SELECT id, value FROM records WHERE space = ? AND id IN ({','.join('?' * len(part))})"
+            found.update(self._query(sql, space, *part))
         return [found.get(key) for key in keys]
 
-    async def _read_user(self, key: str, history_length: int) -> tuple[bytes | None, list[bytes]]:
-        (raw,) = await self._read("user", [key])
+    async def read_user(self, key: str, history_length: int) -> tuple[bytes | None, list[bytes]]:
+        (raw,) = await self.read("user", [key])
         rows = self._query(f"SELECT entry {_NEWEST} LIMIT ?2", key, history_length) if history_length else []
         return raw, [entry for (entry,) in rows]
 
-    async def _swap(self, kind: Kind, swaps: Sequence[Swap]) -> list[str]:
-        def work(db: sqlite3.Connection) -> list[str]:
-            now, lost = self._clock(), []
-            for key, old, new, deleted in swaps:
-                values = kind, key, new, now + TOMBSTONE_LIFE if deleted else None, old
-                written = db.execute(
-                    "INSERT INTO records VALUES (?1, ?2, ?3, ?4)"
-                    " ON CONFLICT DO UPDATE SET value = ?3, expires = ?4 WHERE value = ?5",
-                    values,
-                ).rowcount
-                if not written:
-                    lost.append(key)
-                elif deleted and kind == "user":
-                    db.execute("DELETE FROM clicks WHERE user = ?", (key,))
-            if kind == "item":
-                last = db.execute("INSERT INTO feed (ids) VALUES (?)", (encode([s.key for s in swaps]),)).lastrowid
-                db.execute("DELETE FROM feed WHERE sequence <= ? - ?", (last, FEED_ENTRIES))
-            db.execute("DELETE FROM records WHERE expires < ?", (now,))
-            return lost
+    async def clicks(self, user: str) -> list[Click]:
+        return [Click(user, at, entry.decode()) for at, entry in self._query(f"SELECT at, entry {_NEWEST}", user)]
+
+    async def keys(self, space: Space | Literal["click"]) -> AsyncIterator[list[str]]:
+        source = "SELECT DISTINCT user FROM clicks WHERE user" if space == "click" else None
+        source, after = source or f"SELECT id FROM records WHERE space = '{space}' AND id", ""
+        while rows := self._query(f"{source} > ? ORDER BY 1 LIMIT 2000", after):
+            yield [key for (key,) in rows]
+            (after,) = rows[-1]
+
+    async def swap(self, space: Space, swaps: Sequence[Swap], feed: bytes = b"") -> dict[str, bytes | None]:
+        def work(db: sqlite3.Connection) -> dict[str, bytes | None]:
+            db.execute("DELETE FROM records WHERE expires < ?", (system_clock(),))
+            lost = {swap.key: found for swap in swaps if (found := _swap(db, space, swap)) is not None}
+            won = [swap for swap in swaps if swap.key not in lost]
+            db.executemany("DELETE FROM clicks WHERE user = ?", [(swap.user,) for swap in won if swap.forget])
+            _add_clicks(db, [click for swap in won for click in swap.clicks])
+            self._append(db, [(FEED, feed), *((swap.stream, swap.lines) for swap in won)])
+            return dict(lost)
 
         return await self._transaction(work)
 
-    async def _add_clicks(self, clicks: Sequence[Click]) -> int:
+    async def add_clicks(self, clicks: Sequence[Click], lines: Sequence[bytes]) -> int:
         def work(db: sqlite3.Connection) -> int:
-            rows = [(user, at, entry.encode()) for user, at, entry in clicks]
-            added = db.executemany("INSERT OR IGNORE INTO clicks VALUES (?, ?, ?)", rows).rowcount
-            db.executemany(_TRIM, [(user, MAX_HISTORY) for user in {click.user for click in clicks}])
-            return added
+            added = _add_clicks(db, clicks)
+            self._append(db, ((stream_of(clicks[k].user), lines[k]) for k in added))
+            return len(added)
 
         return await self._transaction(work)
 
-    async def _feed(self, after: int | None) -> Feed:
+    async def commit_counts(self, cursor: Swap, keys: Sequence[str], states: bytes, feed: bytes) -> bool:
+        def work(db: sqlite3.Connection) -> bool:
+            if _swap(db, "state", cursor) is not None:
+                return False
+            size, expires = counters.EMPTY.nbytes, system_clock() + counters.LIFE
+            db.executemany(
+                _PUT, sorted(("count", key, states[k * size : (k + 1) * size], expires) for k, key in enumerate(keys))
+            )
+            self._append(db, [(FEED, feed)])
+            return True
+
+        return await self._transaction(work)
+
+    async def append(self, stream: str, lines: bytes) -> None:
+        await self._transaction(lambda db: self._append(db, [(stream, lines)]))
+
+    def _append(self, db: sqlite3.Connection, additions: Iterable[tuple[str, bytes]]) -> None:
+        parts = defaultdict(list)
+        for stream, lines in additions:
+            parts[stream].append(lines)
+        for stream in parts:
+            if lines := b"".join(parts[stream]):
+                ((last,),) = db.execute(_GROW, (stream, len(lines)))
+                db.execute("INSERT INTO journal VALUES (?, ?, ?)", (stream, last, lines))
+                oldest = last - stream_bytes(stream, self._journal_mb)
+                db.execute("DELETE FROM journal WHERE stream = ? AND last < ?", (stream, oldest))
+
+    async def chunks(self, offsets: Mapping[str, int], size: int) -> tuple[str, dict[str, Chunk]]:
         self._follow_file()
-        ((end,),) = self._query("SELECT coalesce(max(sequence), 0) FROM feed")
-        rows = self._query("SELECT ids FROM feed WHERE sequence > ? AND sequence <= ?", after, end)
-        return Feed(Cursor(self._epoch, end), [ids for (ids,) in rows])
+        ends, chunks = dict(self._query("SELECT name, last FROM streams")), {}
+        select = "SELECT last, lines FROM journal WHERE stream = ? AND last > ? AND last <= ? ORDER BY last"
+        for stream, offset in offsets.items():
+            end, rows = ends.get(stream, 0), []
+            if size and offset < end:
+                rows = self._query(select, stream, offset, min(end, offset + size))
+                rows = rows or self._query(f"{select} LIMIT 1", stream, offset, end)
+            lines = b"".join(lines for _, lines in rows)
+            chunks[stream] = Chunk((rows[-1][0] if rows else end) - len(lines), lines, end)
+        return self._epoch, chunks
+
+    async def trim(self, epoch: str, offsets: Mapping[str, int]) -> None:
+        sql = "DELETE FROM journal WHERE stream = ? AND last <= ?"
+        await self._transaction(
+            lambda db: db.executemany(sql, offsets.items() if epoch == self._epoch else []).rowcount
+        )
+
+
+def _swap(db: sqlite3.Connection, space: Space, swap: Swap) -> bytes | None:
+    """None if it is done, and else the value in the way."""
+    values = space, swap.key, swap.new, system_clock() + swap.life if swap.life else None, swap.old
+    if db.execute(f"{_PUT} WHERE value = ?5", values).rowcount:
+        return None
+    return bytes(db.execute("SELECT value FROM records WHERE space = ? AND id = ?", values[:2]).fetchone()[0])
+
+
+def _add_clicks(db: sqlite3.Connection, clicks: Sequence[Click]) -> list[int]:
+    """Returns the indices of those that are new."""
+    sql = "INSERT OR IGNORE INTO clicks VALUES (?, ?, ?)"
+    added = [k for k, (user, at, entry) in enumerate(clicks) if db.execute(sql, (user, at, entry.encode())).rowcount]
+    db.executemany(_TRIM, [(user, MAX_HISTORY) for user in {clicks[k].user for k in added}])
+    return added

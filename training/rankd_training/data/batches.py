@@ -1,7 +1,7 @@
 """Samples as the network's inputs, through the encoder that serving uses."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,20 +21,39 @@ class Batch(NamedTuple):
     mask: NDArray[np.bool_]  # [B, N]: false for padding
 
 
+class _Distinct:
+    """A field's distinct values, each encoded when it is first asked for."""
+
+    def __init__(self, encoder: Encoder, parsed: NDArray[Any]) -> None:
+        self._encoder, self._parsed = encoder, parsed
+        self._encoded, self._done = encoder.empty(len(parsed)), np.zeros(len(parsed), bool)
+
+    def prepare(self, codes: Index) -> None:
+        if len(new := codes[~self._done[codes]]):
+            new = np.unique(new)
+            self._encoded.put(new, self._encoder.encode([self._parsed[new]], len(new)))
+            self._done[new] = True
+
+    def take(self, codes: Index) -> Encoded:
+        self.prepare(codes)
+        return self._encoded.take(codes)
+
+
 class Batches:
     def __init__(self, samples: Samples, schema: Schema, vocabulary: Vocabulary) -> None:
         self.samples, self.schema = samples, schema
         self._encoder = RequestEncoder(schema, vocabulary)
-        self._distinct: dict[Field, Encoded] = {}
-        for field in schema.fields:
-            parsed = samples.of(field).parsed
-            self._distinct[field] = Encoder([field], schema, vocabulary).encode([parsed], len(parsed))
+        self._distinct = {f: _Distinct(Encoder([f], schema, vocabulary), samples.of(f).parsed) for f in schema.fields}
 
     def of(self, groups: Index, size: int, random: np.random.Generator | None = None) -> Iterator[Batch]:
         """Batches of about `size` rows; shuffled if `random` is given.
 
         Requests are cut into pieces of one width, so that every batch is a fair sample and little of it is padding.
         """
+        if not len(groups):
+            return
+        for field, distinct in self._distinct.items():  # at once is quicker than batch by batch
+            distinct.prepare(self.samples.codes(field, groups))
         sizes = self.samples.sizes[groups]
         width = _piece_width(sizes, size)
         counts = -(-sizes // width)
@@ -54,9 +73,11 @@ class Batches:
         samples, schema, times = self.samples, self.schema, self.samples.times[groups]
         user = self._gather(schema.per_request, lambda field: samples.of(field).codes[groups[:, None]])
         items = self._gather(schema.per_candidate, lambda field: samples.of(field).codes[rows])
-        inputs = self._encoder.inputs(user, items, times[:, None, None])
+        inputs = self._encoder.inputs(user, items, samples.moments[groups, None, None])
+        if schema.counters:
+            inputs |= self._encoder.counter_inputs(samples.counters[:, rows])
         if schema.history_length:
-            clicked, mask = samples.clicks.recent(samples.users[groups], times, schema.history_length)
+            clicked, mask = samples.clicks.recent(samples.histories[groups], times, schema.history_length)
             history = self._gather(
                 schema.per_history_entry, lambda field: samples.of(field).at(clicked, times[:, None])
             )
@@ -67,12 +88,14 @@ class Batches:
         self, groups: Index, scorer: Callable[[Inputs], NDArray[np.float32]], size: int = 1024
     ) -> NDArray[np.float32]:
         """The result for each of `samples.rows_of(groups)`."""
-        return np.concatenate([scorer(batch.inputs)[batch.mask] for batch in self.of(groups, size)])
+        return np.concatenate(
+            [np.zeros(0, np.float32), *(scorer(batch.inputs)[batch.mask] for batch in self.of(groups, size))]
+        )
 
     def unknown_rate(self, field: Field, groups: Index) -> float:
         """The share of the field's values in the groups' rows that the vocabulary lacks."""
-        rows = self._distinct[field].rows
-        uses = np.bincount(self.samples.codes(field, groups), minlength=len(rows))
+        codes, uses = np.unique(self.samples.codes(field, groups), return_counts=True)
+        rows = self._distinct[field].take(codes).rows
         unknown = uses @ (rows == self.schema.unknown_row(field)).sum(axis=1)
         return float(unknown / max(1, unknown + uses @ (rows >= self.schema.reserved_rows).sum(axis=1)))
 

@@ -61,6 +61,19 @@ class Log:
         identity = pl.struct("user", "item", "request", pl.when(bare).then("time"))
         return clicks.filter(identity.is_first_distinct(), ~bare | bare.all().over("user", "item", "time"))
 
+    def tallies(self, *others: Events) -> pl.DataFrame:
+        """item, time, arrival, clicked. With a label, a row is an impression and perhaps a click."""
+        data, columns = self.config.data, ("user", "item", "time", "request", "label")
+        schema = dict(zip(columns, (pl.String, pl.String, pl.Int64, pl.String, pl.Int8), strict=True))
+        rows = pl.DataFrame(schema=schema)
+        for events in {id(events): events for events in (self.events, *others)}.values():
+            if events is not None and all(role in events for role in ("item", "time", "label")):
+                new = pl.concat([rows.clear(), events.roles], how="diagonal").select(columns)
+                rows = pl.concat([rows, new.join(rows, ["user", "item", "time"], "anti", nulls_equal=True)])
+        shown = rows.select("item", "time", arrival="time", clicked=False)
+        clicks = rows.filter(label=1).select("item", "time", arrival=pl.col("time") + data.delay, clicked=True)
+        return pl.concat([shown, clicks]) if data.label else clicks
+
     def paths(self) -> list[Path]:
         parts = [part for part in (self.events, self.past, *self.catalogues.values()) if part is not None]
         return [source.path for part in parts for source in part.table.sources]

@@ -10,7 +10,11 @@ import polars as pl
 from numpy.typing import NDArray
 
 from rankd.errors import RankdError
+from rankd_training.config import Config
+from rankd_training.data.columns import Index
 from rankd_training.data.files import as_text, file_format
+from rankd_training.data.log import Events
+from rankd_training.data.samples import Samples
 
 _FORMULA = r"^(\s*=|\s*[-+@].*[(|!])"
 
@@ -70,3 +74,17 @@ def _typed(column: pl.Series) -> pl.Series:
             if numbers.cast(pl.String).equals(column):
                 return numbers
     return column
+
+
+def write_predictions(
+    path: Path, config: Config, events: Events, samples: Samples, groups: Index, scores: NDArray[np.float32]
+) -> None:
+    """In the order of the file. Drawn negatives follow their click, with their own item and a `label` of 0."""
+    rows = samples.rows[samples.rows_of(groups)].with_columns(score=scores).sort("row", maintain_order=True)
+    frame = events.table.frame[rows["row"]]
+    if not config.data.label:
+        of_items = {field.name for field in config.fields if field.side == "item"} & set(frame.columns)
+        frame = frame.with_columns(pl.when(~rows["drawn"]).then(pl.col(name)) for name in of_items)
+        frame = frame.with_columns(samples.item_ids.gather(rows["item"]).alias(config.data.item_id))
+        frame = with_column(frame, rows["label"])
+    write_scores(path, events.table.as_named(frame), rows["score"].to_numpy())

@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
-from rankd.errors import RankdError
-from rankd.features.ids import MISSING_ID
+from rankd.features import counters
 from rankd.features.parsing import parse
 from rankd.features.schema import Field, Schema
-from rankd.store.history import ITEM_END
 from rankd.store.records import Kind
 from rankd_training.data import negatives
-from rankd_training.data.columns import Index, feature
-from rankd_training.data.files import Table
-from rankd_training.data.log import Events, Log
-from rankd_training.data.timeline import ALWAYS, Timeline, Times
+from rankd_training.data.columns import Index
+from rankd_training.data.counts import CounterIds, states_at
+from rankd_training.data.facts import NOT_GIVEN, Facts, codes
+from rankd_training.data.histories import histories
+from rankd_training.data.timeline import Timeline, Times
+
+_HELD_ONE_IN = 10
 
 
 class Values(NamedTuple):
@@ -36,11 +38,13 @@ class Values(NamedTuple):
 class Samples:
     """Rows in time order. A group is the rows of a request that share their whole user side."""
 
-    rows: pl.DataFrame  # the events' roles, with user, item and request as numbers; and `drawn`
+    rows: pl.DataFrame  # the facts', with user, item and request as numbers; `name` of the request, `serial`, `drawn`
     starts: Index  # each group's first row, and then the number of rows
     values: dict[tuple[str, str], Values]  # by side and name
     item_ids: pl.Series
-    clicks: Timeline  # each user's clicked items, by when the click arrived
+    clicks: Timeline  # the clicked items of each history, by when the click arrived
+    histories: Index  # of each group
+    counters: NDArray[np.float32]  # [·, rows, counters], from `counters.as_of`
     timed: bool
     has_requests: bool
 
@@ -58,12 +62,31 @@ class Samples:
         return np.diff(self.starts)
 
     @cached_property
-    def users(self) -> Index:
-        return np.asarray(self.column("user")[self.starts[:-1]], np.intp)
+    def times(self) -> Times:
+        """A group sees what arrived before its time."""
+        return np.asarray(self.column("time")[self.starts[:-1]], np.int64)
 
     @cached_property
-    def times(self) -> Times:
-        return np.asarray(self.column("time")[self.starts[:-1]], np.int64)
+    def moments(self) -> Times:
+        """For ages."""
+        return np.asarray(self.column("now")[self.starts[:-1]], np.int64)
+
+    @cached_property
+    def labels(self) -> NDArray[np.float32]:
+        return self.column("label").astype(np.float32)
+
+    @cached_property
+    def weights(self) -> NDArray[np.float32]:
+        return self.column("weight").astype(np.float32) if "weight" in self.rows else np.ones_like(self.labels)
+
+    @cached_property
+    def positions(self) -> NDArray[np.float32] | None:
+        """NaN for a row without one."""
+        return self.column("position").astype(np.float32) if "position" in self.rows else None
+
+    def held(self, groups: Index) -> NDArray[np.bool_]:
+        """Which of them are the gate's."""
+        return np.array([is_held(name) for name in self.rows["name"].gather(self.starts[groups])], bool)
 
     def codes(self, field: Field, groups: Index) -> Index:
         """Of each row of the groups."""
@@ -75,124 +98,83 @@ class Samples:
         return np.asarray(np.repeat(self.starts[groups] - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum()))
 
 
-def build_samples(log: Log, events: Events, schema: Schema, *, seed: int | None, now: int) -> Samples:
-    """With a seed, a log without labels gets drawn negatives. Rows without a time take place `now`."""
-    clicks = log.clicks(events)
-    ids: dict[Kind, pl.Series] = {kind: _all_ids(kind, log, events, clicks) for kind in ("user", "item")}
-    rows = _requests(events, ids, now)
-    if seed is not None and not log.config.data.label:
-        rows = _with_negatives(rows, events, log.config.negatives.count, seed)
+def is_held(request: str) -> bool:
+    return xxh3_64_intdigest(request.encode()) % _HELD_ONE_IN == 0
+
+
+def build_samples(facts: Facts, schema: Schema, negatives_a_click: int, now: int = 0) -> Samples:
+    """Rows without a time take place `now`."""
+    ids = facts.ids()
+    rows = _requests(facts.rows, ids, now)
+    if facts.only_clicks:
+        rows = _with_negatives(rows, "time" in facts.rows, negatives_a_click)
+    rows = rows.with_row_index("serial")
     source, times = rows["row"].to_numpy(), rows["time"].to_numpy()
     values: dict[tuple[str, str], Values] = {}
     for field in schema.fields:
         kind: Kind = "user" if field in schema.per_request else "item"
         owners = rows[kind].to_numpy()
         if field.name == (schema.user_id if kind == "user" else schema.item_id):
-            events.table.require(field.name, f"features.{field.side}")
             values[field.side, field.name] = Values(parse(field, ids[kind].to_list()), owners, None)
             continue
-        parsed, own, known = _sources(log, events, field, kind, ids[kind])
-        codes = np.where(rows["drawn"].to_numpy() & (kind == "item"), 0, own[source])
-        values[field.side, field.name] = Values(parsed, np.where(codes, codes, known.latest(owners, times)), known)
+        parsed, own, known = facts.source(field, ids)
+        own = np.where(rows["drawn"].to_numpy() & (kind == "item"), NOT_GIVEN, own[source])
+        found = np.where(own == NOT_GIVEN, known.latest(owners, times), own)
+        values[field.side, field.name] = Values(parsed, found, known)
     # The rows of a request that differ on the user side, as in the scroll depth, cannot share it.
     user_side = [values[field.side, field.name].codes for field in schema.per_request]
     key = np.stack([*user_side, rows["request"].to_numpy()])
     order = np.lexsort(key)
-    starts = np.flatnonzero(np.append(True, np.append(np.diff(key[:, order]).any(axis=0), True)))
+    starts = np.flatnonzero(np.append(True, np.append(np.diff(key[:, order]).any(axis=0), True)))[: len(order) + 1]
     for field in schema.fields:
-        found = values[field.side, field.name]
         take = order[starts[:-1]] if field in schema.per_request else order
-        values[field.side, field.name] = found._replace(codes=found.codes[take])
-    clicks = clicks.sort("time", pl.col("item") + ITEM_END)  # as the stores order them
-    arrivals = clicks["time"].to_numpy() + log.config.data.delay
-    timeline = Timeline(_codes(clicks["user"], ids["user"]), arrivals, _codes(clicks["item"], ids["item"]))
-    has_requests = "request" in events or bool(rows["drawn"].any())
-    return Samples(rows[order], starts, values, ids["item"], timeline, "time" in events, has_requests)
+        unsorted = values[field.side, field.name]
+        values[field.side, field.name] = unsorted._replace(codes=unsorted.codes[take])
+    counts = _counters(facts, ids, rows, schema)[:, order]
+    rows, length = rows[order], schema.history_length
+    clicks, owners = histories(facts.clicks if length else facts.clicks.clear(), ids, rows[starts[:-1]], length)
+    has_requests = "request" in facts.rows or facts.only_clicks
+    return Samples(rows, starts, values, ids["item"], clicks, owners, counts, "time" in facts.rows, has_requests)
 
 
-def _all_ids(kind: Kind, log: Log, events: Events, clicks: pl.DataFrame) -> pl.Series:
-    """Null, and then every id. An id's number is its position."""
-    found = [pl.Series([None], dtype=pl.String), clicks[kind]]
-    found += [part.roles[kind] for part in (events, log.events) if part is not None and kind in part]
-    found += [log.catalogues[kind].keys] if kind in log.catalogues else []
-    return pl.concat(found).unique(maintain_order=True)
-
-
-def _codes(keys: pl.Series, ids: pl.Series) -> Index:
-    joined = keys.to_frame("id").join(ids.to_frame("id").with_row_index("code"), "id", "left", maintain_order="left")
-    return joined["code"].fill_null(0).to_numpy().astype(np.intp)
-
-
-def _requests(events: Events, ids: dict[Kind, pl.Series], now: int) -> pl.DataFrame:
+def _requests(given: pl.DataFrame, ids: dict[Kind, pl.Series], now: int) -> pl.DataFrame:
     """The rows in time order, each with the number of its request and the time of the request's first row."""
-    rows = events.roles.with_columns(
-        **{kind: _codes(events.roles[kind], ids[kind]) if kind in events else pl.lit(0, pl.Int64) for kind in ids},
-        time=pl.col("time") if "time" in events else pl.lit(now, pl.Int64),
+    names = [pl.col("request")] if "request" in given else []
+    names += [pl.concat_str("user", "time", separator=" ")] if "user" in given and "time" in given else []
+    rows = given.with_columns(
+        **{kind: codes(given[kind], ids[kind]) if kind in given else pl.lit(0, pl.Int64) for kind in ids},
+        time=pl.col("time") if "time" in given else pl.lit(now, pl.Int64),
+        name=pl.coalesce(*names, pl.col("row").cast(pl.String)),
         drawn=False,
     )
-    if "request" in events:
+    if "request" in given:
         alone, key = pl.col("request").is_null(), "request"
     else:  # what a user did in one moment has one user side
-        alone, key = (pl.col("user") == 0) | ("time" not in events), "time"
+        alone, key = (pl.col("user") == 0) | ("time" not in given), "time"
     group = ["part", "user", key]
     rows = rows.with_columns(
         time=pl.when(alone).then("time").otherwise(pl.col("time").min().over(group)),
         request=pl.when(alone).then("row").otherwise(pl.col("row").min().over(group)),
     ).sort("time", "request", "row")
-    return rows.with_columns(pl.col("request").rle_id().cast(pl.Int64))
+    return rows.with_columns(pl.col("request").rle_id().cast(pl.Int64), now="now" if "now" in given else "time")
 
 
-def _with_negatives(rows: pl.DataFrame, events: Events, count: int, seed: int) -> pl.DataFrame:
-    if "item" not in events:
-        raise RankdError(f"{events.table.sources[0].path} has no item id to draw negatives from; set data.label.")
+def _with_negatives(rows: pl.DataFrame, timed: bool, count: int) -> pl.DataFrame:
+    """`counted` is the item whose counters a row reads.
+
+    A click on an item that could not have been drawn reads those of one of its negatives. Its own would give the label
+    away, and the model would learn that whatever nobody has clicked lately is sure to be clicked.
+    """
     items, requests = rows["item"].to_numpy(), rows["request"].to_numpy()
-    drawn = negatives.draw(items, requests, count, "time" in events, np.random.default_rng(seed)).ravel()
-    others = rows[np.repeat(np.arange(len(rows)), count)].with_columns(item=drawn, label=pl.lit(0, pl.Int8), drawn=True)
-    return pl.concat([rows, others.filter(pl.col("item") != 0)])
+    drawn, drawable = negatives.draw(items, requests, count, timed, np.random.default_rng(0))
+    others = rows[np.repeat(np.arange(len(rows)), count)].with_columns(item=drawn.ravel(), label=pl.lit(0, pl.Int8))
+    others = others.filter(pl.col("item") != 0).with_columns(drawn=True, counted="item")
+    return pl.concat([rows.with_columns(counted=np.where(drawable | (drawn[:, 0] == 0), items, drawn[:, 0])), others])
 
 
-def _sources(
-    log: Log, events: Events, field: Field, kind: Kind, ids: pl.Series
-) -> tuple[NDArray[Any], Index, Timeline]:
-    """A field's distinct values; each event row's own; and those of each user or item from the time they are known."""
-    in_file, in_events = log.has_column(field, events)
-    logged = log.events if log.events is not events and log.has_column(field, log.events)[1] else None
-    stored = field.side == kind
-    parts: list[NDArray[Any]] = []
-    entries = [(np.zeros(0, np.intp), np.zeros(0, np.int64), np.zeros(0, np.intp))]
-
-    def add(table: Table) -> Index:
-        nonlocal field
-        column, offset = feature(table, field), sum(map(len, parts))
-        parts.append(column.values)
-        if field.type == "vector" and column.present.any():  # every other file must have the same length
-            field = field.model_copy(update={"size": column.values.shape[1]})
-        return np.where(column.present, column.codes + offset, 0)
-
-    if in_file:
-        file = log.catalogues[kind]
-        events.table.require(log.config.data.user_id if kind == "user" else log.config.data.item_id, f"data.{kind}s")
-        since = np.full(len(file.keys), ALWAYS)
-        if file.updated_at is not None:  # a request in the very moment of an update sees it
-            since = file.updated_at.fill_null(ALWAYS).to_numpy() - 1
-        entries.append((_codes(file.keys, ids), since, add(file.table)))
-    elif not in_events and not (logged and stored):
-        table = log.catalogues[kind].table if stored and kind in log.catalogues else events.table
-        table.require(field.name, f"features.{field.side}")
-    own = np.zeros(len(events.table), np.intp)
-    for part in ([logged] if logged and stored else []) + ([events] if in_events else []):
-        if not in_file:
-            part.table.require(field.name, f"features.{field.side}")
-        codes = add(part.table)
-        own = codes if part is events else own
-        if stored and kind in part and (part is log.events or "time" in part):
-            owners = _codes(part.roles[kind], ids)
-            since = part.roles["time"].to_numpy() if "time" in part else np.full(len(owners), ALWAYS)
-            keep = (codes != 0) & (owners != 0)
-            entries.append((owners[keep], since[keep], codes[keep]))
-    return _stack(parts), own, Timeline(*map(np.concatenate, zip(*entries, strict=True)))
-
-
-def _stack(parts: list[NDArray[Any]]) -> NDArray[Any]:
-    width, blank = max(part.shape[1] for part in parts), MISSING_ID if parts[0].dtype == np.uint64 else np.nan
-    return np.concatenate([np.pad(p, ((0, 0), (0, width - p.shape[1])), constant_values=blank) for p in parts])
+def _counters(facts: Facts, ids: dict[Kind, pl.Series], rows: pl.DataFrame, schema: Schema) -> NDArray[np.float32]:
+    if not schema.counters:
+        return np.zeros((0, len(rows), 0), np.float32)
+    source, times = CounterIds(facts, ids, schema.counter_fields), rows["time"].to_numpy()
+    wanted = source.of(rows["counted" if "counted" in rows else "item"].to_numpy(), times)
+    return counters.as_of(states_at(source.counts(), wanted, times), rows["now"].to_numpy()[:, None])

@@ -12,24 +12,52 @@ from rankd_training.data.columns import Index
 from rankd_training.data.samples import Samples
 
 _GROUPS_AT_ONCE = 20_000
+_KEPT_OF_A_PERIOD, _KEPT_IN_ALL = 1000, 20_000
 
 
 def fit_schema(schema: Schema, samples: Samples, groups: Index) -> Schema:
     fields = []
     for field in schema.fields:
         if field.type in ("number", "time"):
-            values = _numbers(field, samples, groups)
-            edges = _edges(values, field.buckets)
-            if field.dense and edges:  # a rank starts at the smallest value
-                edges = (float(np.nanmin(values)), *edges)
-            field = field.model_copy(update={"edges": edges})
+            field = _with_edges(field, _numbers(field, samples, groups))
         elif field.type == "vector":
             vectors = samples.of(field).parsed[np.unique(samples.codes(field, groups))]
             present = vectors[~np.isnan(vectors)]
             scale = float(np.hypot.reduce(present / len(present) ** 0.5)) if present.any() else 1.0
             field = field.model_copy(update={"size": vectors.shape[1], "scale": scale})
         fields.append(field)
-    return Schema(**schema.model_dump(exclude={"fields"}), fields=tuple(fields))
+    rate = float(samples.labels[samples.rows_of(groups)].mean())
+    return Schema.model_validate(schema.model_dump() | {"fields": fields, "click_rate": rate})
+
+
+def keep_numbers(
+    schema: Schema, samples: Samples, groups: Index, kept: dict[str, list[float]], *, refit: bool
+) -> Schema:
+    """With edges from the values of all periods so far, of which `kept` holds a sample.
+
+    Unless `refit`, edges are frozen; but a field that has not had two values yet still gets its own.
+    """
+    fields = []
+    for field in schema.fields:
+        values = kept.pop(name := f"{field.side}.{field.name}", [])
+        if field.type in ("number", "time") and (refit or not field.edges):
+            new = np.sort(_numbers(field, samples, groups))
+            kept[name] = values + _thinned(new[~np.isnan(new)], _KEPT_OF_A_PERIOD).tolist()
+            kept[name] = _thinned(np.sort(kept[name]), _KEPT_IN_ALL).tolist()
+            field = _with_edges(field, np.array(kept[name]))
+        fields.append(field)
+    return Schema.model_validate(schema.model_dump() | {"fields": fields})
+
+
+def _thinned(values: NDArray[np.float64], most: int) -> NDArray[np.float64]:
+    return values.take(np.linspace(0, len(values) - 1, min(most, len(values))).astype(np.intp))
+
+
+def _with_edges(field: Field, values: NDArray[np.float64]) -> Field:
+    edges = _edges(values, field.buckets)
+    if field.dense and edges:  # a rank starts at the smallest value
+        edges = (float(np.nanmin(values)), *edges)
+    return field.model_copy(update={"edges": edges})
 
 
 def count_ids(schema: Schema, samples: Samples, groups: Index) -> tuple[NDArray[np.uint64], NDArray[np.float64]]:
@@ -60,13 +88,13 @@ def count_ids(schema: Schema, samples: Samples, groups: Index) -> tuple[NDArray[
 
 def _numbers(field: Field, samples: Samples, groups: Index) -> NDArray[np.float64]:
     values: NDArray[np.float64] = samples.of(field).parsed[samples.codes(field, groups), 0]
-    return np.repeat(samples.times[groups], samples.sizes[groups]) - values if field.type == "time" else values
+    return np.repeat(samples.moments[groups], samples.sizes[groups]) - values if field.type == "time" else values
 
 
 def _history_codes(field: Field, schema: Schema, samples: Samples, groups: Index) -> Iterator[tuple[Index, Index]]:
     for start in range(0, len(groups), _GROUPS_AT_ONCE):
         part = groups[start : start + _GROUPS_AT_ONCE]
-        items, mask = samples.clicks.recent(samples.users[part], samples.times[part], schema.history_length)
+        items, mask = samples.clicks.recent(samples.histories[part], samples.times[part], schema.history_length)
         group = part[mask.nonzero()[0]]
         yield samples.of(field).at(items[mask], samples.times[group]), samples.sizes[group]
 

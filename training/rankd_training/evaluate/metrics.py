@@ -33,9 +33,13 @@ def auc(labels: NDArray[Any], scores: NDArray[Any]) -> float | None:
     return _mean(_group_aucs(pl.DataFrame({"label": labels, "score": scores}).with_columns(all=0), "all"))
 
 
+def log_losses(labels: NDArray[Any], scores: NDArray[Any]) -> NDArray[np.float64]:
+    chances = np.where(labels == 1, scores.astype(np.float64), 1 - scores.astype(np.float64))
+    return np.asarray(-np.log(chances.clip(1e-7)))
+
+
 def log_loss(labels: NDArray[Any], scores: NDArray[Any], weights: NDArray[Any] | None = None) -> float:
-    right = np.where(labels == 1, scores.astype(np.float64), 1 - scores.astype(np.float64))
-    return float(np.average(-np.log(right.clip(1e-7)), weights=weights))
+    return float(np.average(log_losses(labels, scores), weights=weights))
 
 
 def measure(rows: pl.DataFrame, *, requests: bool) -> Metrics:

@@ -22,7 +22,8 @@ from rankd_training.export.int8 import quantise
 from rankd_training.export.onnx_graph import to_onnx
 from rankd_training.export.probes import probe_requests
 from rankd_training.fit.dropout import Dropout
-from rankd_training.fit.trainer import Trainer, tensors
+from rankd_training.fit.stage import tensors
+from rankd_training.fit.trainer import Diverged, Trainer
 
 EXPORT_TOLERANCE = 1e-5
 INT8_AUC_COST = 0.0005
@@ -40,11 +41,20 @@ def publish(
     trainer: Trainer, validation: Index, store: ModelsStore, name: str, facts: dict[str, Any]
 ) -> tuple[str, Manifest]:
     """Returns the new version. `facts` are the manifest's `created_at`, `probabilities` and `metrics`."""
+    with store.draft(name) as folder:
+        manifest = write_bundle(trainer, validation, folder, facts).manifest
+        return store.publish(folder), manifest
+
+
+def write_bundle(trainer: Trainer, validation: Index, folder: Path, facts: dict[str, Any]) -> Bundle:
+    """Returns it opened, as a worker will."""
     table, probes = trainer.whole_table().numpy(), probe_requests(trainer, validation)
     graphs: dict[Precision, onnx.ModelProto] = {"float32": to_onnx(trainer.scorer, probes[0])}
     exact = _open(graphs["float32"], table)
     with torch.no_grad():
         expected = {"float32": [trainer.scorer(torch.from_numpy(table), tensors(p)).numpy() for p in probes]}
+    if not all(np.isfinite(array).all() for array in (table, *expected["float32"])):
+        raise Diverged("The model gives NaN scores; nothing was published.")
     for probe, scores in zip(probes, expected["float32"], strict=True):
         if not (gap := np.abs(exact.scores(probe) - scores).max()) <= EXPORT_TOLERANCE:
             raise RankdError(
@@ -56,23 +66,21 @@ def publish(
         trial = _judge(trainer, validation, exact, quick)
         if trial["served"]:
             graphs["int8"], expected["int8"] = small, [quick.scores(probe) for probe in probes]
-    with store.draft(name) as folder:
-        for precision, graph in graphs.items():
-            onnx.save(graph, folder / GRAPHS[precision])
-        np.save(folder / EMBEDDINGS, table)
-        np.save(folder / VOCABULARY, trainer.table.vocabulary.ids)
-        _write_probes(folder, probes, expected)
-        manifest = Manifest(
-            type=trainer.config.type,
-            features=trainer.schema,
-            precision="int8" if "int8" in graphs else "float32",
-            settings=trainer.config.model_dump(),
-            files={path.name: file_hash(path) for path in sorted(folder.iterdir())},
-            **facts | {"metrics": facts["metrics"] | {"int8": trial}},
-        )
-        (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
-        Bundle(folder)  # as a worker will
-        return store.publish(folder), manifest
+    for precision, graph in graphs.items():
+        onnx.save(graph, folder / GRAPHS[precision])
+    np.save(folder / EMBEDDINGS, table)
+    np.save(folder / VOCABULARY, trainer.table.vocabulary.ids)
+    _write_probes(folder, probes, expected)
+    manifest = Manifest(
+        type=trainer.config.type,
+        features=trainer.schema,
+        precision="int8" if "int8" in graphs else "float32",
+        settings=trainer.config.model_dump(),
+        files={path.name: file_hash(path) for path in sorted(folder.iterdir())},
+        **facts | {"metrics": facts["metrics"] | {"int8": trial}},
+    )
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+    return Bundle(folder, threads=torch.get_num_threads())
 
 
 def _open(graph: onnx.ModelProto, table: NDArray[np.float32]) -> Graph:
@@ -91,7 +99,7 @@ def _range_batches(trainer: Trainer, groups: Index) -> Iterator[Inputs]:
 
 def _judge(trainer: Trainer, groups: Index, exact: Graph, quick: Graph) -> Int8Trial:
     groups = groups[:: 1 + int(trainer.samples.sizes[groups].sum()) // _JUDGED_ROWS]
-    labels = trainer.labels[trainer.samples.rows_of(groups)]
+    labels = trainer.samples.labels[trainer.samples.rows_of(groups)]
     full, rounded = (trainer.batches.score(groups, graph.scores, 256) for graph in (exact, quick))
     before, after = auc(labels, full), auc(labels, rounded)
     cost = None if before is None or after is None else before - after

@@ -1,5 +1,6 @@
 """Platt scaling: a slope and an offset on the logit."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,19 @@ def sigmoid(logits: NDArray[Any]) -> NDArray[np.float64]:
     return np.asarray(np.exp(-np.logaddexp(0, -logits.astype(np.float64))))
 
 
-def calibrate(logits: NDArray[Any], labels: NDArray[Any], weights: NDArray[Any]) -> tuple[float, float]:
-    """The slope and the offset with the least log loss, by Newton's method with step halving."""
+def calibrate(
+    logits: NDArray[Any],
+    labels: NDArray[Any],
+    weights: NDArray[Any],
+    present: Sequence[float] = (1, 0),
+    inertia: float = 0,
+) -> tuple[float, float]:
+    """The slope and the offset with the least log loss, by Newton's method with step halving.
+
+    They are pulled towards the present ones, the more the greater `inertia` is.
+    """
     x = np.stack([logits.astype(np.float64), np.ones(len(logits))], axis=1)
-    neutral, prior = np.array([1.0, 0.0]), np.array([_PRIOR, _PRIOR / 10])
+    neutral, prior = np.array(present, float), np.array([_PRIOR, _PRIOR / 10]) + inertia
 
     def loss(theta: NDArray[np.float64]) -> float:
         z = x @ theta

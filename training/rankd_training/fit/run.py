@@ -12,14 +12,13 @@ from rankd_training.data.statistics import fit_schema
 from rankd_training.evaluate.metrics import auc, log_loss
 from rankd_training.fit.averaging import WeightAverage, assign
 from rankd_training.fit.calibration import sigmoid
-from rankd_training.fit.dropout import Dropout
 from rankd_training.fit.trainer import Trainer
+from rankd_training.fit.two_stages import learn_period, split_stages
 from rankd_training.models.network import NetworkConfig
 from rankd_training.progress import Progress
 
 _PATIENCE = 3  # epochs
-_DROPOUT_RANGE = 0.02, 0.1
-_PERIODS, _CATCH_UP_PACE = 8, 0.3
+_PERIODS = 8
 
 
 class Epoch(TypedDict):
@@ -32,15 +31,16 @@ def fit(
 ) -> tuple[Trainer, list[Epoch]]:
     """Keep the averaged weights of the epoch that does best on validation rows, and stop soon after it."""
     schema, rows = fit_schema(schema, samples, split.train), int(samples.sizes[split.train].sum())
-    trainer = Trainer(samples, schema, config, config.batch_size or int(np.clip(rows // 200, 32, 4096)))
+    trainer, batch_size = Trainer(schema, config), config.batch_size or int(np.clip(rows // 200, 32, 4096))
+    trainer.use(samples)
     trainer.admit(split.train)
-    trainer.dropout = _dropout(trainer, split.validation)
-    average, labels = WeightAverage(trainer.learned(), rows), trainer.labels[samples.rows_of(split.validation)]
+    trainer.set_dropout(split.validation)
+    average, labels = WeightAverage(trainer.learned(), rows), samples.labels[samples.rows_of(split.validation)]
     epochs: list[Epoch] = []
     best, best_epoch = -np.inf, 0
     while len(epochs) < min(config.epochs, best_epoch + _PATIENCE):
         with progress.bar(f"Epoch {len(epochs) + 1}", rows) as advance:
-            loss = trainer.learn(split.train, 1.0, advance, average.advance)
+            loss = trainer.learn(trainer.second, split.train, batch_size, listeners=[advance, average.advance])
         with average.applied():
             logits = trainer.logits(split.validation)
             epochs.append(Epoch(loss=loss, validation_auc=(found := auc(labels, logits))))
@@ -53,25 +53,16 @@ def fit(
     return trainer, epochs
 
 
-def _dropout(trainer: Trainer, validation: Index) -> Dropout:
-    """Unless it is set, each field's rate is how often validation rows hold a value that training rows lack."""
-    config, rates = trainer.config, {}
-    for field in trainer.schema.fields:
-        if field.type in ("category", "tags", "text"):
-            met = float(np.clip(trainer.batches.unknown_rate(field, validation), *_DROPOUT_RANGE))
-            rates[field] = met if config.id_dropout is None else config.id_dropout
-    return Dropout(trainer.schema, rates, config.history_dropout)
-
-
 def catch_up(trainer: Trainer, groups: Index, progress: Progress) -> None:
-    """Learn the groups period by period, so that the newest users and items are known.
+    """Learn the groups period by period in two stages, so that the newest users and items are known.
 
     Each period is scored before it is learned, with its new ids still unknown, and those scores set the calibration.
     """
-    logits = []
-    with progress.bar("Catching up", int(trainer.samples.sizes[groups].sum())) as advance:
-        for period in np.array_split(groups, min(_PERIODS, len(groups))):
-            logits.append(trainer.logits(period))
-            trainer.admit(period)
-            trainer.learn(period, _CATCH_UP_PACE, advance)
-    trainer.calibrate(groups, np.concatenate(logits))
+    split_stages(trainer)
+    if len(groups):
+        logits = []
+        with progress.bar("Catching up", int(trainer.samples.sizes[groups].sum())) as advance:
+            for period in np.array_split(groups, min(_PERIODS, len(groups))):
+                logits.append(trainer.logits(period))
+                learn_period(trainer, period, advance)
+        trainer.calibrate(groups, np.concatenate(logits))

@@ -1,5 +1,7 @@
 """The embedding table in training. A step touches only its batch's rows, however large the vocabulary."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -10,33 +12,63 @@ from rankd.features.vocabulary import Vocabulary
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _SPREAD = 0.01
+_NAMES = "weights", "counts", "moments", "steps", "seen"
+_WAITING = np.dtype([("id", np.uint64), ("count", np.float64), ("seen", np.int64)])
 
 
 class EmbeddingTable:
-    """Rows in the vocabulary's order, each with its frequency and its Adam state."""
+    """Rows in the vocabulary's order, each with its frequency, its Adam state and the period when it was last seen."""
 
     def __init__(self, first_row: int, width: int) -> None:
         self.vocabulary = Vocabulary(np.zeros(0, np.uint64), first_row)
-        self.weights, self.counts = torch.zeros(0, width), torch.zeros(0, 1)
-        self._moments, self._steps = torch.zeros(0, 2, width), torch.zeros(0, 1)
-        self._local = np.arange(first_row, dtype=np.int32)
+        shapes = (width,), (1,), (2, width), (1,), ()
+        self._set(self.vocabulary.ids, [torch.zeros(0, *shape) for shape in shapes])
+        self._waiting = np.zeros(0, _WAITING)  # ids that are still too rare for a row
 
-    def _state(self) -> list[Tensor]:
-        return [self.weights, self.counts, self._moments, self._steps]
+    def _rows(self) -> list[Tensor]:
+        return [self.weights, self.counts, self._moments, self._steps, self._seen]
 
-    def admit(self, ids: NDArray[np.uint64], counts: NDArray[np.float64], min_count: int) -> None:
-        """Add the counts of sorted ids, and give a row to each new one that is frequent enough."""
-        old, first_row = self.vocabulary.ids, self.vocabulary.first_row
+    def _set(self, ids: NDArray[np.uint64], rows: list[Tensor]) -> None:
+        self.vocabulary = Vocabulary(ids, self.vocabulary.first_row)
+        self.weights, self.counts, self._moments, self._steps, self._seen = rows
+        self._local = np.arange(self.vocabulary.first_row + len(ids), dtype=np.int32)
+
+    def state(self) -> dict[str, NDArray[Any]]:
+        rows = {name: tensor.numpy() for name, tensor in zip(_NAMES, self._rows(), strict=True)}
+        return rows | {"ids": self.vocabulary.ids, "waiting": self._waiting}
+
+    def restore(self, state: dict[str, NDArray[Any]]) -> None:
+        self._set(state["ids"], [torch.tensor(state[name]) for name in _NAMES])
+        self._waiting = state["waiting"]
+
+    def admit(self, ids: NDArray[np.uint64], counts: NDArray[np.float64], min_count: int, period: int = 0) -> None:
+        """Add the counts of sorted ids, and give a clean row to each new one that has become frequent enough."""
+        earlier = Vocabulary(self._waiting["id"], 0).rows(ids, -1)
+        counts = counts + np.append(self._waiting["count"], 0)[earlier]
+        old = self.vocabulary.ids
         merged = np.union1d(old, ids[counts >= min_count])
-        grown = [tensor.new_zeros(len(merged), *tensor.shape[1:]) for tensor in self._state()]
+        grown, places = (
+            [tensor.new_zeros(len(merged), *tensor.shape[1:]) for tensor in self._rows()],
+            merged.searchsorted(old),
+        )
         grown[0].normal_(0, _SPREAD)
-        for new, tensor in zip(grown, self._state(), strict=True):
-            new[merged.searchsorted(old)] = tensor
-        self.weights, self.counts, self._moments, self._steps = grown
-        self.vocabulary = Vocabulary(merged, first_row)
+        for new, tensor in zip(grown, self._rows(), strict=True):
+            new[places] = tensor
+        self._set(merged, grown)
         rows = Vocabulary(merged, 0).rows(ids, -1)
         self.counts[rows[rows >= 0], 0] += torch.from_numpy(counts[rows >= 0]).float()
-        self._local = np.arange(first_row + len(merged), dtype=np.int32)
+        self._seen[rows[rows >= 0]] = period
+        rare = np.zeros(np.count_nonzero(rows < 0), _WAITING)
+        rare["id"], rare["count"], rare["seen"] = ids[rows < 0], counts[rows < 0], period
+        waiting = np.concatenate([np.delete(self._waiting, earlier[earlier >= 0]), rare])
+        self._waiting = waiting[np.argsort(waiting["id"])]
+
+    def evict(self, period: int) -> int:
+        """Remove the ids that were last seen in this period or before, and count them."""
+        self._waiting = self._waiting[self._waiting["seen"] > period]
+        if stale := int((~(keep := self._seen > period)).sum()):
+            self._set(self.vocabulary.ids[keep.numpy()], [tensor[keep] for tensor in self._rows()])
+        return stale
 
     def localise(self, inputs: Inputs) -> tuple[Inputs, Tensor]:
         """The inputs with their rows renumbered for a table of just those in use, and which those are."""

@@ -1,15 +1,14 @@
-"""A model in training: its network, its embedding table, and one pass over some rows."""
+"""A model in training: its networks, its embedding table, and one pass over some rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch import Tensor
 
 from rankd.errors import RankdError
-from rankd.features.encoder import Inputs
 from rankd.features.schema import Schema
 from rankd_training.data.batches import Batch, Batches
 from rankd_training.data.columns import Index
@@ -17,104 +16,127 @@ from rankd_training.data.samples import Samples
 from rankd_training.data.statistics import count_ids
 from rankd_training.fit.calibration import calibrate
 from rankd_training.fit.dropout import Dropout
+from rankd_training.fit.stage import POSITIONS, Stage, Targets, tensors
 from rankd_training.fit.table import EmbeddingTable
 from rankd_training.models.network import NetworkConfig
 from rankd_training.models.scorer import Scorer
 
-POSITIONS = 100  # later positions share the last term
+_DROPOUT_RANGE = 0.02, 0.1
 
 
-def tensors(inputs: Inputs) -> dict[str, Tensor]:
-    return {name: torch.from_numpy(array) for name, array in inputs.items()}
+class Diverged(RankdError):
+    pass
 
 
 class Trainer:
-    def __init__(self, samples: Samples, schema: Schema, config: NetworkConfig, batch_size: int) -> None:
-        torch.manual_seed(config.seed)
-        self.samples, self.schema, self.config, self.batch_size = samples, schema, config, batch_size
-        self.random = np.random.default_rng(config.seed)
-        self.scorer = Scorer(schema, config)
+    """Stage 2 learns together with the table. Once there is a stage 1, it is what is served, and the table is not."""
+
+    batches: Batches
+
+    def __init__(self, schema: Schema, config: NetworkConfig) -> None:
+        self.schema, self.config, self.periods = schema, config, 0
+        self.seed()
+        self.second, self.dropout = Stage(schema, config), Dropout(schema, {}, config.history_dropout)
+        self.first: Stage | None = None
         self.table = EmbeddingTable(schema.reserved_rows, self.scorer.embedding.width)
-        self.batches = Batches(samples, schema, self.table.vocabulary)
-        self.dropout = Dropout(schema, {}, config.history_dropout)
-        # What a slot adds to a click, which serving leaves out. The last entry is for rows without a position.
-        self.position_bias = nn.Parameter(torch.zeros(POSITIONS + 1))
-        self.labels = samples.column("label").astype(np.float32)
-        self.weights = np.ones(len(self.labels), np.float32)
-        self._positions = None
-        if "weight" in samples.rows.schema:
-            self.weights = samples.column("weight").astype(np.float32)
-        if "position" in samples.rows.schema:
-            self._positions = (
-                samples.rows["position"].clip(0, POSITIONS - 1).fill_null(POSITIONS).to_numpy().astype(int)
-            )
-        fast = [self.scorer.embedding.unknown, self.scorer.embedding.missing, self.position_bias]
-        slow = [p for p in self.scorer.parameters() if not any(p is q for q in fast)]
-        self._optimiser = torch.optim.Adam([{"params": slow}, {"params": fast}], fused=True)
+
+    @property
+    def scorer(self) -> Scorer:
+        return (self.first or self.second).scorer
+
+    @property
+    def samples(self) -> Samples:
+        return self.batches.samples
+
+    def seed(self) -> None:
+        """From the period, so that a run that was resumed goes on as one that was not."""
+        self.random = np.random.default_rng([self.config.seed, self.periods])
+        torch.manual_seed(int(self.random.integers(2**63)))
+
+    def use(self, samples: Samples) -> None:
+        """Also after a change of the schema or the vocabulary."""
+        self.batches = Batches(samples, self.schema, self.table.vocabulary)
 
     def admit(self, groups: Index) -> None:
-        self.table.admit(*count_ids(self.schema, self.samples, groups), self.config.min_count)
-        self.batches = Batches(self.samples, self.schema, self.table.vocabulary)
+        self.table.admit(*count_ids(self.schema, self.samples, groups), self.config.min_count, self.periods)
+        self.use(self.samples)
 
-    def learn(self, groups: Index, pace: float, *listeners: Callable[[int], None]) -> float:
-        """One shuffled pass at `pace` times the configured learning rates. Returns the mean loss.
+    def set_dropout(self, unseen: Index) -> None:
+        """Unless it is set, each field's rate is how often these rows hold a value that the vocabulary lacks."""
+        config, rates = self.config, {}
+        for field in self.schema.fields:
+            if field.type in ("category", "tags", "text"):
+                met = float(np.clip(self.batches.unknown_rate(field, unseen), *_DROPOUT_RANGE))
+                rates[field] = met if config.id_dropout is None else config.id_dropout
+        self.dropout = Dropout(self.schema, rates, config.history_dropout)
+
+    def learn(
+        self,
+        stage: Stage,
+        groups: Index,
+        batch_size: int,
+        pace: tuple[float, float] = (1, 1),
+        listeners: Sequence[Callable[[int], None]] = (),
+    ) -> float:
+        """One shuffled pass, at `pace` times the network's and the embeddings' learning rates. Returns the mean loss.
 
         After each step, the listeners are told how many rows it had.
         """
-        rates = self.config.learning_rate * pace, self.config.embedding_learning_rate * pace
-        for parameters, rate in zip(self._optimiser.param_groups, rates, strict=True):
-            parameters["lr"] = rate
-        self.scorer.train()
-        losses = []
-        unit = float(self.weights[self.samples.rows_of(groups)].mean()) or 1.0
-        for batch in self.batches.of(groups, self.batch_size, self.random):
-            losses.append(self._step(batch, rates[1], unit))
+        rates = self.config.learning_rate * pace[0], self.config.embedding_learning_rate * pace[1]
+        dropout = self.dropout if stage is self.second else Dropout(self.schema, {}, self.config.history_dropout)
+        unit, losses = np.float32(self.samples.weights[self.samples.rows_of(groups)].mean() or 1), []
+        stage.train()
+        for batch in self.batches.of(groups, batch_size, self.random):
+            inputs, index = self.table.localise(dropout(batch.inputs, self.random))
+            rows = self.table.weights[index].requires_grad_(stage is self.second)
+            losses.append(stage.step(rows, inputs, self._targets(batch, unit), rates))
+            if not np.isfinite(losses[-1]):
+                raise Diverged(
+                    "Training diverged: the loss is not finite. Lower learning_rate in the model's settings."
+                )
+            if rows.grad is not None:
+                self.table.step(index, rows.grad + self.table.penalty_gradient(index, self.config.l2), rates[1])
             for listener in listeners:
                 listener(int(batch.mask.sum()))
-        self.scorer.eval()
-        if not np.isfinite(loss := float(np.mean(losses))):
-            raise RankdError("Training diverged: the loss is not finite. Lower learning_rate in the model's settings.")
-        return loss
+        stage.eval()
+        return float(np.mean(losses))
 
-    def _step(self, batch: Batch, table_rate: float, unit_weight: float) -> float:
-        inputs, index = self.table.localise(self.dropout(batch.inputs, self.random))
-        rows = self.table.weights[index].requires_grad_()
-        table = torch.cat([self.scorer.embedding.reserved_rows(), rows])
-        logits = self.scorer.logits(table, tensors(inputs), torch.from_numpy(batch.mask).float())
-        if self._positions is not None:
-            logits = logits + self.position_bias[self._positions[batch.rows]]
-        labels, weights = self.labels[batch.rows], self.weights[batch.rows] * batch.mask / np.float32(unit_weight)
-        loss = binary_cross_entropy_with_logits(
-            logits, torch.from_numpy(labels), torch.from_numpy(weights), reduction="sum"
-        )
-        self._optimiser.zero_grad()
-        loss.backward()
-        self._optimiser.step()
-        assert rows.grad is not None
-        self.table.step(index, rows.grad + self.table.penalty_gradient(index, self.config.l2), table_rate)
-        return loss.item() / int(batch.mask.sum())
+    def _targets(self, batch: Batch, unit_weight: np.float32) -> Targets:
+        samples, mask, positions = self.samples, batch.mask.astype(np.float32), None
+        if samples.positions is not None:
+            found = np.nan_to_num(samples.positions[batch.rows].clip(0, POSITIONS - 1), nan=POSITIONS)
+            positions = torch.from_numpy(found).long()
+        arrays = samples.labels[batch.rows], samples.weights[batch.rows] * mask / unit_weight, mask
+        labels, weights, real = map(torch.from_numpy, arrays)
+        return Targets(labels, weights, real, positions)
 
     @torch.no_grad()
     def whole_table(self) -> Tensor:
         return torch.cat([self.scorer.embedding.reserved_rows(), self.table.weights])
 
-    @torch.no_grad()
     def logits(self, groups: Index) -> NDArray[np.float32]:
         """Before calibration."""
-        table, scorer = self.whole_table(), self.scorer.eval()
-        return self.batches.score(groups, lambda inputs: scorer.logits(table, tensors(inputs)).numpy())
+        return self._run(self.scorer.eval().logits, groups)
+
+    def scores(self, groups: Index) -> NDArray[np.float32]:
+        return self._run(self.scorer.eval(), groups)
 
     @torch.no_grad()
-    def scores(self, groups: Index) -> NDArray[np.float32]:
-        table, scorer = self.whole_table(), self.scorer.eval()
-        return self.batches.score(groups, lambda inputs: scorer(table, tensors(inputs)).numpy())
+    def _run(self, network: Callable[..., Any], groups: Index) -> NDArray[np.float32]:
+        table = self.whole_table()
+        return self.batches.score(groups, lambda inputs: network(table, tensors(inputs)).numpy())
 
-    def calibrate(self, groups: Index, logits: NDArray[np.float32]) -> None:
-        """On logits that the model gave these groups before it had learned from them."""
+    def calibrate(self, groups: Index, logits: NDArray[np.float32], inertia: float = 0) -> None:
+        """On logits that the model gave these groups before it had learned from them.
+
+        The present calibration counts for about `inertia` clicks.
+        """
         rows = self.samples.rows_of(groups)
-        weights = self.weights[rows] / (self.weights[rows].mean() or 1.0)
-        self.scorer.calibration.copy_(torch.tensor(calibrate(logits, self.labels[rows], weights)))
+        weights = self.samples.weights[rows] / (self.samples.weights[rows].mean() or 1.0)
+        present = self.scorer.calibration.tolist() if inertia else (1.0, 0.0)
+        found = calibrate(logits, self.samples.labels[rows], weights, present, inertia)
+        self.scorer.calibration.copy_(torch.tensor(found))
 
     def learned(self) -> list[Tensor]:
-        """The weights and statistics themselves, not copies. Admitting ids replaces the table's."""
-        return [*self.scorer.state_dict().values(), self.position_bias.data, self.table.weights]
+        """Stage 2's weights and statistics themselves, not copies. Admitting ids replaces the table's."""
+        return [*self.second.state_dict().values(), self.table.weights]

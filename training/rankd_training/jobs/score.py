@@ -14,6 +14,7 @@ from rankd.settings import Settings
 from rankd_training.config import Config
 from rankd_training.data import columns
 from rankd_training.data.batches import Batches
+from rankd_training.data.file_facts import FileFacts
 from rankd_training.data.files import read_table
 from rankd_training.data.log import Events, column_names, read_log, read_roles
 from rankd_training.data.output import check_output, write_scores
@@ -44,7 +45,10 @@ def score(
         roles = pl.DataFrame(read_roles(config, table)).with_columns(part=0)
         if (label := config.data.label) and label in table:
             roles = roles.with_columns(label=columns.labels(table, label, blank=0))
-        samples = build_samples(log, Events(table, roles), bundle.schema, seed=None, now=clock())
+        for field in bundle.schema.fields:
+            if field.name in (bundle.schema.user_id, bundle.schema.item_id):
+                table.require(field.name, f"features.{field.side}")
+        samples = build_samples(FileFacts(log, Events(table, roles)), bundle.schema, 0, clock())
     scores = np.zeros(len(table), np.float32)
     source = samples.column("row")
     with progress.bar("Scoring", len(table)) as advance:

@@ -30,7 +30,7 @@ class Attention(nn.Module):
         if self.training:
             real = history.mask.unsqueeze(2).expand_as(s[:, 0])
             real = real if history.candidates is None else real * history.candidates.unsqueeze(1)
-        weight = (self.out @ reshape(self.dice(s, real), 0, 0, -1)).view(-1, keys.shape[1], query.shape[1])
+        weight = self.dice.summed(s, self.out, real).view(-1, keys.shape[1], query.shape[1])
         return (weight + self.out_bias).transpose(1, 2) @ (keys * history.mask.unsqueeze(2))
 
     def _first_layer(self, query: Tensor, keys: Tensor) -> Tensor:

@@ -120,5 +120,5 @@ class PairLinear(nn.Module):
 
     def _pair_gates(self, gates: Tensor, block: Block) -> Tensor:
         """`a_i a_j`. Columns are picked by a product with 0 and 1: onnxruntime gathers single floats slowly."""
-        pick = torch.from_numpy(np.eye(self.fields, dtype=np.float32))
+        pick = torch.from_numpy(np.eye(self.fields)).to(gates.dtype)
         return (gates @ pick[:, block.left]) * (gates @ pick[:, block.right])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, pad
 
+from rankd.features.counters import FEATURES
 from rankd.features.schema import PADDING_ROW, Field, Schema
 from rankd_training.layers.shapes import join
 
@@ -23,7 +24,7 @@ class Fields(NamedTuple):
     user: Tensor  # [B, 1, U, D]
     item: Tensor  # [B, N, I, D]
     user_dense: Tensor  # [B, 1, ·]: OOV counts, value counts and dense numbers, the history's too
-    item_dense: Tensor  # [B, N, ·]
+    item_dense: Tensor  # [B, N, ·]: the same, and the counters
     user_extra: Tensor  # [B, 1, U, ·]: what a table row holds after its embedding, such as a linear weight
     item_extra: Tensor  # [B, N, I, ·]
     history: History | None
@@ -74,15 +75,15 @@ class GroupEmbedding(nn.Module):
                 vector = project(inputs[f"{self.group}.dense"][:, :, start : start + size])
                 single = single + pad(vector.unsqueeze(2), (0, 0, k, len(self.single) - k - 1))
             embedded.append(single)
-            counts.append((rows == self.unknown_rows).float())
+            counts.append((rows == self.unknown_rows).to(table.dtype))
         for k, unknown_row in enumerate(self.list_unknown):
             rows = inputs[f"{self.group}.list{k}"]
             is_unknown = rows == unknown_row
-            unknown = is_unknown.float().sum(2, keepdim=True)
+            unknown = is_unknown.to(table.dtype).sum(2, keepdim=True)
             known = embedding(rows.masked_fill(is_unknown, PADDING_ROW), table).sum(2)
             # However many values are unknown, the default row enters once, so that it cannot swamp the known ones.
             embedded.append((known + unknown.clamp(max=1) * table[unknown_row]).unsqueeze(2))
-            counts += [unknown, unknown + (rows >= self.reserved).float().sum(2, keepdim=True)]
+            counts += [unknown, unknown + (rows >= self.reserved).to(table.dtype).sum(2, keepdim=True)]
         return join(embedded, 2), join(counts, 2)
 
     def dense_numbers(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
@@ -109,7 +110,7 @@ class FieldEmbedding(nn.Module):
             user=max(1, len(self.user.fields)),
             item=len(self.item.fields),
             user_dense=max(1, self.user.counts) + len(self.user.numbers) + history,
-            item_dense=self.item.counts + len(self.item.numbers),
+            item_dense=self.item.counts + len(self.item.numbers) + schema.counters * FEATURES,
             history_fields=len(self.query),
             history_length=schema.history_length,
         )
@@ -136,7 +137,8 @@ class FieldEmbedding(nn.Module):
             user_counts = torch.cat([user_counts, *totals], 2)
             history = History(self._split(keys)[0], item[:, :, self.query], present, mask)
         user_dense = join([_scaled(user_counts), *self.user.dense_numbers(inputs)], 2)
-        item_dense = join([_scaled(item_counts), *self.item.dense_numbers(inputs)], 2)
+        counters = [inputs["item.counters"]] if "item.counters" in inputs else []
+        item_dense = join([_scaled(item_counts), *self.item.dense_numbers(inputs), *counters], 2)
         return Fields(user, item, user_dense, item_dense, user_extra, item_extra, history, mask)
 
     def _split(self, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import batch_norm
 
+from rankd_training.layers.shapes import reshape
+
 _MOMENTUM, _EPSILON = 0.1, 1e-5
 
 
@@ -40,6 +42,8 @@ class BatchNorm(nn.Module):
                 variance = share @ (rows - mean).square()
                 self.mean.lerp_(mean.detach(), _MOMENTUM)
                 self.variance.lerp_(variance.detach() * count / (count - 1), _MOMENTUM)
+        elif self.axis == 1 - x.ndim:  # one pass, but only with the channel second
+            return batch_norm(x, mean, variance, self.weight, self.bias, False, _MOMENTUM, _EPSILON)
         scale, shift = self.affine(mean, variance)
         return x * scale + shift
 
@@ -55,3 +59,8 @@ class Dice(nn.Module):
     def forward(self, s: Tensor, mask: Tensor | None = None) -> Tensor:
         p = torch.sigmoid(self.norm(s, mask))
         return s * (self.alpha + (1 - self.alpha) * p)
+
+    def summed(self, s: Tensor, weight: Tensor, mask: Tensor | None) -> Tensor:
+        """`weight · Dice(s)` over the channels of [B, C, …], with α in the weights: three passes over `s` fewer."""
+        alpha, gated = self.alpha.view(1, -1), s * torch.sigmoid(self.norm(s, mask))
+        return (weight * alpha) @ reshape(s, 0, 0, -1) + (weight * (1 - alpha)) @ reshape(gated, 0, 0, -1)

@@ -24,6 +24,7 @@ class NetworkConfig(BaseModel):
     embedding_learning_rate: PositiveFloat = 2e-2
     l2: NonNegativeFloat = 50
     min_count: PositiveInt = 1
+    stale_after: PositiveInt = 720
     id_dropout: Rate | None = None
     history_dropout: Rate = 0.1
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0

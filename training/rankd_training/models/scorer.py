@@ -26,6 +26,9 @@ class Scorer(nn.Module):
         logits: Tensor = self.network(self.embedding(table, inputs, mask))
         return logits
 
+    def calibrated(self, logits: Tensor) -> Tensor:
+        return logits * self.calibration[0] + self.calibration[1]
+
     def forward(self, table: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
         """The scores that are served, [B, N]."""
-        return torch.sigmoid(self.logits(table, inputs) * self.calibration[0] + self.calibration[1])
+        return torch.sigmoid(self.calibrated(self.logits(table, inputs)))

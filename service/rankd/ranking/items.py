@@ -1,0 +1,81 @@
+"""Items as one model reads them, from the cache or else the store."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rankd.errors import StoreUnavailable
+from rankd.features.counters import Ids, item_counters
+from rankd.features.encoder import Encoded, Encoder
+from rankd.features.schema import Schema
+from rankd.ranking.cache import Cache, Keys, Slots
+from rankd.store.contract import Store
+from rankd.store.counting import field_counters
+
+_BYTES_PER_ID = 64
+
+
+class Items(NamedTuple):
+    encoded: Encoded
+    counters: Ids  # [n, counters]
+    failed: bool = False  # the store was needed and did not answer
+
+
+def cache_keys(keys: Sequence[str]) -> Keys:
+    return np.fromiter(map(hash, keys), np.int64, len(keys))
+
+
+class ItemSource:
+    def __init__(self, schema: Schema, encoder: Encoder, store: Store, megabytes: float) -> None:
+        self._schema, self._encoder, self._store = schema, encoder, store
+        like: list[NDArray[Any]] = [*encoder.empty(1), np.zeros((1, schema.counters), np.uint64), np.zeros(1, object)]
+        self.cache = Cache(like, megabytes, _BYTES_PER_ID)
+        self._stored = [field.name for field in schema.side("item") if field.name != schema.item_id]
+
+    def most_recent(self) -> list[str]:
+        return list(self.cache.arrays[-1][self.cache.most_recent()])
+
+    def cached(self, keys: Sequence[str]) -> Items | None:
+        """If all are, which also shows that each is a valid id in its canonical spelling."""
+        held, slots = self.cache.find(cache_keys(keys))
+        return _items(self._take(slots)) if len(held) == len(keys) else None
+
+    async def get(self, keys: Sequence[str]) -> Items:
+        hashes = cache_keys(keys)
+        held, slots = self.cache.find(hashes)
+        cached = self._take(slots)
+        if len(held) == len(keys):
+            return _items(cached)
+        misses = np.delete(np.arange(len(keys)), held)
+        distinct, first, which = np.unique(hashes[misses], return_index=True, return_inverse=True)
+        wanted, failed = [keys[k] for k in misses[first].tolist()], False
+        records: list[dict[str, Any]] = [{}] * len(wanted)
+        with self.cache.fetching(distinct) as keep:
+            try:
+                records = await self._store.items(wanted) if self._stored else records
+            except StoreUnavailable:
+                failed = True
+            fetched = self._encode(wanted, records)
+            keep += [] if failed else [*fetched, np.array(wanted, object)]
+        order = np.empty(len(keys), np.intp)
+        order[held], order[misses] = np.arange(len(held)), len(held) + which
+        return _items([np.concatenate(pair).take(order, 0) for pair in zip(cached, fetched, strict=True)], failed)
+
+    def _take(self, slots: Slots) -> list[NDArray[Any]]:
+        return [array.take(slots, 0) for array in self.cache.arrays[:-1]]
+
+    def _encode(self, keys: list[str], records: list[dict[str, Any]]) -> list[NDArray[Any]]:
+        schema = self._schema
+        values = [{name: record.get(name) for name in self._stored} for record in records]
+        for key, record in zip(keys, values, strict=True):
+            record[schema.item_id] = key
+        ids = np.zeros((len(keys), schema.counters), np.uint64)
+        if schema.counters:
+            ids.T[:] = [item_counters(keys), *(field_counters(name, records) for name in schema.counter_fields)]
+        return [*self._encoder.read(values, strict=False), ids]
+
+
+def _items(arrays: list[NDArray[Any]], failed: bool = False) -> Items:
+    return Items(Encoded(*arrays[:3]), arrays[3], failed)

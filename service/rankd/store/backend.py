@@ -1,0 +1,82 @@
+"""What Redis and SQLite each supply: a few reads, and a few atomic steps. The rules of writing live in `Store`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from rankd.errors import RankdError
+from rankd.store.history import Click
+
+FORMAT = 1
+
+# Besides records: the events of a request that are stored, counters, what `load` added to each, and settings.
+Space = Literal["user", "item", "seen", "count", "loaded", "state"]
+
+
+class Swap(NamedTuple):
+    """Replace a value if it is still `old`, and only then do the rest."""
+
+    key: str
+    stream: str  # that of its user, or ITEMS
+    old: bytes | None
+    new: bytes
+    lines: bytes = b""  # for the stream
+    life: int = 0  # milliseconds, or 0 for ever
+    user: str = ""  # whose history the next two change
+    clicks: Sequence[Click] = ()
+    forget: bool = False
+
+
+class Chunk(NamedTuple):
+    start: int
+    lines: bytes
+    end: int  # of the whole stream
+
+
+def check_format(found: int | bytes) -> None:
+    if int(found) != FORMAT:
+        raise RankdError(f"The store has format {int(found)} and this rankd reads format {FORMAT}; upgrade rankd.")
+
+
+class Backend(ABC):
+    """Any method raises StoreUnavailable if it gets no answer. A history keeps its MAX_HISTORY latest entries."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    @abstractmethod
+    async def read(self, space: Space, keys: Sequence[str]) -> list[bytes | None]: ...
+
+    @abstractmethod
+    async def read_user(self, key: str, history_length: int) -> tuple[bytes | None, list[bytes]]:
+        """The record, and the history newest first."""
+
+    @abstractmethod
+    async def clicks(self, user: str) -> list[Click]: ...
+
+    @abstractmethod
+    def keys(self, space: Space | Literal["click"]) -> AsyncIterator[list[str]]:
+        """Every key, some at a time."""
+
+    @abstractmethod
+    async def swap(self, space: Space, swaps: Sequence[Swap], feed: bytes = b"") -> dict[str, bytes | None]:
+        """In one step with the feed's lines. Returns the present value of each key that did not have its old one."""
+
+    @abstractmethod
+    async def add_clicks(self, clicks: Sequence[Click], lines: Sequence[bytes]) -> int:
+        """Add and count the entries that are not there yet, each with its line in its user's stream."""
+
+    @abstractmethod
+    async def commit_counts(self, cursor: Swap, keys: Sequence[str], states: bytes, feed: bytes) -> bool:
+        """If the swap of the state succeeds, set the counters and append to the feed, all in one step."""
+
+    @abstractmethod
+    async def append(self, stream: str, lines: bytes) -> None: ...
+
+    @abstractmethod
+    async def chunks(self, offsets: Mapping[str, int], size: int) -> tuple[str, dict[str, Chunk]]:
+        """The epoch, and about `size` bytes of each stream from its offset, or from what is kept after it."""
+
+    @abstractmethod
+    async def trim(self, epoch: str, offsets: Mapping[str, int]) -> None:
+        """Remove the lines before these places."""

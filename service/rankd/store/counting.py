@@ -1,0 +1,125 @@
+"""Counters, online. They follow the journal, and each batch of changes commits with its place in it."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Collection, Sequence
+from functools import partial
+
+import msgspec
+import numpy as np
+
+from rankd.features import counters
+from rankd.features.counters import EMPTY, WIDTH, Ids, States
+from rankd.features.parsing import parse
+from rankd.features.schema import Field
+from rankd.store.backend import Swap
+from rankd.store.contract import Change, Store
+from rankd.store.journal import ITEMS, USER_STREAMS, Cursor, Entry, decode_lines, encode_lines
+from rankd.store.records import encode
+
+_KEY = "counting"
+_STREAMS = (*USER_STREAMS, ITEMS)
+_BYTES_A_STREAM = 8_000  # in one step, which holds up the worker's requests
+_TURN = 0.5  # seconds for which other workers leave the counting to the last one that did it
+
+
+class Counting(msgspec.Struct):
+    cursor: Cursor | None = None
+    fields: dict[str, int] = {}  # item fields that are counted too, each since when
+    worker: str = ""
+    at: float = 0
+
+
+def counts_entry(id: int, state: States, at: int) -> Entry:
+    """Adds a state to a counter."""
+    return Entry("counts", at, request=str(id), data=encode(state.tolist()).decode())
+
+
+def field_counters(name: str, records: Sequence[dict[str, object]]) -> Ids:
+    field = Field(name=name, side="item", type="category")
+    return parse(field, [record.get(name) for record in records], strict=False)[:, 0]
+
+
+def _decode(raw: bytes | None) -> Counting:
+    return msgspec.json.decode(raw, type=Counting) if raw else Counting()
+
+
+def _keys(ids: Ids) -> list[str]:
+    return list(map(str, ids.tolist()))
+
+
+class Counters:
+    def __init__(self, store: Store) -> None:
+        self._store, self._backend, self._name = store, store.backend, secrets.token_hex(4)
+
+    async def read(self, ids: Ids) -> States:
+        empty = EMPTY.tobytes()
+        stored = await self._backend.read("count", _keys(ids))
+        return np.frombuffer(b"".join([raw or empty for raw in stored])).reshape(-1, WIDTH)
+
+    async def state(self) -> Counting:
+        return _decode((await self._backend.read("state", [_KEY]))[0])
+
+    async def count_by(self, fields: Collection[str]) -> dict[str, int]:
+        """From now on, count for the values of these item fields too. Returns all such fields."""
+
+        def step(old: bytes | None) -> tuple[Swap, int]:
+            state = _decode(old)
+            new = {name: self._store.clock() for name in fields if name not in state.fields}
+            state.fields |= new
+            return Swap(_KEY, ITEMS, old, encode(state)), len(new)
+
+        await self._store.update("state", {_KEY: step})
+        return (await self.state()).fields
+
+    async def load(self, ids: Ids, states: States) -> None:
+        """Set what the files add to each counter, in place of what an earlier load added."""
+
+        def step(id: int, state: States, old: bytes | None) -> tuple[Swap, int]:
+            added = counters.add(state[None], counters.negated(np.frombuffer(old)[None]))[0] if old else state
+            line = encode_lines([counts_entry(id, added, self._store.clock())])
+            return Swap(str(id), ITEMS, old, new := state.tobytes(), line), new != old
+
+        pairs = zip(ids.tolist(), states, strict=True)
+        await self._store.update("loaded", {str(id): partial(step, id, state) for id, state in pairs})
+
+    async def catch_up(self, *, share: bool = False) -> None:
+        """Count what the journal holds now. With `share`, leave it to a worker that is already at it."""
+        goal: Cursor | None = None
+        while True:
+            (old,) = await self._backend.read("state", [_KEY])
+            state = _decode(old)
+            if share and state.worker != self._name and 0 <= time.time() - state.at < _TURN:
+                return
+            page = await self._store.read(_STREAMS, state.cursor, _BYTES_A_STREAM)
+            goal = goal if goal and goal.epoch == page.end.epoch else page.end
+            if not page.lines:
+                return
+            ids, added = await self._increments(decode_lines(page.lines), state.fields)
+            states = counters.add(await self.read(ids), added).tobytes()
+            new = encode(Counting(page.next, state.fields, self._name if share else "", time.time() * share))
+            feed = encode_lines([Change(ids=ids.tobytes(), states=states)] if len(ids) else [])
+            done = await self._backend.commit_counts(Swap(_KEY, ITEMS, old, new), _keys(ids), states, feed)
+            if done and all(page.next.offsets[stream] >= goal.offsets[stream] for stream in _STREAMS):
+                return
+
+    async def contents(self) -> AsyncIterator[list[Entry]]:
+        """Every counter, as the entries that would make it."""
+        async for keys in self._backend.keys("count"):
+            states = await self.read(np.array(list(map(int, keys)), np.uint64))
+            yield [counts_entry(int(key), state, self._store.clock()) for key, state in zip(keys, states, strict=True)]
+
+    async def _increments(self, entries: list[Entry], fields: dict[str, int]) -> tuple[Ids, States]:
+        events = [entry for entry in entries if entry.type in ("impression", "click")]
+        facts = [(e.at, e.at if e.timestamp is None else min(e.timestamp, e.at), e.type == "click") for e in events]
+        arrival, times, clicked = np.array(facts, np.int64).reshape(-1, 3).repeat([len(e.items) for e in events], 0).T
+        numbers: dict[str, int] = {}
+        item = np.array([numbers.setdefault(key, len(numbers)) for event in events for key in event.items], np.intp)
+        ids = [counters.item_counters(numbers)[item]]
+        records = await self._store.items(list(numbers)) if fields else []
+        ids += [field_counters(name, records)[item] * (arrival >= since) for name, since in fields.items()]
+        loaded = [entry for entry in entries if entry.kind == "counts"]
+        states = [counters.of_events(times, clicked == 1)] * len(ids)
+        states.append(np.array([msgspec.json.decode(entry.data or "") for entry in loaded]).reshape(-1, WIDTH))
+        ids.append(np.array([int(entry.request or 0) for entry in loaded], np.uint64))
+        return counters.totals(np.concatenate(ids), np.concatenate(states))

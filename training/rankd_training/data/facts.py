@@ -1,0 +1,76 @@
+"""What samples are built from. Files and the journal each give their contents this shape."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from rankd.features.counters import WIDTH, Ids, States
+from rankd.features.ids import MISSING_ID
+from rankd.features.schema import Field
+from rankd.store.records import Kind
+from rankd_training.data.columns import Index
+from rankd_training.data.timeline import Timeline, Times
+
+NOT_GIVEN = -1
+
+
+class Source(NamedTuple):
+    """One field's values. Codes index `parsed`, where 0 is the missing value."""
+
+    parsed: NDArray[Any]
+    own: Index  # each row's own code, or NOT_GIVEN
+    known: Timeline  # the code that each user or item has in the store, over time
+
+
+class Counts(NamedTuple):
+    """States that are added to counters, each when it arrives."""
+
+    ids: Ids
+    arrivals: Times
+    states: States
+
+
+NO_COUNTS = Counts(np.zeros(0, np.uint64), np.zeros(0, np.int64), np.zeros((0, WIDTH)))
+
+
+class Facts(ABC):
+    """A row sees what arrived before its `time`. Other times are the senders'."""
+
+    # row and part; and those that apply of: user, item, time, request, label, position, weight,
+    # now (the moment for ages, if not `time`) and history (the request's own, newest first)
+    rows: pl.DataFrame
+    clicks: pl.DataFrame  # user, item, time, arrival
+    tallies: pl.DataFrame  # item, time, arrival, clicked: the impressions and clicks that counters count
+    counts: Counts = NO_COUNTS  # what else they hold
+    only_clicks: bool  # the rows need drawn negatives
+
+    @abstractmethod
+    def source(self, field: Field, ids: dict[Kind, pl.Series]) -> Source:
+        """Users and items go by their position in `ids`."""
+
+    @abstractmethod
+    def counted_since(self, name: str) -> int:
+        """From when counters were kept for the values of an item field."""
+
+    def ids(self) -> dict[Kind, pl.Series]:
+        """Null, and then every id in use."""
+        items = [self.rows["history"].explode()] if "history" in self.rows.schema else []
+        found: dict[Kind, list[pl.Series]] = {"user": [], "item": [*items, self.tallies["item"]]}
+        for kind, parts in found.items():
+            parts[:0] = [pl.Series([None], dtype=pl.String), *(f[kind] for f in (self.clicks, self.rows) if kind in f)]
+        return {kind: pl.concat(parts).unique(maintain_order=True) for kind, parts in found.items()}
+
+
+def codes(keys: pl.Series, ids: pl.Series) -> Index:
+    """The position of each key in `ids`, or 0."""
+    joined = keys.to_frame("id").join(ids.to_frame("id").with_row_index("code"), "id", "left", maintain_order="left")
+    return joined["code"].fill_null(0).to_numpy().astype(np.intp)
+
+
+def stacked(parts: list[NDArray[Any]]) -> NDArray[Any]:
+    """Parsed values of one field."""
+    width, blank = max(part.shape[1] for part in parts), MISSING_ID if parts[0].dtype == np.uint64 else np.nan
+    return np.concatenate([np.pad(p, ((0, 0), (0, width - p.shape[1])), constant_values=blank) for p in parts])

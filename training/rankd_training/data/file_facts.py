@@ -1,0 +1,76 @@
+"""The facts of a config's files."""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from rankd.errors import RankdError
+from rankd.features.parsing import parse
+from rankd.features.schema import Field
+from rankd.store.records import Kind
+from rankd_training.data.columns import Index, feature
+from rankd_training.data.facts import NOT_GIVEN, Facts, Source, codes, stacked
+from rankd_training.data.files import Table
+from rankd_training.data.log import Events, Log
+from rankd_training.data.timeline import ALWAYS, Timeline
+
+
+class FileFacts(Facts):
+    """The rows are those of `events`, by default the log's own. If `lenient`, a column that no file has is missing."""
+
+    def __init__(self, log: Log, events: Events | None = None, *, lenient: bool = False) -> None:
+        events = events or log.events
+        assert events is not None
+        self._log, self._events, self._lenient = log, events, lenient
+        data = log.config.data
+        self.rows, self.only_clicks = events.roles, not data.label and events is log.events
+        if self.only_clicks and "item" not in events:
+            raise RankdError(f"{events.table.sources[0].path} has no item id to draw negatives from; set data.label.")
+        self.clicks = log.clicks(events).with_columns(arrival=pl.col("time") + data.delay)
+        self.tallies = log.tallies(events)
+
+    def counted_since(self, name: str) -> int:
+        return ALWAYS
+
+    def source(self, field: Field, ids: dict[Kind, pl.Series]) -> Source:
+        log, events = self._log, self._events
+        kind: Kind = "user" if field.side in ("user", "context") else "item"
+        in_file, in_events = log.has_column(field, events)
+        stored = field.side == kind
+        logged = log.events if stored and log.events is not events and log.has_column(field, log.events)[1] else None
+        parts: list[NDArray[Any]] = [parse(field, [None])]
+        entries = [(np.zeros(0, np.intp), np.zeros(0, np.int64), np.zeros(0, np.intp))]
+
+        def add(table: Table) -> Index:
+            nonlocal field
+            column, offset = feature(table, field), sum(map(len, parts))
+            parts.append(column.values)
+            if field.type == "vector" and column.present.any():  # every other file must have the same length
+                field = field.model_copy(update={"size": column.values.shape[1]})
+            return np.where(column.present, column.codes + offset, 0)
+
+        if in_file:
+            file = log.catalogues[kind]
+            events.table.require(getattr(log.config.data, f"{kind}_id"), f"data.{kind}s")
+            since = np.full(len(file.keys), ALWAYS)
+            if file.updated_at is not None:  # a request in the very moment of an update sees it
+                since = file.updated_at.fill_null(ALWAYS).to_numpy() - 1
+            entries.append((codes(file.keys, ids[kind]), since, add(file.table)))
+        elif not in_events and not logged and not self._lenient:
+            table = log.catalogues[kind].table if stored and kind in log.catalogues else events.table
+            table.require(field.name, f"features.{field.side}")
+        own = np.zeros(len(events.table), np.intp)
+        for part in ([logged] if logged else []) + ([events] if in_events else []):
+            if not in_file and not self._lenient:
+                part.table.require(field.name, f"features.{field.side}")
+            found = add(part.table)
+            own = found if part is events else own
+            if stored and kind in part and (part is log.events or "time" in part):
+                owners = codes(part.roles[kind], ids[kind])
+                since = part.roles["time"].to_numpy() if "time" in part else np.full(len(owners), ALWAYS)
+                keep = (found != 0) & (owners != 0)
+                entries.append((owners[keep], since[keep], found[keep]))
+        known = Timeline(*map(np.concatenate, zip(*entries, strict=True)))
+        return Source(stacked(parts), np.where(own, own, NOT_GIVEN), known)

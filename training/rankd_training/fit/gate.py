@@ -1,0 +1,66 @@
+"""Whether a period's rows can be trusted, and whether a candidate may replace the live model."""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rankd_training.data.columns import Index
+from rankd_training.data.samples import Samples
+from rankd_training.evaluate.metrics import log_losses
+
+Outcome = Literal["published", "rejected", "set_aside", "empty"]
+Scores = NDArray[np.float32]
+
+FEWEST_CLICKS = 50  # and as many rows without one
+_NOISE = 3.0  # standard errors
+_CALIBRATION = 1.5
+_ABSURD_RATE, _ABSURD_NOISE = 2.0, 5.0
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    reason: str
+
+
+def can_tell(labels: NDArray[Any]) -> bool:
+    return bool(FEWEST_CLICKS <= labels.sum() <= len(labels) - FEWEST_CLICKS)
+
+
+def rate_is_absurd(labels: NDArray[Any], normal: float) -> bool:
+    """The odds of a click are off by a factor of two, and far beyond chance."""
+    clicks, rows = float(labels.sum()), len(labels)
+    ratio = (clicks + 0.5) / (rows - clicks + 0.5) * (1 - normal) / normal
+    beyond_chance = abs(clicks - rows * normal) > _ABSURD_NOISE * np.sqrt(rows * normal * (1 - normal))
+    return bool(beyond_chance and not 1 / _ABSURD_RATE < ratio < _ABSURD_RATE)
+
+
+def judge(samples: Samples, groups: Index, candidate: Scores, live: Scores | None) -> Verdict:
+    """From each model's scores on the groups' rows, which neither has learned."""
+    rows = samples.rows_of(groups)
+    labels, weights = samples.labels[rows], samples.weights[rows]
+    requests = np.unique(samples.column("request")[rows], return_inverse=True)[1]
+
+    def errors(differences: NDArray[Any]) -> float:
+        """How many standard errors their sum is from 0. A request's rows are not independent, so it counts as one."""
+        sums = np.bincount(requests, differences * weights)
+        return float(sums.mean() * np.sqrt(len(sums)) / (sums.std() + 1e-12))
+
+    if not np.isfinite(candidate).all():
+        return Verdict("rejected", "it gives NaN scores")
+    if live is None:
+        return Verdict("published", "there was no live model to compare it with")
+    if not can_tell(labels):
+        return Verdict("published", f"{labels.sum():.0f} clicks in the gate's {len(labels)} rows are too few to tell")
+    ratio = float(weights @ candidate) / max(float(weights @ labels), 1e-12)
+    if not 1 / _CALIBRATION < ratio < _CALIBRATION and abs(errors(candidate - labels)) > _NOISE:
+        return Verdict("rejected", f"its calibration is broken: it expects {ratio:.2f} times the clicks that came")
+    new, old = log_losses(labels, candidate), log_losses(labels, live)
+    reason = "its log loss is {:.4f} and the live model's {:.4f}".format(
+        *(np.average(x, None, weights) for x in (new, old))
+    )
+    return (
+        Verdict("rejected", f"{reason}, a fall beyond noise")
+        if errors(new - old) > _NOISE
+        else Verdict("published", reason)
+    )

@@ -1,0 +1,158 @@
+"""The hourly loop, one period at a time: check the rows, learn them, and judge the result."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from pydantic import BaseModel
+
+from rankd.features.schema import Schema
+from rankd_training.data.columns import Index
+from rankd_training.data.samples import Samples
+from rankd_training.data.statistics import fit_schema, keep_numbers
+from rankd_training.evaluate.metrics import log_loss
+from rankd_training.fit.frozen import Frozen
+from rankd_training.fit.gate import Scores, Verdict, can_tell, judge, rate_is_absurd
+from rankd_training.fit.states import restore_trainer, trainer_state
+from rankd_training.fit.trainer import Diverged, Trainer
+from rankd_training.fit.two_stages import learn_period, split_stages
+from rankd_training.models.network import NetworkConfig
+
+_SETTLING_PERIODS, _SETTLED_GAIN = 12, 0.002
+_LASTING, _LASTING_OUTAGE = 3, 24  # periods set aside before a shift, or rows of nearly one label, become normal
+_ROLLBACKS = 2  # in a row; after them the live model may simply be better, and learning must go on to catch it
+_CALIBRATION_INERTIA = 500  # clicks
+
+
+class Period(NamedTuple):
+    samples: Samples
+    new: Index
+    carried: Index  # the gate's groups of the period before
+
+
+class Release(Protocol):
+    """Where candidates go."""
+
+    def live(self, samples: Samples, groups: Index) -> Scores | None: ...
+
+    def candidate(self, trainer: Trainer, period: Period, gate: Index) -> Scores: ...
+
+
+class InMemory:
+    def __init__(self, model: Frozen | None = None) -> None:
+        self.model = self._candidate = model
+
+    def live(self, samples: Samples, groups: Index) -> Scores | None:
+        return self.model.scores(samples, groups) if self.model else None
+
+    def candidate(self, trainer: Trainer, period: Period, gate: Index) -> Scores:
+        self._candidate = Frozen(trainer)
+        return self._candidate.scores(period.samples, gate)
+
+    def accept(self) -> None:
+        self.model = self._candidate
+
+
+class Standing(BaseModel):
+    """What the loop remembers besides the model."""
+
+    warming: bool = True
+    losses: list[float] = []  # of each warm-up period before it was learned, over that of guessing its click rate
+    numbers: dict[str, list[float]] = {}  # a sample of each bucketed field's values, until its edges freeze
+    normal_rate: float | None = None
+    drawn: bool = False  # the negatives
+    set_aside: int = 0  # periods in a row
+    rejected: int = 0  # the same
+    carry: bool = False  # the last period's gate rows are still to be learned
+
+
+class Loop:
+    def __init__(self, schema: Schema, config: NetworkConfig, *, two_stages: bool = True, gate: bool = True) -> None:
+        self.schema, self.config, self.standing = schema, config, Standing()
+        self.trainer: Trainer | None = None
+        self._two_stages, self._gate = two_stages, gate
+
+    def resume(self, trainer: Trainer, groups: Index) -> None:
+        """After a fit to files, which took the place of the warm-up."""
+        labels = trainer.samples.labels[trainer.samples.rows_of(groups)]
+        drawn = bool(trainer.samples.column("drawn").any())
+        self.trainer, self.standing = trainer, Standing(warming=False, normal_rate=_rate(labels), drawn=drawn)
+
+    def step(self, period: Period, release: Release, advance: Callable[[int], None] = lambda _: None) -> Verdict:
+        samples, standing = period.samples, self.standing
+        carried = period.carried if standing.carry else period.carried[:0]
+        refusal = self._check(samples, period.new) if len(period.new) else Verdict("empty", "nothing was shown")
+        new = period.new[:0] if refusal else period.new
+        held = samples.held(new) if self._gate else np.zeros(len(new), bool)
+        held &= not held.all()
+        gate, groups = new[held], np.concatenate([carried, new[~held]])
+        standing.carry = False
+        if refusal and not len(groups):
+            return refusal
+        before = trainer_state(self.trainer) if self.trainer else None, standing.model_copy(deep=True)
+        try:
+            trainer = self._learn(samples, groups, advance)
+            if refusal:
+                return refusal
+            if can_tell(samples.labels[samples.rows_of(gate)]):
+                trainer.calibrate(gate, trainer.logits(gate), _CALIBRATION_INERTIA)
+            verdict = judge(samples, gate, release.candidate(trainer, period, gate), release.live(samples, gate))
+        except Diverged:
+            verdict = Verdict("rejected", "training gave NaN")
+        if verdict.outcome == "rejected" and (standing.rejected < _ROLLBACKS or "NaN" in verdict.reason):
+            self.trainer, self.standing = restore_trainer(before[0]) if before[0] else None, before[1]
+        else:
+            standing.carry = bool(len(gate))
+        self.standing.rejected = self.standing.rejected + 1 if verdict.outcome == "rejected" else 0
+        return verdict
+
+    def _check(self, samples: Samples, groups: Index) -> Verdict | None:
+        standing, rows = self.standing, samples.rows_of(groups)
+        labels, drawn = samples.labels[rows], bool(samples.column("drawn")[rows].any())
+        normal = None if standing.drawn and not drawn else standing.normal_rate
+        if normal is None and labels.min() == labels.max():
+            return Verdict("set_aside", f"all {len(labels)} rows have the label {labels[0]:.0f}")
+        if normal is not None:
+            lost_impressions = not standing.drawn and (drawn or labels.all())
+            if lost_impressions or rate_is_absurd(labels, normal):
+                standing.set_aside += 1
+                outage = not drawn and not normal / 20 < labels.mean() < 1 - (1 - normal) / 20
+                if standing.set_aside <= (_LASTING_OUTAGE if outage else _LASTING) or labels.min() == labels.max():
+                    rates = f"its click rate is {labels.mean():.4f}, and the normal one {normal:.4f}"
+                    return Verdict("set_aside", "clicks came without impressions" if drawn > standing.drawn else rates)
+                normal = None
+        share = 1 if normal is None else min(0.2, len(labels) * normal / 100)  # a few rows say little
+        standing.normal_rate = share * _rate(labels) + (1 - share) * (normal or 0)
+        standing.drawn, standing.set_aside = drawn, 0
+        return None
+
+    def _learn(self, samples: Samples, groups: Index, advance: Callable[[int], None]) -> Trainer:
+        standing, trainer = self.standing, self.trainer
+        schema = trainer.schema if trainer else fit_schema(self.schema, samples, groups)
+        schema = keep_numbers(schema, samples, groups, standing.numbers, refit=standing.warming)
+        if trainer and standing.warming:
+            trainer.use(samples)
+            labels = samples.labels[samples.rows_of(groups)]
+            guess = np.full(len(labels), standing.normal_rate)
+            standing.losses.append(log_loss(labels, trainer.scores(groups)) / log_loss(labels, guess))
+        trainer = self.trainer = trainer or Trainer(schema, self.config)
+        trainer.schema = schema
+        trainer.use(samples)
+        learn_period(trainer, groups, advance, warming=standing.warming)
+        if standing.warming and _settled(standing.losses):
+            standing.warming, standing.losses = False, []
+            if self._two_stages:
+                split_stages(trainer)
+        return trainer
+
+
+def _rate(labels: Scores) -> float:
+    return float((labels.sum() + 0.5) / (len(labels) + 1))
+
+
+def _settled(losses: list[float]) -> bool:
+    """The later half of the last periods was no better than the earlier half."""
+    if len(losses) < _SETTLING_PERIODS:
+        return False
+    earlier, later = np.median(np.reshape(losses[-_SETTLING_PERIODS:], (2, -1)), axis=1)
+    return bool(later > earlier - _SETTLED_GAIN)

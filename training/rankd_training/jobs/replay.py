@@ -1,0 +1,91 @@
+"""`rankd replay`: the hourly loop over logged files, from nothing. Each period is scored before it is learned."""
+
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from rankd.errors import RankdError
+from rankd_training.config import Config
+from rankd_training.data.file_facts import FileFacts
+from rankd_training.data.log import read_log
+from rankd_training.data.output import check_output, write_predictions
+from rankd_training.data.samples import Samples, build_samples
+from rankd_training.data.schemas import model_schema
+from rankd_training.evaluate.report import replay_report
+from rankd_training.fit.loop import InMemory, Loop, Period
+from rankd_training.progress import Progress
+
+_NO_HISTORY = {"history_length": 0, "history_fields": ()}
+
+
+def replay(
+    config: Config,
+    every: int,
+    name: str | None = None,
+    *,
+    without: Collection[str] = (),
+    seed: int | None = None,
+    learn_until: int | None = None,
+    report_from: int | None = None,
+    predictions: Path | None = None,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """Returns what `rankd replay --json` prints. It publishes nothing, and touches no store."""
+    start, progress, name = perf_counter(), progress or Progress(quiet=True), config.model_name(name)
+    data, settings = config.data, config.models[name]
+    with progress.bar("Reading"):
+        log = read_log(config)
+        if log.events is None or "time" not in log.events:
+            raise config.error("replay needs data.events, with the time of each row.")
+        if predictions:
+            check_output(predictions, log.paths())
+        if "history" in without and settings.needs_history():
+            raise config.error(f"models.{name} cannot do without its history.")
+        off = ({"counters": 0, "counter_fields": ()} if "counters" in without else {}) | (
+            _NO_HISTORY if "history" in without else {}
+        )
+        schema = model_schema(config, name, log.events.roles.columns, **off)
+        samples = build_samples(FileFacts(log), schema, config.negatives.count)
+    if data.label and data.delay > data.label_window:
+        raise config.error("data.label_delay is longer than data.label_window, so no click would label its row.")
+    changes = ({"id_dropout": 0.0} if "id-dropout" in without else {}) | ({} if seed is None else {"seed": seed})
+    loop = Loop(
+        schema, settings.model_copy(update=changes), two_stages="two-stages" not in without, gate="gate" not in without
+    )
+    scores, outcomes = _run(loop, samples, every, data.label_window, learn_until, progress)
+    scored = np.flatnonzero(~np.isnan(scores[samples.starts[:-1]]))
+    if not len(scored):
+        raise RankdError(
+            "No row had a model to score it: the events end before a period's labels are in. Lower --every."
+        )
+    if predictions:
+        write_predictions(predictions, config, log.events, samples, scored, scores[samples.rows_of(scored)])
+    report = replay_report(samples, scores, every, report_from)
+    result = {"model": name, "type": settings.type, "probabilities": bool(data.label), "periods": outcomes}
+    return result | {"test": report, "seconds": round(perf_counter() - start, 1)}
+
+
+def _run(
+    loop: Loop, samples: Samples, every: int, window: int, learn_until: int | None, progress: Progress
+) -> tuple[Any, dict[str, int]]:
+    """At the start of each period, learn the rows whose label window has closed since the last one."""
+    scores, release, outcomes = np.full(len(samples.rows), np.nan, np.float32), InMemory(), Counter[str]()
+    serving, closing = samples.times // every, (samples.times + window) // every + 1
+    carried = np.zeros(0, np.intp)
+    with progress.bar("Replaying", len(samples.rows)) as advance:
+        for tick in np.union1d(serving, closing[closing <= serving[-1]]).tolist():
+            closed, shown = (np.arange(*ticks.searchsorted([tick, tick + 1])) for ticks in (closing, serving))
+            if len(closed) and (learn_until is None or tick * every <= learn_until):
+                verdict = loop.step(Period(samples, closed, carried), release)
+                carried = closed[samples.held(closed)]
+                outcomes[verdict.outcome] += 1
+                if verdict.outcome == "published":
+                    release.accept()
+            if (found := release.live(samples, shown)) is not None:
+                scores[samples.rows_of(shown)] = found
+            advance(int(samples.sizes[shown].sum()))
+    return scores, dict(outcomes)
