@@ -50,3 +50,9 @@ def models(site, tmp_path):
     """A models store of the test's own, holding the site's main model."""
     shutil.copytree(site.models / "main", tmp_path / "models_store/main")
     return tmp_path / "models_store"
+
+
+@pytest.fixture(autouse=True)
+def no_settling(monkeypatch):
+    """Tests that retrain in process wait for their own writes."""
+    monkeypatch.setattr("rankd_training.journal.drain.SETTLING", 0)

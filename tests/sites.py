@@ -12,9 +12,9 @@ from rankd_training.data.file_facts import FileFacts
 from rankd_training.data.log import read_log
 from rankd_training.data.samples import build_samples
 from rankd_training.data.schemas import model_schema
-from rankd_training.data.simulator import simulate
+from rankd_training.data.simulator import Site
 from rankd_training.data.splits import split
-from rankd_training.export.publish import publish
+from rankd_training.export.bundle import write_bundle
 from rankd_training.fit.run import fit
 from rankd_training.progress import Progress
 
@@ -68,7 +68,7 @@ epochs = 4
 
 def write_site(folder, requests=2500):
     """The simulated news site with a field of every type on every side, some values missing."""
-    simulate(folder, END, requests=requests, users=80, articles=200)
+    Site(END, users=80, articles=200).write(folder, requests)
     random = np.random.default_rng(0)
     items, events = pl.read_csv(folder / "items.csv"), pl.read_csv(folder / "events.csv")
     pictures = [None if k % 7 == 0 else json.dumps(random.normal(size=3).tolist()) for k in range(len(items))]
@@ -101,7 +101,13 @@ def fitted(config, name="main", models=None):
     trainer, epochs = fit(samples, parts, schema, config.models[name], Progress(quiet=True))
     result = SimpleNamespace(log=log, samples=samples, split=parts, trainer=trainer, epochs=epochs)
     if models:
-        facts = {"created_at": END, "probabilities": True, "metrics": {"test": {"all": {"auc": None}}}}
-        result.version, result.manifest = publish(trainer, parts.validation, ModelsStore(models), name, facts)
+        result.version, result.manifest = publish(trainer, parts.validation, ModelsStore(models), name)
         result.path = models / name / result.version
     return result
+
+
+def publish(trainer, groups, store, name):
+    facts = {"created_at": END, "probabilities": True, "metrics": {"test": {"all": {"auc": None}}}}
+    with store.draft(name) as draft:
+        manifest = write_bundle(trainer, groups, draft, facts).manifest
+        return store.publish(draft), manifest

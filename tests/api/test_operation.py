@@ -4,6 +4,7 @@ import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -95,10 +96,11 @@ def test_a_warm_request_makes_one_round_trip_to_redis(site, models, tmp_path):
                 target.sendall(data)
 
     def proxy(listener):
-        for _ in range(2):  # the feed's connection and the requests'
-            client, server = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
-            for ends in ((client, server, asked), (server.dup(), client.dup(), [])):
-                threading.Thread(target=relay, args=ends, daemon=True).start()
+        with suppress(OSError):
+            while True:
+                client, server = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+                for ends in ((client, server, asked), (server.dup(), client.dup(), [])):
+                    threading.Thread(target=relay, args=ends, daemon=True).start()
 
     with redis_server(port, tmp_path), socket.create_server(("127.0.0.1", 0)) as listener:
         load(site.config, f"redis://127.0.0.1:{port}")

@@ -1,4 +1,3 @@
-import asyncio
 import json
 import os
 import subprocess
@@ -8,22 +7,12 @@ import polars as pl
 import pytest
 
 from rankd import Ranker
-from rankd.store import open_store
 from rankd.store.records import Write
 from rankd_training.jobs.load import load
 from tests.bundles.damage import republish
+from tests.loops import on
 from tests.processes import environment, eventually, free_port, rankd, running
 from tests.sites import END, write_files, write_site
-
-
-def in_store(location, work):
-    async def run():
-        try:
-            return await work(store := open_store(location))
-        finally:
-            await store.close()
-
-    return asyncio.run(run())
 
 
 def test_train_load_and_score_agree_with_the_ranker(tmp_path):
@@ -63,19 +52,19 @@ def test_a_repeated_load_undoes_no_later_write_and_a_failed_one_writes_nothing(t
     config = write_files(tmp_path, LOAD, items="item_id,zip\na,007\nb,008\n", users="user_id,age\nu,30\n")
     os.utime(tmp_path / "items.csv", (1, 1))
     load(config, location := new_store())
-    in_store(location, lambda store: store.write("item", [Write("a", {"zip": "new"}, 5000)]))
+    on(location, lambda store: store.write("item", [Write("a", {"zip": "new"}, 5000)]))
     assert load(config, location)["superseded"] == 1
     write_files(tmp_path, LOAD, items="item_id,zip\na,1\nb,2\n", users="user_id,age\nu,V\n")
     with pytest.raises(Exception, match=r'users\.csv, line 2: age is "V"'):
         load(config, location)
-    assert in_store(location, lambda store: store.items(["a", "b"])) == [{"zip": "new"}, {"zip": "008"}]
+    assert on(location, lambda store: store.items(["a", "b"])) == [{"zip": "new"}, {"zip": "008"}]
 
 
 def test_load_takes_features_that_only_the_events_hold(tmp_path, new_store):
     text = '[data]\nevents = "events.csv"\n[features.item]\nbadge = "category"\nprice = "number"'
     events = "item_id,timestamp,badge,price\na,3,NULL,7\na,1,old,5\na,2,hot,6\n"
     load(write_files(tmp_path, text, events=events), location := new_store())
-    assert in_store(location, lambda store: store.items(["a"])) == [{"badge": "hot", "price": 7}]
+    assert on(location, lambda store: store.items(["a"])) == [{"badge": "hot", "price": 7}]
 
 
 def test_models_are_listed_pinned_and_pruned(models, tmp_path):

@@ -6,11 +6,9 @@ import torch
 from rankd.bundles.bundle import Bundle
 from rankd.bundles.versions import ModelsStore
 from rankd.errors import RankdError
-from rankd_training.export import publish as publishing
+from rankd_training.export import bundle as publishing
 from rankd_training.fit.stage import tensors
-from tests.sites import fitted, write_files, write_site
-
-FACTS = {"created_at": 0, "probabilities": True, "metrics": {}}
+from tests.sites import fitted, publish, write_files, write_site
 
 
 @pytest.mark.parametrize("name", ["main", "din"])
@@ -51,7 +49,7 @@ def test_int8_is_served_close_to_float32_with_weights_that_cannot_saturate(site)
 def test_int8_that_costs_too_much_auc_is_left_out(site, tmp_path, monkeypatch):
     monkeypatch.setattr("rankd_training.export.int8.WEIGHT_LIMIT", 0.51)
     model = site.trained["main"]
-    version, manifest = publishing.publish(model.trainer, model.split.validation, ModelsStore(tmp_path), "main", FACTS)
+    version, manifest = publish(model.trainer, model.split.validation, ModelsStore(tmp_path), "main")
     assert manifest.metrics["int8"]["auc_cost"] > 0.0005
     assert Bundle(tmp_path / "main" / version).precision == "float32"
 
@@ -62,5 +60,5 @@ def test_a_graph_that_differs_from_torch_is_not_published(site, models, monkeypa
         publishing, "tensors", lambda inputs: tensors(inputs | {"history.mask": inputs["history.mask"] * 0})
     )
     with pytest.raises(RankdError, match="differs from torch"):
-        publishing.publish(model.trainer, model.split.validation, store, "main", FACTS)
+        publish(model.trainer, model.split.validation, store, "main")
     assert [path.name for path in (models / "main").iterdir()] == [model.version]

@@ -166,3 +166,16 @@ def test_the_tables_step_is_adam_on_the_batchs_rows_alone():
         table.step(torch.tensor([1]), gradient[None], 0.01)
     table.admit(np.array([15], np.uint64), np.ones(1), 1)
     torch.testing.assert_close(table.weights[[0, 2]], torch.stack([other, row.detach()]))
+
+
+def test_an_id_is_admitted_when_frequent_and_comes_back_clean_after_its_eviction():
+    table, ids = EmbeddingTable(3, 2), np.array([10, 20], np.uint64)
+    table.admit(ids, np.array([2.0, 3.0]), 3, period=1)
+    assert table.vocabulary.ids.tolist() == [20]
+    table.step(torch.tensor([0]), torch.ones(1, 2), 5.0)
+    table.admit(ids[:1], np.ones(1), 3, period=2)
+    assert (table.evict(1), table.vocabulary.ids.tolist()) == (1, [10])
+    table.admit(ids[1:], np.array([3.0]), 3, period=3)
+    state = table.state()
+    assert (state["counts"][1], state["steps"][1], state["moments"][1].any()) == (3, 0, False)
+    assert np.abs(state["weights"][1]).max() < 0.1

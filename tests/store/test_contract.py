@@ -15,18 +15,8 @@ from rankd.store import open_store
 from rankd.store.history import click
 from rankd.store.journal import FEED_BYTES
 from rankd.store.records import Write
+from tests.loops import on
 from tests.processes import free_port
-
-
-def on(location, work):
-    async def run():
-        store = open_store(location)
-        try:
-            return await work(store)
-        finally:
-            await store.close()
-
-    return asyncio.run(run())
 
 
 def with_store(test):

@@ -171,7 +171,7 @@ class Config:
                 raise self.error(f"{where} is the label, position or weight column, which cannot be a feature.")
             if field.share and not any(other.name == field.share and not other.share for other in self.fields):
                 raise self.error(f'{where} shares with "{field.share}", which is not a feature with values of its own.')
-            if field.side == "candidate" and not data.label:
+            if field.side == "candidate" and data.events and not data.label:
                 raise self.error(f"{where}: drawn negatives have no candidate features; set data.label or remove it.")
             if (other := {"context": "user", "candidate": "item"}.get(field.side), field.name) in sides:
                 raise self.error(f"{where} is also under features.{other}; keep one.")

@@ -1,14 +1,18 @@
 """Prometheus metrics. Labels take a bounded set of values: with several workers, a label can never be removed."""
 
 import os
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from rankd.bundles.training import OUTCOMES, read_training
 from rankd.ranking.messages import Ranking
 from rankd.ranking.model import ServedModel
 
@@ -46,16 +50,37 @@ def count_load(name: str, model: ServedModel | None) -> None:
         CREATED.labels(name).set(model.bundle.manifest.created_at / 1000)
 
 
-def exposition() -> bytes:
+class _Trainer(Collector):
+    def __init__(self, models: Path) -> None:
+        self._models = models
+
+    def collect(self) -> Iterable[Metric]:
+        labels = ["model", "outcome"]
+        periods = CounterMetricFamily("rankd_training_periods", "Periods that the trainer has taken.", labels=labels)
+        events = CounterMetricFamily("rankd_training_events", "Items of events, as they were joined.", labels=labels)
+        last = GaugeMetricFamily("rankd_training_last_outcome", "1 for that of the last period.", labels=labels)
+        ran = GaugeMetricFamily("rankd_training_run_timestamp_seconds", "When the trainer last ran.", labels=["model"])
+        for name, training in read_training(self._models).items():
+            ran.add_metric([name], training.at / 1000)
+            for outcome in OUTCOMES:
+                periods.add_metric([name, outcome], training.periods.get(outcome, 0))
+                last.add_metric([name, outcome], outcome == training.outcome)
+            for outcome, count in training.events.items():
+                events.add_metric([name, outcome], count)
+        return periods, events, last, ran
+
+
+def exposition(models: Path) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Trainer(models))
     if not (folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR")):
-        return generate_latest(REGISTRY)
+        return generate_latest(REGISTRY) + generate_latest(registry)
     for file in Path(folder).glob("gauge_live*.db"):  # a killed worker cannot mark itself dead
         pid = int(file.stem.rpartition("_")[2])
         try:
             os.kill(pid, 0)
         except OSError:
             file.unlink(missing_ok=True)
-    registry = CollectorRegistry()
     multiprocess.MultiProcessCollector(registry)
     return generate_latest(registry)
 

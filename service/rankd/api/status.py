@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request, Response
 from rankd.api import metrics
 from rankd.api.bodies import documented, engine_of, reply
 from rankd.api.problems import problem
+from rankd.bundles.training import Training, read_training
 from rankd.features.times import format_time
 
 router = APIRouter()
@@ -34,6 +35,7 @@ class Rejected(msgspec.Struct):
 class Models(msgspec.Struct):
     models: list[Model]
     rejected: list[Rejected]
+    training: dict[str, Training]
 
 
 class Health(msgspec.Struct):
@@ -43,7 +45,7 @@ class Health(msgspec.Struct):
 
 @router.get("/v1/models", openapi_extra=documented(Models))
 async def list_models(request: Request) -> Response:
-    """The versions that this worker serves, and those that it refused."""
+    """The versions that this worker serves, those that it refused, and how the hourly training stands."""
     live, models = engine_of(request).models, []
     for name, model in sorted(live.served.items()):
         bundle, manifest = model.bundle, model.bundle.manifest
@@ -53,7 +55,8 @@ async def list_models(request: Request) -> Response:
         facts = manifest.type, bundle.precision, format_time(manifest.created_at)
         pinned = live.versions.pinned(name) == bundle.version
         models.append(Model(name, bundle.version, *facts, pinned, manifest.probabilities, features, manifest.metrics))
-    return reply(Models(models, [Rejected(*key, why.reason) for key, why in live.rejected.items()]))
+    rejected = [Rejected(*key, why.reason) for key, why in live.rejected.items()]
+    return reply(Models(models, rejected, read_training(live.versions.root)))
 
 
 @router.get("/healthz", openapi_extra=documented(Health))
@@ -73,6 +76,6 @@ async def readiness(request: Request) -> Response:
 
 
 @router.get("/metrics", response_class=Response)
-async def prometheus_metrics() -> Response:
+async def prometheus_metrics(request: Request) -> Response:
     """All workers' metrics together, in Prometheus's text format."""
-    return Response(metrics.exposition(), media_type=metrics.MEDIA_TYPE)
+    return Response(metrics.exposition(engine_of(request).settings.models), media_type=metrics.MEDIA_TYPE)

@@ -12,6 +12,7 @@ from typing import Any
 from rankd.bundles.bundle import Bundle
 from rankd.bundles.manifest import BrokenBundle, Manifest
 from rankd.clock import DAY, Clock, system_clock
+from rankd.durable import replacing, sync
 from rankd.errors import NotFound, RankdError
 from rankd.features.times import format_time, parse_time
 
@@ -29,14 +30,6 @@ def _folders(parent: Path, pattern: re.Pattern[str]) -> list[str]:
         return sorted(entry.name for entry in os.scandir(parent) if pattern.fullmatch(entry.name) and entry.is_dir())
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return []
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class ModelsStore:
@@ -102,11 +95,8 @@ class ModelsStore:
 
     def pin(self, name: str, version: str) -> None:
         self._check(name, version)
-        draft = self.root / name / f".pin-{secrets.token_hex(4)}"
-        draft.write_text(version + "\n")
-        _sync(draft)
-        draft.replace(self.root / name / _PIN)
-        _sync(self.root / name)
+        with replacing(self.root / name / _PIN) as draft:
+            draft.write_text(version + "\n")
 
     def unpin(self, name: str) -> None:
         (self.root / name / _PIN).unlink(missing_ok=True)
@@ -119,7 +109,7 @@ class ModelsStore:
         for version in removed:  # renamed first, so that no worker meets half a bundle
             shutil.rmtree((self.root / name / version).rename(self.root / name / f".draft-{version}"))
         for draft in (self.root / name).glob(".draft-*"):
-            if draft.stat().st_mtime * 1000 < self._clock() - DAY:
+            if draft.stat().st_mtime * 1000 < system_clock() - DAY:
                 shutil.rmtree(draft)
         return removed
 
@@ -138,11 +128,11 @@ class ModelsStore:
     def publish(self, draft: Path) -> str:
         """Make a draft the newest version, whatever the clock says."""
         for path in [*draft.iterdir(), draft]:
-            _sync(path)
+            sync(path)
         latest = max(map(parse_time, self.versions(draft.parent.name)), default=0)
         version = re.sub("[-:]", "", format_time(max(self._clock(), latest + 1)))
         draft.rename(draft.with_name(version))
-        _sync(draft.parent)
+        sync(draft.parent)
         return version
 
     def _check(self, name: str, version: str) -> Manifest:

@@ -1,22 +1,20 @@
 """The commands. Each parses, calls one function and presents its result."""
 
-import os
-import shlex
 import sys
 from importlib.metadata import version
-from json import dumps
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from rankd.cli import models
+from rankd.cli import hourly, models
 from rankd.cli.options import DEFAULT_CONFIG, ConfigFile, Host, Json, ModelName, Port, UnreadConfig
-from rankd.cli.output import print_json, print_training
+from rankd.cli.output import print_hour, print_json, print_line, print_period, print_training
 from rankd.errors import RankdError
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(models.app, name="models")
+app.add_typer(hourly.app)
 
 
 def _print_version(asked: bool) -> None:
@@ -38,27 +36,36 @@ def train(
     json: Json = False,
 ) -> None:
     """Fit a model, report on the test rows, catch up on them and publish."""
+    from rankd.clock import read_clock
     from rankd.settings import read_settings
     from rankd_training.config import Config
     from rankd_training.jobs.train import train
     from rankd_training.progress import Progress
 
-    result = train(Config(config), read_settings().models, model, predictions, Progress())
+    settings = read_settings()
+    result = train(
+        Config(config), settings.models, model, predictions, Progress(), read_clock(settings.clock), settings.state
+    )
     (print_json if json else print_training)(result)
 
 
 @app.command()
 def load(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
-    """Put users, items and histories in the store. Safe to repeat."""
+    """Put users, items, histories and counters in the store. Safe to repeat."""
+    from rankd.clock import read_clock
     from rankd.settings import read_settings
     from rankd_training.config import Config
     from rankd_training.jobs.load import load
     from rankd_training.progress import Progress
 
-    counts = load(Config(config), read_settings().store, Progress())
+    settings = read_settings()
+    counts = load(Config(config), settings.store, Progress(), read_clock(settings.clock), settings.journal_mb)
     if json:
         return print_json(counts)
-    print("Loaded {items:,} items, {users:,} users and {clicks:,} clicks ({new_clicks:,} new).".format(**counts))
+    print(
+        "Loaded {items:,} items, {users:,} users, {clicks:,} clicks ({new_clicks:,} new)"
+        " and {counters:,} counters.".format(**counts)
+    )
     if counts["superseded"]:
         print(f"{counts['superseded']:,} records were left alone: the store has a later write than the file.")
 
@@ -101,23 +108,19 @@ def demo(
     folder: Annotated[Path, Option(help="Where the site's files, model and store go.")] = Path("rankd-demo"),
     host: Host = "127.0.0.1",
     port: Port = 8000,
-    files_only: Annotated[bool, Option("--files-only", help="Write the site's files and stop.")] = False,
+    files_only: Annotated[bool, Option("--files-only", help="Write the site's files and its clock, and stop.")] = False,
+    visit: Annotated[str | None, Option(metavar="URL", help="Only send the site's readers to this service.")] = None,
 ) -> None:
-    """Simulate a news site, train on it, and serve it. It touches nothing outside its folder."""
-    from rankd.api.server import check_port, serve
-    from rankd.settings import read_settings
-    from rankd_training.jobs.demo import prepare, write_site
+    """Run the whole loop on a simulated news site, on a fast clock. It touches nothing outside its folder."""
+    from rankd_training.jobs import demo
     from rankd_training.progress import Progress
 
     if files_only:
-        return print(f"Wrote {write_site(folder)} and its data.")
-    check_port(host, port)
-    os.environ.update(RANKD_MODELS=str(folder / "models_store"), RANKD_STORE=str(folder / "store.sqlite"))
-    result, request = prepare(write_site(folder), read_settings(), Progress())
-    print_training(result)
-    curl = f"curl -s --retry 5 --retry-connrefused http://{host}:{port}/v1/rank -H 'Content-Type: application/json'"
-    print(f"\nTry, in another terminal:\n\n{curl} -d {shlex.quote(dumps(request))}\n", flush=True)
-    serve(host, port, 1)
+        print(f"Wrote {demo.write_site(folder)} and its data.")
+    elif visit:
+        demo.visit(folder, visit, print_hour)
+    else:
+        demo.run(folder, host, port, Progress(), demo.Screen(print_training, print_line, print_hour, print_period))
 
 
 def main() -> None:

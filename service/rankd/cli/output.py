@@ -11,6 +11,8 @@ _SLICES = {
     "all": "all test rows",
     "unknown_users": "unknown users",
     "unknown_items": "unknown items",
+    "new_users": "new users",
+    "new_items": "new items",
     "popularity": "popularity baseline",
 }
 _MEASURES = {
@@ -42,7 +44,7 @@ def print_quality(metrics: dict[str, Any], probabilities: bool) -> None:
     print_table(["", "rows", *_MEASURES.values()], rows)
     if not probabilities:
         print("Negatives were drawn, so scores order the items but are not probabilities.")
-    if (trial := metrics["int8"]) and trial["auc_cost"] is not None:
+    if (trial := metrics.get("int8")) and trial["auc_cost"] is not None:
         verdict = "is served" if trial["served"] else "is not served"
         print(f"int8 changes validation AUC by {-trial['auc_cost']:+.5f}, and {verdict}.")
 
@@ -52,3 +54,27 @@ def print_training(result: dict[str, Any]) -> None:
     print(f"Published {result['path']} ({result['type']}, {result['precision']}) in {result['seconds']:.0f} s.")
     if result["pinned"]:
         print(f"Version {result['pinned']} is pinned and stays live until `rankd models unpin`.")
+
+
+def print_line(text: str) -> None:
+    """At once and in one piece, as a log needs it."""
+    print(f"{text}\n", end="", flush=True)
+
+
+def print_period(report: dict[str, Any]) -> None:
+    period = " {rows:,} rows until {end}:".format(**report) if report["end"] else ""
+    outcome = " ".join([report["outcome"].replace("_", " "), report["version"] or ""]).strip()
+    print_line(f"{report['model']}:{period} {outcome}; {report['reason']}.")
+
+
+def print_replay(result: dict[str, Any]) -> None:
+    print_quality(result, result["probabilities"])
+    periods = ", ".join(f"{count} {outcome.replace('_', ' ')}" for outcome, count in result["periods"].items())
+    print(f"Periods: {periods}; in {result['seconds']:.0f} s.")
+
+
+def print_hour(hour: dict[str, Any]) -> None:
+    print_line(
+        "site: {requests} visits and {articles} new articles in the last hour. Click rate so far:"
+        " {ranked:.1%} in rankd's order, {random:.1%} in a random order.".format(**hour)
+    )

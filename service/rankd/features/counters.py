@@ -89,3 +89,7 @@ def features(counts: NDArray[np.float32], click_rate: float) -> NDArray[np.float
     np.minimum(out[:2], _OLDEST / MINUTE, out=out[:2])
     np.square(out[2 + _H : WIDTH] / (counts[SHOWN] * click_rate + 1), out=out[WIDTH:])  # the prior is worth one click
     return np.divide(np.log(out, out=out).transpose(*range(1, out.ndim), 0), 3, order="C", dtype=np.float32)
+
+
+UNCOUNTED = features(as_of(EMPTY, 0), 0)
+FADING = np.concatenate([[True, True], np.tile(np.isfinite(HALF_LIVES), 3)])  # the features that time alone changes

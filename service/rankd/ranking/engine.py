@@ -62,8 +62,9 @@ class Engine:
         await self.store.close()
 
     async def count(self) -> None:
+        fields = {name for model in self.models.served.values() for name in model.schema.counter_fields}
         with suppress(StoreUnavailable):  # the feed reports it
-            await self.counters.source.catch_up(share=True)
+            await self.counters.source.catch_up(fields, share=True)
 
     def check_size(self, candidates: int) -> None:
         if candidates > (limit := self.settings.max_candidates):
@@ -123,7 +124,8 @@ class Engine:
 
 
 async def _repeat(job: Callable[[], Awaitable[None]], interval: float) -> None:
-    while True:
+    task = asyncio.current_task()
+    while task and not task.cancelling():  # a library's time-out can swallow the cancellation itself
         await asyncio.sleep(interval)
         try:
             await job()

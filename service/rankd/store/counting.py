@@ -78,17 +78,20 @@ class Counters:
         def step(id: int, state: States, old: bytes | None) -> tuple[Swap, int]:
             added = counters.add(state[None], counters.negated(np.frombuffer(old)[None]))[0] if old else state
             line = encode_lines([counts_entry(id, added, self._store.clock())])
-            return Swap(str(id), ITEMS, old, new := state.tobytes(), line), new != old
+            return Swap(str(id), ITEMS, old, new := state.tobytes(), line, counters.LIFE), new != old
 
         pairs = zip(ids.tolist(), states, strict=True)
         await self._store.update("loaded", {str(id): partial(step, id, state) for id, state in pairs})
 
-    async def catch_up(self, *, share: bool = False) -> None:
-        """Count what the journal holds now. With `share`, leave it to a worker that is already at it."""
+    async def catch_up(self, fields: Collection[str] = (), *, share: bool = False) -> None:
+        """Count what the journal holds now, by these fields too. With `share`, leave it to a worker that is at it."""
         goal: Cursor | None = None
         while True:
             (old,) = await self._backend.read("state", [_KEY])
             state = _decode(old)
+            if any(name not in state.fields for name in fields):
+                await self.count_by(fields)
+                continue
             if share and state.worker != self._name and 0 <= time.time() - state.at < _TURN:
                 return
             page = await self._store.read(_STREAMS, state.cursor, _BYTES_A_STREAM)

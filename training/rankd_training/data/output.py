@@ -1,7 +1,6 @@
 """Writing scored rows. The file's extension gives its format."""
 
 import gzip
-import secrets
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from rankd.durable import replacing
 from rankd.errors import RankdError
 from rankd_training.config import Config
 from rankd_training.data.columns import Index
@@ -39,10 +39,9 @@ def with_column(rows: pl.DataFrame, column: pl.Series) -> pl.DataFrame:
 
 def write_scores(path: Path, rows: pl.DataFrame, scores: NDArray[np.float32]) -> None:
     frame = with_column(rows, pl.Series("score", scores))
-    draft = path.with_name(f".{secrets.token_hex(4)}-{path.name}")
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(draft, "wb") as file:
+        with replacing(path) as draft, opener(draft, "wb") as file:
             if file_format(path) == "csv":
                 separator = "\t" if ".tsv" in path.name.lower() else ","
                 flat = frame.select(map(_inert, frame))
@@ -52,11 +51,8 @@ def write_scores(path: Path, rows: pl.DataFrame, scores: NDArray[np.float32]) ->
                 frame.select(map(_typed, frame)).write_parquet(file)
             else:
                 frame.select(map(_typed, frame)).write_ndjson(file)
-        draft.replace(path)
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         raise RankdError(f"{path} cannot hold one of the columns ({error}); write .parquet.") from None
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _inert(column: pl.Series) -> pl.Series:

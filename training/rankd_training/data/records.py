@@ -1,13 +1,17 @@
-"""The files' users, items and clicks as writes to the store."""
+"""The files' users, items, clicks and counters as writes to the store."""
 
 from collections.abc import Iterator
 
 import polars as pl
 
+from rankd.features.counters import Ids, States, totals
 from rankd.features.schema import MAX_HISTORY
 from rankd.store.history import ITEM_END, Click, click
 from rankd.store.records import Kind, Write
 from rankd_training.data import columns
+from rankd_training.data.counts import CounterIds
+from rankd_training.data.facts import NO_COUNTS
+from rankd_training.data.file_facts import FileFacts
 from rankd_training.data.files import Table, with_common_types
 from rankd_training.data.log import UPDATED_AT, Log
 from rankd_training.data.timeline import ALWAYS
@@ -68,3 +72,13 @@ def latest_clicks(log: Log) -> pl.DataFrame:
 
 def entries(clicks: pl.DataFrame) -> Iterator[Click]:
     return (click(*row) for row in clicks.select("user", "item", "time", "request").iter_rows())
+
+
+def counter_states(log: Log, now: int) -> tuple[Ids, States]:
+    """What the events add to each counter."""
+    settings, events, counts = log.config.counters, log.events, NO_COUNTS
+    if settings.enabled and events is not None and "item" in events and "time" in events:
+        facts = FileFacts(log, lenient=True)
+        facts.tallies = facts.tallies.with_columns(pl.col("time").clip(upper_bound=now))
+        counts = CounterIds(facts, facts.ids(), settings.fields).counts()
+    return totals(counts.ids, counts.states)

@@ -1,11 +1,16 @@
 """A news site: readers with tastes that drift, and articles that appear, age and go."""
 
+import math
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from rankd.clock import DAY, HOUR
+from rankd.features.times import format_time
 from rankd_training.data.timeline import Times
 
 SECTIONS = {
@@ -16,7 +21,7 @@ SECTIONS = {
     "culture": "film novel album festival stage museum",
     "travel": "island rail hotel hiking coast weekend",
 }
-_SHOWN = 10
+SHOWN = 10
 _LIFE = 2 * DAY
 
 CONFIG = """\
@@ -25,6 +30,7 @@ events = "events.csv"
 items = "items.csv"
 users = "users.csv"
 label = "clicked"
+label_window = "5m"
 position = "position"
 
 [features.user]
@@ -56,65 +62,93 @@ epochs = 4
 """
 
 
-def simulate(
-    folder: Path, end: int, *, requests: int = 6000, users: int = 400, articles: int = 600, seed: int = 0
-) -> None:
-    """Write two weeks up to `end` as events.csv, items.csv and users.csv, with a rankd.toml for them."""
-    random, names, start = np.random.default_rng(seed), list(SECTIONS), end - 14 * DAY
-    age = random.integers(16, 80, users)
-    joined = np.sort(np.where(random.random(users) < 0.7, start, random.integers(start, end, users)))
-    first_tastes, last_tastes = random.normal(size=(2, users, len(names)))
-    first_tastes[:, 1] += (age - 48) / 30  # older readers like politics
+class Article(NamedTuple):
+    features: dict[str, str]
+    published: int
+    section: int
+    appeal: float
 
-    published = np.linspace(start - _LIFE, end, articles).astype(np.int64)
-    section, quality = random.integers(len(names), size=articles), random.normal(0, 0.4, articles)
-    words = [random.choice(SECTIONS[names[s]].split(), 3, replace=False).tolist() for s in section]
-    exclusive = random.random(articles) < 0.2
 
-    time = np.sort(random.integers(start, end, requests))
-    user = (random.random(requests) * joined.searchsorted(time, "right")).astype(int)
-    phone = random.random(requests) < 0.6
-    live = zip(published.searchsorted(time - _LIFE), published.searchsorted(time, "right"), strict=True)
-    shown = np.array(
-        [random.choice(np.arange(min(first, last - _SHOWN), last), _SHOWN, replace=False) for first, last in live]
-    )
-    drift = 0.4 * ((time - start) / (end - start))[:, None]
-    taste = np.take_along_axis((1 - drift) * first_tastes[user] + drift * last_tastes[user], section[shown], axis=1)
-    hours_old = (time[:, None] - published[shown]) / HOUR
-    logit = -1.2 + 1.3 * taste + quality[shown] + 0.8 * exclusive[shown] - hours_old / 30 - 0.08 * np.arange(_SHOWN)
-    logit += 0.7 * (phone[:, None] & (section[shown] == 0))  # sport is read on phones
+class Site:
+    """Its log covers the two weeks up to `end`. After that, articles keep appearing at the same pace."""
 
-    folder.mkdir(parents=True, exist_ok=True)
-    events = {
-        "request_id": _ids("r", np.arange(requests).repeat(_SHOWN)),
-        "timestamp": _dates(time.repeat(_SHOWN)),
-        "user_id": _ids("u", user.repeat(_SHOWN)),
-        "item_id": _ids("a", shown.ravel()),
-        "position": np.tile(np.arange(_SHOWN), requests),
-        "device": np.where(phone, "phone", "desktop").repeat(_SHOWN),
-        "clicked": (random.logistic(size=logit.shape) < logit).ravel().astype(np.int8),
-    }
-    items = {
-        "item_id": _ids("a", np.arange(articles)),
-        "section": np.array(names)[section],
-        "topics": ["|".join(three[: 1 + k % 2]) for k, three in enumerate(words)],
-        "title": [
-            "Exclusive: " * int(e) + " ".join(three).capitalize() for e, three in zip(exclusive, words, strict=True)
-        ],
-        "published": _dates(published),
-    }
-    for name, table in {
-        "events": events,
-        "items": items,
-        "users": {"user_id": _ids("u", np.arange(users)), "age": age},
-    }.items():
-        pl.DataFrame(table).write_csv(folder / f"{name}.csv")
-    (folder / "rankd.toml").write_text(CONFIG)
+    def __init__(self, end: int, *, users: int = 400, articles: int = 600, seed: int = 0) -> None:
+        self.end, self.start, self._seed = end, end - 14 * DAY, seed
+        random = self._random = np.random.default_rng(seed)
+        self.ages = random.integers(16, 80, users)
+        self._joined = np.sort(
+            np.where(random.random(users) < 0.7, self.start, random.integers(self.start, end, users))
+        )
+        self._tastes = random.normal(size=(2, users, len(SECTIONS)))
+        self._tastes[0, :, 1] += (self.ages - 48) / 30  # older readers like politics
+        self._interval = (end - self.start + _LIFE) / (articles - 1)
+        self._logged = self._articles(range(articles), random)
+
+    def live(self, time: int) -> range:
+        """The numbers of the articles that can be shown."""
+        last = int((time - self.start + _LIFE) / self._interval) + 1
+        return range(min(math.ceil((time - self.start) / self._interval), last - SHOWN), last)
+
+    def article(self, number: int) -> Article:
+        if number < len(self._logged):
+            return self._logged[number]
+        return self._articles([number], np.random.default_rng([self._seed, number]))[0]
+
+    def logits(self, time: int, user: int, phone: bool, shown: Sequence[Article]) -> NDArray[np.float64]:
+        """Of a click on each article, in the order shown."""
+        published, section, appeal = (np.array(column) for column in list(zip(*shown, strict=True))[1:])
+        drift = 1 - abs(1 - 0.4 * (time - self.start) / (self.end - self.start) % 2)  # there and back again
+        taste = ((1 - drift) * self._tastes[0, user] + drift * self._tastes[1, user])[section]
+        logits = -1.2 + 1.3 * taste + appeal - (time - published) / HOUR / 30 - 0.08 * np.arange(len(shown))
+        return np.asarray(logits + 0.7 * (phone & (section == 0)))  # sport is read on phones
+
+    def write(self, folder: Path, requests: int = 6000) -> None:
+        """events.csv, items.csv and users.csv, with a rankd.toml for them."""
+        random = self._random
+        time = np.sort(random.integers(self.start, self.end, requests))
+        user = (random.random(requests) * self._joined.searchsorted(time, "right")).astype(int)
+        phone = random.random(requests) < 0.6
+        shown = np.array([random.choice(self.live(at), SHOWN, replace=False) for at in time])
+        visits = zip(time, user, phone, ([self._logged[k] for k in row] for row in shown), strict=True)
+        logits = np.array([self.logits(*visit) for visit in visits])
+        events = {
+            "request_id": _ids("r", np.arange(requests).repeat(SHOWN)),
+            "timestamp": pl.Series([_date(at) for at in time.tolist()]).gather(np.arange(requests).repeat(SHOWN)),
+            "user_id": _ids("u", user.repeat(SHOWN)),
+            "item_id": _ids("a", shown.ravel()),
+            "position": np.tile(np.arange(SHOWN), requests),
+            "device": np.where(phone, "phone", "desktop").repeat(SHOWN),
+            "clicked": (random.logistic(size=logits.shape) < logits).ravel().astype(np.int8),
+        }
+        folder.mkdir(parents=True, exist_ok=True)
+        pl.DataFrame(events).write_csv(folder / "events.csv")
+        items = [{"item_id": f"a{k}", **article.features} for k, article in enumerate(self._logged)]
+        pl.DataFrame(items).write_csv(folder / "items.csv")
+        pl.DataFrame({"user_id": _ids("u", np.arange(len(self.ages))), "age": self.ages}).write_csv(
+            folder / "users.csv"
+        )
+        (folder / "rankd.toml").write_text(CONFIG)
+
+    def _articles(self, numbers: Sequence[int], random: np.random.Generator) -> list[Article]:
+        names, articles = list(SECTIONS), []
+        sections, quality = random.integers(len(names), size=len(numbers)), random.normal(0, 0.4, len(numbers))
+        words = [random.choice(SECTIONS[names[s]].split(), 3, replace=False).tolist() for s in sections]
+        exclusive = random.random(len(numbers)) < 0.2
+        for k, number in enumerate(numbers):
+            published = int(self.start - _LIFE + number * self._interval)
+            features = {
+                "section": names[sections[k]],
+                "topics": "|".join(words[k][: 1 + number % 2]),
+                "title": "Exclusive: " * int(exclusive[k]) + " ".join(words[k]).capitalize(),
+                "published": _date(published),
+            }
+            articles.append(Article(features, published, sections[k], quality[k] + 0.8 * exclusive[k]))
+        return articles
 
 
 def _ids(prefix: str, numbers: Times) -> pl.Series:
     return prefix + pl.Series(numbers).cast(pl.String)
 
 
-def _dates(millis: Times) -> pl.Series:
-    return pl.Series(millis).cast(pl.Datetime("ms")).dt.to_string("%Y-%m-%dT%H:%M:%SZ")
+def _date(millis: int) -> str:
+    return f"{format_time(millis)[:19]}Z"

@@ -1,13 +1,15 @@
-"""Hiding ids and histories in training, so that the network learns what to do when it meets a stranger."""
+"""Hiding ids, histories and counters in training, so that the network learns what to do when it meets a stranger."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
+from rankd.features.counters import FADING, FEATURES, UNCOUNTED
 from rankd.features.encoder import Inputs
 from rankd.features.schema import PADDING_ROW, Field, Schema
 
 MISSING_RATE = 0.01  # a field that the training rows always have can still be absent from a request
+COUNTERS_RATE = 0.02
 
 
 class Dropout:
@@ -29,6 +31,8 @@ class Dropout:
             kept = (random.uniform(-1, 1, len(mask)) * mask.sum(axis=1))[:, None]
             cut = random.random((len(mask), 1)) < self._history_rate
             inputs["history.mask"] = mask * ~(cut & (np.arange(mask.shape[1]) >= kept))
+        if (counts := inputs.get("item.counters")) is not None:
+            inputs["item.counters"] = _hide_counters(counts, random)
         return inputs
 
     def _hide(self, rows: np.ndarray, owners: list[Field], random: np.random.Generator) -> np.ndarray:
@@ -40,3 +44,11 @@ class Dropout:
         rows = np.where((rows >= self._schema.reserved_rows) & (random.random(rows.shape) < rates), unknown, rows)
         absent = random.random((*rows.shape[:2], len(owners))) < MISSING_RATE
         return np.where(absent & [field.type != "vector" for field in owners], missing, rows)
+
+
+def _hide_counters(counts: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Some requests get the counters of an empty store, and as many those of a log that ended long ago."""
+    draw = random.random((len(counts), 1, 1, 1))
+    hidden = (draw < COUNTERS_RATE) | ((draw < 2 * COUNTERS_RATE) & FADING)
+    quiet = np.where(draw < COUNTERS_RATE, UNCOUNTED, np.where(np.arange(FEATURES) < 2, UNCOUNTED[0], UNCOUNTED))
+    return np.where(hidden, quiet, counts.reshape(*counts.shape[:2], -1, FEATURES)).reshape(counts.shape)

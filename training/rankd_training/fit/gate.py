@@ -9,7 +9,7 @@ from rankd_training.data.columns import Index
 from rankd_training.data.samples import Samples
 from rankd_training.evaluate.metrics import log_losses
 
-Outcome = Literal["published", "rejected", "set_aside", "empty"]
+Outcome = Literal["published", "rejected", "set_aside", "empty", "caught_up", "failed"]
 Scores = NDArray[np.float32]
 
 FEWEST_CLICKS = 50  # and as many rows without one
@@ -27,11 +27,12 @@ def can_tell(labels: NDArray[Any]) -> bool:
     return bool(FEWEST_CLICKS <= labels.sum() <= len(labels) - FEWEST_CLICKS)
 
 
-def rate_is_absurd(labels: NDArray[Any], normal: float) -> bool:
-    """The odds of a click are off by a factor of two, and far beyond chance."""
+def rate_is_absurd(labels: NDArray[Any], normal: float, normal_rows: float) -> bool:
+    """The odds of a click are off by a factor of two, and far beyond chance, in these rows or in the normal ones."""
     clicks, rows = float(labels.sum()), len(labels)
     ratio = (clicks + 0.5) / (rows - clicks + 0.5) * (1 - normal) / normal
-    beyond_chance = abs(clicks - rows * normal) > _ABSURD_NOISE * np.sqrt(rows * normal * (1 - normal))
+    variance = rows * normal * (1 - normal) * (1 + rows / normal_rows)
+    beyond_chance = abs(clicks - rows * normal) > _ABSURD_NOISE * np.sqrt(variance)
     return bool(beyond_chance and not 1 / _ABSURD_RATE < ratio < _ABSURD_RATE)
 
 

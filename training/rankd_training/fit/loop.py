@@ -1,7 +1,7 @@
 """The hourly loop, one period at a time: check the rows, learn them, and judge the result."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 from pydantic import BaseModel
@@ -60,6 +60,7 @@ class Standing(BaseModel):
     losses: list[float] = []  # of each warm-up period before it was learned, over that of guessing its click rate
     numbers: dict[str, list[float]] = {}  # a sample of each bucketed field's values, until its edges freeze
     normal_rate: float | None = None
+    normal_rows: float = 0  # that it stands for
     drawn: bool = False  # the negatives
     set_aside: int = 0  # periods in a row
     rejected: int = 0  # the same
@@ -72,11 +73,14 @@ class Loop:
         self.trainer: Trainer | None = None
         self._two_stages, self._gate = two_stages, gate
 
-    def resume(self, trainer: Trainer, groups: Index) -> None:
-        """After a fit to files, which took the place of the warm-up."""
-        labels = trainer.samples.labels[trainer.samples.rows_of(groups)]
-        drawn = bool(trainer.samples.column("drawn").any())
-        self.trainer, self.standing = trainer, Standing(warming=False, normal_rate=_rate(labels), drawn=drawn)
+    @classmethod
+    def after_fit(cls, trainer: Trainer, latest: Index) -> Self:
+        """The fit to files takes the place of the warm-up, and its `latest` groups set the normal click rate."""
+        loop, samples = cls(trainer.schema, trainer.config), trainer.samples
+        labels, drawn = samples.labels[samples.rows_of(latest)], bool(samples.column("drawn").any())
+        loop.trainer = trainer
+        loop.standing = Standing(warming=False, normal_rate=_rate(labels), normal_rows=len(labels), drawn=drawn)
+        return loop
 
     def step(self, period: Period, release: Release, advance: Callable[[int], None] = lambda _: None) -> Verdict:
         samples, standing = period.samples, self.standing
@@ -114,14 +118,16 @@ class Loop:
             return Verdict("set_aside", f"all {len(labels)} rows have the label {labels[0]:.0f}")
         if normal is not None:
             lost_impressions = not standing.drawn and (drawn or labels.all())
-            if lost_impressions or rate_is_absurd(labels, normal):
+            if lost_impressions or rate_is_absurd(labels, normal, standing.normal_rows):
                 standing.set_aside += 1
                 outage = not drawn and not normal / 20 < labels.mean() < 1 - (1 - normal) / 20
                 if standing.set_aside <= (_LASTING_OUTAGE if outage else _LASTING) or labels.min() == labels.max():
                     rates = f"its click rate is {labels.mean():.4f}, and the normal one {normal:.4f}"
                     return Verdict("set_aside", "clicks came without impressions" if drawn > standing.drawn else rates)
                 normal = None
-        share = 1 if normal is None else min(0.2, len(labels) * normal / 100)  # a few rows say little
+        remembered = 0 if normal is None else min(standing.normal_rows, max(4 * len(labels), 200 / normal))
+        standing.normal_rows = remembered + len(labels)
+        share = len(labels) / standing.normal_rows
         standing.normal_rate = share * _rate(labels) + (1 - share) * (normal or 0)
         standing.drawn, standing.set_aside = drawn, 0
         return None

@@ -43,8 +43,9 @@ def fit(
             loss = trainer.learn(trainer.second, split.train, batch_size, listeners=[advance, average.advance])
         with average.applied():
             logits = trainer.logits(split.validation)
-            epochs.append(Epoch(loss=loss, validation_auc=(found := auc(labels, logits))))
-            if (quality := -log_loss(labels, sigmoid(logits)) if found is None else found) > best:
+            placed = logits + trainer.position_terms(split.validation)
+            epochs.append(Epoch(loss=loss, validation_auc=(found := auc(labels, placed))))
+            if (quality := -log_loss(labels, sigmoid(placed)) if found is None else found) > best:
                 best, best_epoch, best_logits = quality, len(epochs), logits
                 best_weights = [tensor.clone() for tensor in trainer.learned()]
         progress.say(f"Epoch {len(epochs)}: loss {loss:.4f}" + (f", validation AUC {found:.4f}" if found else ""))

@@ -102,13 +102,22 @@ class Trainer:
         return float(np.mean(losses))
 
     def _targets(self, batch: Batch, unit_weight: np.float32) -> Targets:
-        samples, mask, positions = self.samples, batch.mask.astype(np.float32), None
-        if samples.positions is not None:
-            found = np.nan_to_num(samples.positions[batch.rows].clip(0, POSITIONS - 1), nan=POSITIONS)
-            positions = torch.from_numpy(found).long()
+        samples, mask = self.samples, batch.mask.astype(np.float32)
         arrays = samples.labels[batch.rows], samples.weights[batch.rows] * mask / unit_weight, mask
         labels, weights, real = map(torch.from_numpy, arrays)
-        return Targets(labels, weights, real, positions)
+        return Targets(labels, weights, real, self._slots(batch.rows))
+
+    def _slots(self, rows: Index) -> Tensor | None:
+        if (positions := self.samples.positions) is None:
+            return None
+        return torch.from_numpy(np.nan_to_num(positions[rows].clip(0, POSITIONS - 1), nan=POSITIONS)).long()
+
+    def position_terms(self, groups: Index) -> NDArray[np.float32]:
+        """What their slots add to these rows' logits. Judged without it, a model gains by taking it for quality."""
+        if (slots := self._slots(rows := self.samples.rows_of(groups))) is None:
+            return np.zeros(len(rows), np.float32)
+        terms = (self.first or self.second).position_bias.detach()[slots]
+        return (terms - terms.mean()).numpy()
 
     @torch.no_grad()
     def whole_table(self) -> Tensor:
@@ -131,6 +140,8 @@ class Trainer:
 
         The present calibration counts for about `inertia` clicks.
         """
+        if not np.isfinite(logits).all():
+            raise Diverged("The model gives NaN scores; nothing was published.")
         rows = self.samples.rows_of(groups)
         weights = self.samples.weights[rows] / (self.samples.weights[rows].mean() or 1.0)
         present = self.scorer.calibration.tolist() if inertia else (1.0, 0.0)

@@ -1,13 +1,15 @@
-"""`rankd train`: fit, report on the test rows, catch up, publish."""
+"""`rankd train`: fit, report on the test rows, catch up, publish, and leave a checkpoint for `rankd retrain`."""
 
+from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
+from rankd.bundles.manifest import Manifest
 from rankd.bundles.versions import ModelsStore
 from rankd.clock import Clock, system_clock
 from rankd.errors import RankdError
-from rankd.features.schema import Schema
+from rankd.features.schema import Field, Schema
 from rankd_training.config import Config
 from rankd_training.data.columns import Index
 from rankd_training.data.file_facts import FileFacts
@@ -17,9 +19,26 @@ from rankd_training.data.samples import Samples, build_samples
 from rankd_training.data.schemas import model_schema
 from rankd_training.data.splits import split
 from rankd_training.evaluate.report import report
-from rankd_training.export.publish import publish
+from rankd_training.export.bundle import write_bundle
+from rankd_training.fit.checkpoint import Checkpoint, Place, state_folder
+from rankd_training.fit.loop import Loop
 from rankd_training.fit.run import catch_up, fit
 from rankd_training.progress import Progress
+
+
+class Fitted(NamedTuple):
+    loop: Loop
+    until: int  # the journal follows the files from here
+    validation: Index
+    facts: dict[str, Any]  # for the manifest
+
+    def publish(self, store: ModelsStore, name: str, checkpoint: Checkpoint, place: Place) -> tuple[str, Manifest]:
+        assert self.loop.trainer is not None
+        with store.draft(name) as draft:
+            manifest = write_bundle(self.loop.trainer, self.validation, draft, self.facts).manifest
+            with checkpoint.lock:
+                checkpoint.save(self.loop, place.model_copy(update={"draft": draft.name}))
+                return store.publish(draft), manifest
 
 
 def train(
@@ -29,35 +48,53 @@ def train(
     predictions: Path | None = None,
     progress: Progress | None = None,
     clock: Clock = system_clock,
+    state: Path | None = None,
 ) -> dict[str, Any]:
     """Returns what `rankd train --json` prints."""
     start, progress, name = perf_counter(), progress or Progress(quiet=True), config.model_name(name)
-    settings, store = config.models[name], ModelsStore(models, clock)
     if not config.data.events:
-        raise config.error("data.events is needed to train.")
+        raise config.error("data.events is needed to train; without logs, `rankd retrain` learns from the journal.")
+    store, checkpoint = ModelsStore(models, clock), Checkpoint(state_folder(config, state), config, name)
+    fitted = fit_files(config, name, progress, clock, predictions)
+    with progress.bar("Exporting"):
+        version, manifest = fitted.publish(
+            store, name, checkpoint, Place(until=fitted.until, carried_from=fitted.until)
+        )
+    result = {"model": name, "version": version, "path": str(store.path(name, version)), "pinned": store.pinned(name)}
+    result |= manifest.model_dump(include={"type", "precision", "probabilities"})
+    return result | manifest.metrics | {"seconds": round(perf_counter() - start, 1)}
+
+
+def fit_files(
+    config: Config,
+    name: str,
+    progress: Progress,
+    clock: Clock,
+    predictions: Path | None = None,
+    sized: Callable[[Field], Field] | None = None,
+) -> Fitted:
+    """With `sized`, which gives a vector its length, a feature that the files lack is left to the journal."""
     with progress.bar("Reading"):
         log = read_log(config)
         assert log.events is not None
         if predictions:
             check_output(predictions, log.paths())
-        schema = model_schema(config, name, log.events.roles.columns)
-        samples = build_samples(FileFacts(log), schema, config.negatives.count, clock())
+        fields = [sized(f) if sized and not any(log.has_column(f, log.events)) else f for f in config.fields]
+        schema = model_schema(config, name, log.events.roles.columns, fields=fields)
+        samples = build_samples(FileFacts(log, lenient=bool(sized)), schema, config.negatives.count, clock())
         parts = split(samples)
         _check_versions(log, schema, samples, parts.train)
     rows = {part: int(samples.sizes[getattr(parts, part)].sum()) for part in ("train", "validation", "test")}
     progress.say("Rows: {train:,} to train on, {validation:,} to validate, {test:,} to test.".format(**rows))
-    trainer, epochs = fit(samples, parts, schema, settings, progress)
+    trainer, epochs = fit(samples, parts, schema, config.models[name], progress)
     scores = trainer.scores(parts.test)
     metrics = {"rows": rows, "test": report(samples, parts, scores), "epochs": epochs}
     if predictions:
         write_predictions(predictions, config, log.events, samples, parts.test, scores)
     catch_up(trainer, parts.later, progress)
-    with progress.bar("Exporting"):
-        facts = {"created_at": clock(), "probabilities": bool(config.data.label), "metrics": metrics}
-        version, manifest = publish(trainer, parts.validation, store, name, facts)
-    result = {"model": name, "version": version, "path": str(store.path(name, version)), "pinned": store.pinned(name)}
-    result |= manifest.model_dump(include={"type", "precision", "probabilities"})
-    return result | manifest.metrics | {"seconds": round(perf_counter() - start, 1)}
+    facts = {"created_at": clock(), "probabilities": bool(config.data.label), "metrics": metrics}
+    until = min(int(samples.times.max()), clock()) if samples.timed else 0
+    return Fitted(Loop.after_fit(trainer, parts.test), until, parts.validation, facts)
 
 
 def _check_versions(log: Log, schema: Schema, samples: Samples, groups: Index) -> None:

@@ -1,4 +1,4 @@
-"""Writing a trained model as a bundle, checking it, and publishing it."""
+"""Writing a trained model as a bundle, and checking it."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from rankd.bundles.bundle import Bundle
 from rankd.bundles.graph import Graph
 from rankd.bundles.manifest import EMBEDDINGS, GRAPHS, MANIFEST, PROBES, VOCABULARY, Manifest, Precision, file_hash
-from rankd.bundles.versions import ModelsStore
 from rankd.errors import RankdError
 from rankd.features.encoder import Inputs
 from rankd_training.data.columns import Index
@@ -37,17 +36,8 @@ class Int8Trial(TypedDict):
     served: bool
 
 
-def publish(
-    trainer: Trainer, validation: Index, store: ModelsStore, name: str, facts: dict[str, Any]
-) -> tuple[str, Manifest]:
-    """Returns the new version. `facts` are the manifest's `created_at`, `probabilities` and `metrics`."""
-    with store.draft(name) as folder:
-        manifest = write_bundle(trainer, validation, folder, facts).manifest
-        return store.publish(folder), manifest
-
-
 def write_bundle(trainer: Trainer, validation: Index, folder: Path, facts: dict[str, Any]) -> Bundle:
-    """Returns it opened, as a worker will."""
+    """Returns it opened, as a worker will. `facts` are the manifest's `created_at`, `probabilities` and `metrics`."""
     table, probes = trainer.whole_table().numpy(), probe_requests(trainer, validation)
     graphs: dict[Precision, onnx.ModelProto] = {"float32": to_onnx(trainer.scorer, probes[0])}
     exact = _open(graphs["float32"], table)

@@ -1,0 +1,106 @@
+"""A simulated site that talks to a store, on a clock that the test moves."""
+
+import asyncio
+import threading
+from contextlib import contextmanager
+
+import httpx
+import numpy as np
+import uvicorn
+
+from rankd.api.app import create_app
+from rankd.clock import HOUR
+from rankd.settings import Settings
+from rankd.store import open_store
+from rankd.store.events import Event
+from rankd.store.journal import Entry
+from rankd_training.jobs.retrain import retrain
+from tests.processes import eventually, free_port
+from tests.sites import write_files
+
+START = 480_000 * HOUR  # in 2024
+
+CONFIG = """
+[data]
+label_window = "5m"
+
+[features.user]
+user_id = "category"
+
+[features.item]
+item_id = "category"
+
+[models.main]
+hidden = [16]
+dim = 4
+"""
+
+
+class Clock:
+    def __init__(self, now=START):
+        self.now = now
+
+    def __call__(self):
+        return self.now
+
+
+def on(location, work, clock=None, **options):
+    async def run():
+        store = open_store(location, *[clock] * bool(clock), **options)
+        try:
+            return await work(store)
+        finally:
+            await store.close()
+
+    return asyncio.run(run())
+
+
+@contextmanager
+def service_on(clock, settings):
+    """uvicorn in a thread, so that it can share the test's clock."""
+    port = free_port()
+    server = uvicorn.Server(uvicorn.Config(create_app(settings, clock), port=port, log_level="warning", ws="none"))
+    thread = threading.Thread(target=server.run)
+    thread.start()
+    try:
+        eventually(lambda: server.started)
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client:
+            client.engine = server.lifespan.state["engine"]
+            yield client
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+class Shop:
+    """Twenty items, of which the odd ones are clicked more. It sends events and asks for no rankings."""
+
+    def __init__(self, folder, store=None, config=CONFIG):
+        self.folder, self.clock, self.random = folder, Clock(), np.random.default_rng(0)
+        self.settings = Settings(models=folder / "models_store", store=store or str(folder / "store.sqlite"))
+        self.configure(config)
+
+    def configure(self, text):
+        self.config = write_files(self.folder, text)
+
+    def on_store(self, work, **options):
+        return on(self.settings.store, work, self.clock, **options)
+
+    def hour(self, requests=300, rates=(0.05, 0.45), impressions=True, **options):
+        """Traffic in the first 50 minutes of the next hour."""
+        start, events = self.clock.now // HOUR * HOUR, []
+        for k in range(requests):
+            at, user = start + 1 + k * 3_000_000 // requests, f"u{self.random.integers(30)}"
+            shown = self.random.choice(20, 10, replace=False)
+            clicked = shown[self.random.random(10) < np.take(rates, shown % 2)]
+            for kind, items, delay in (("impression", shown[: 10 * impressions], 0), ("click", clicked, 5000)):
+                if len(items):
+                    events.append(Event(Entry("event", at + delay, user, f"r{at}", kind, list(map(str, items)))))
+        self.on_store(lambda store: store.add_events(events), **options)
+        self.clock.now = start + HOUR
+
+    def retrain(self):
+        return retrain(self.config, self.settings, clock=self.clock)
+
+    def outcomes(self):
+        return [report["outcome"] for report in self.retrain()]

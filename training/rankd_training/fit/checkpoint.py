@@ -1,0 +1,100 @@
+"""All that the hourly loop needs to go on with one model, in one file that is replaced whole."""
+
+import zipfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from pydantic import BaseModel
+
+from rankd.durable import remove_drafts, replacing
+from rankd.errors import RankdError
+from rankd.features.schema import Schema
+from rankd_training.config import Config
+from rankd_training.fit.loop import Loop, Standing
+from rankd_training.fit.states import restore_trainer, trainer_state
+from rankd_training.models.network import NetworkConfig
+
+FORMAT = 1
+_SCHEDULE = set(NetworkConfig.model_fields) - {"type", "dim"}  # settings that a trained model can take on as it is
+
+
+class Place(BaseModel):
+    """Where the loop is in the journal."""
+
+    until: int = 0  # the end of the last period
+    carried_from: int = 0  # its start
+    draft: str | None = None  # a bundle that passed the gate, which may not have been published yet
+    periods: Counter[str] = Counter()  # by outcome
+    events: Counter[str] = Counter()
+
+
+class _About(BaseModel):
+    format: int = FORMAT
+    recipe: dict[str, Any]
+    features: Schema
+    standing: Standing
+    place: Place
+
+
+class _AnyAbout(BaseModel):
+    format: int
+
+
+def state_folder(config: Config, chosen: Path | None) -> Path:
+    return chosen or config.path.parent / ".rankd"
+
+
+class Checkpoint:
+    """Hold `lock` from loading until the last save."""
+
+    def __init__(self, state: Path, config: Config, name: str) -> None:
+        self._config, self._name, self.path = config, name, state / "models" / name / "checkpoint.npz"
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.lock = FileLock(self.path.with_name("lock"))
+
+    def save(self, loop: Loop, place: Place) -> None:
+        about = _About(recipe=self._recipe(), features=loop.schema, standing=loop.standing, place=place)
+        arrays: dict[str, Any] = trainer_state(loop.trainer) if loop.trainer else {}
+        remove_drafts(self.path.parent)
+        with replacing(self.path) as draft:
+            np.savez(draft, about=np.frombuffer(about.model_dump_json().encode(), np.uint8), **arrays)
+
+    def load(self) -> tuple[Loop | None, Place]:
+        """No loop if there is no checkpoint, or if the config now asks for another model."""
+        if not self.path.exists():
+            return None, Place()
+        try:
+            with np.load(self.path) as file:
+                text = file["about"].tobytes()
+                if (found := _AnyAbout.model_validate_json(text).format) != FORMAT:
+                    raise RankdError(f"{self.path} has format {found} and this rankd reads {FORMAT}; upgrade rankd.")
+                about = _About.model_validate_json(text)
+                if about.recipe != self._recipe():
+                    return None, about.place
+                trainer = restore_trainer(dict(file)) if "trainer" in file else None
+        except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            raise RankdError(
+                f"{self.path} is damaged; remove it to fit again from the files and the journal."
+            ) from None
+        loop = Loop(about.features, self._config.models[self._name])
+        loop.trainer, loop.standing = trainer, about.standing
+        if trainer:
+            trainer.config = loop.config
+        return loop, about.place
+
+    def _recipe(self) -> dict[str, Any]:
+        config = self._config
+
+        def dump(section: BaseModel, **options: Any) -> dict[str, Any]:
+            return section.model_dump(mode="json", exclude_defaults=True, **options)
+
+        return {
+            "fields": {f"{field.side}.{field.name}": dump(field) for field in config.fields},
+            "data": dump(config.data, include={"user_id", "item_id", "label"}),
+            "history": dump(config.history),
+            "counters": dump(config.counters),
+            "model": dump(config.models[self._name], exclude=_SCHEDULE),
+        }

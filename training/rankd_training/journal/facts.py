@@ -1,0 +1,107 @@
+"""The facts of some journal entries. A value that a field cannot read is missing, as it is in serving."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from rankd.features.counters import WIDTH
+from rankd.features.parsing import parse
+from rankd.features.schema import Field
+from rankd.store.journal import Inline
+from rankd.store.records import Kind
+from rankd_training.data.columns import Index
+from rankd_training.data.facts import NOT_GIVEN, Counts, Facts, Source, codes
+from rankd_training.data.timeline import Timeline, Times
+from rankd_training.journal.join import Joined
+
+_NO_ROWS = pl.DataFrame(schema={"user": pl.String, "item": pl.String, "inline": pl.String})
+_NEVER = 2**62
+_read_inline, _read_record = msgspec.json.Decoder(Inline).decode, msgspec.json.Decoder(dict[str, object]).decode
+
+
+def history_entries(frame: pl.DataFrame) -> pl.DataFrame:
+    """user, item, time, arrival, and `data`, the click's identity. A click that came twice counts from the first."""
+    clicked = (pl.col("kind") == "history") | ((pl.col("kind") == "event") & (pl.col("type") == "click"))
+    found = frame.filter(clicked, pl.col("data").is_not_null())
+    found = found.select("user", "data", item="items", time=pl.coalesce("timestamp", "at"), arrival="at")
+    return found.explode("item").unique(["user", "item", "data"], keep="first", maintain_order=True)
+
+
+class JournalFacts(Facts):
+    def __init__(self, frame: pl.DataFrame, counted: dict[str, int], joined: Joined | None = None) -> None:
+        """`frame` holds all that made the store's contents, in the order of arrival."""
+        self._frame, self._counted = frame, counted
+        self._records: dict[Kind, tuple[Index, Times, list[dict[str, object]]]] = {}
+        rows, self.only_clicks = (joined.rows, joined.only_clicks) if joined else (_NO_ROWS, False)
+        texts = pl.concat([pl.Series("inline", [None], pl.String), rows["inline"]]).unique(maintain_order=True)
+        self._inline = [_read_inline(text) if text else Inline(None, None) for text in texts]
+        self._which, self.rows = codes(rows["inline"], texts), rows.drop("inline")
+        if any(inline.history is not None for inline in self._inline):
+            given = pl.Series([inline.history for inline in self._inline], dtype=pl.List(pl.String))
+            self.rows = self.rows.with_columns(history=given.gather(self._which))
+        self.clicks = history_entries(frame.join(rows.select("user").unique(), "user", "semi", maintain_order="left"))
+        self.tallies = (
+            frame.filter(pl.col("type").is_in(["impression", "click"]), pl.col("items").list.len() > 0)
+            .select(
+                item="items", time=pl.min_horizontal("timestamp", "at"), arrival="at", clicked=pl.col("type") == "click"
+            )
+            .explode("item")
+        )
+        added = frame.filter(kind="counts")
+        states = added["state"].list.to_array(WIDTH).to_numpy().reshape(-1, WIDTH)
+        self.counts = Counts(added["request"].cast(pl.UInt64).to_numpy(), added["at"].to_numpy(), states)
+
+    def counted_since(self, name: str) -> int:
+        return self._counted.get(name, _NEVER)
+
+    def source(self, field: Field, ids: dict[Kind, pl.Series]) -> Source:
+        kind: Kind = "user" if field.side in ("user", "context") else "item"
+        owners, since, records = self._stored(kind, ids[kind])
+        if field.side != kind:
+            owners, since, records = owners[:0], since[:0], []
+        own, places = ([inline.user for inline in self._inline], self._which) if kind == "user" else self._candidates
+        given = [k for k, values in enumerate(own) if field.name in values]
+        parsed, found = _parsed(field, [record.get(field.name) for record in (*records, *(own[k] for k in given))])
+        own_codes = np.full(len(own), NOT_GIVEN, np.intp)
+        own_codes[given] = found[len(records) :]
+        return Source(parsed, own_codes[places], Timeline(owners, since, found[: len(records)]))
+
+    @cached_property
+    def _candidates(self) -> tuple[list[dict[str, object]], Index]:
+        """Candidates' own features, and which are each row's. Drawn negatives have none, so their clicks get none."""
+        own: list[dict[str, object]] = [{}]
+        places = np.zeros(len(self.rows), np.intp)
+        if not self.only_clicks and any(inline.candidates for inline in self._inline):
+            for row, (which, item) in enumerate(zip(self._which.tolist(), self.rows["item"].to_list(), strict=True)):
+                if features := self._inline[which].candidates.get(item):
+                    places[row] = len(own)
+                    own.append(features)
+        return own, places
+
+    def _stored(self, kind: Kind, ids: pl.Series) -> tuple[Index, Times, list[dict[str, object]]]:
+        """Every version of the records in use. A request in the very moment of a write sees it."""
+        if kind not in self._records:
+            key = pl.col("user") if kind == "user" else pl.col("items").list.first()
+            versions = self._frame.filter(kind=kind).select("at", "data", key=key)
+            versions = versions.with_columns(owner=codes(versions["key"], ids)).filter(pl.col("owner") != 0)
+            records = [_read_record(data) if data else {} for data in versions["data"]]
+            self._records[kind] = versions["owner"].to_numpy(), versions["at"].to_numpy() - 1, records
+        return self._records[kind]
+
+
+def _parsed(field: Field, values: Sequence[object]) -> tuple[NDArray[Any], Index]:
+    """The missing value and then each distinct one, parsed; and the code of each value."""
+    numbers: dict[object, int] = {None: 0}
+    distinct: list[object] = [None]
+    found = []
+    for value in values:
+        key = value if value is None or type(value) is str else msgspec.json.encode(value)
+        found.append(code := numbers.setdefault(key, len(distinct)))
+        if code == len(distinct):
+            distinct.append(value)
+    return parse(field, distinct, strict=False), np.array(found, np.intp)

@@ -1,0 +1,135 @@
+"""The journal on disk: Parquet files of entries by the hour of their arrival, and snapshots of what they add up to.
+
+A file counts only once `state.json` has its batch, so a drain that is killed leaves nothing half done.
+"""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+from pydantic import BaseModel, ValidationError
+
+from rankd.clock import HOUR
+from rankd.durable import remove_drafts, replacing
+from rankd.errors import RankdError
+from rankd.store.journal import Cursor
+
+FORMAT = 1
+COLUMNS: dict[str, Any] = {
+    "kind": pl.String,
+    "at": pl.Int64,
+    "user": pl.String,
+    "request": pl.String,
+    "type": pl.String,
+    "items": pl.List(pl.String),
+    "timestamp": pl.Int64,
+    "data": pl.String,
+    "positions": pl.List(pl.Int32),
+    "value": pl.Float64,
+    "state": pl.List(pl.Float64),  # of a `counts` entry
+}
+NOTHING = pl.DataFrame(schema=COLUMNS)
+_HOUR_NAME = "%Y-%m-%dT%H"
+
+
+class State(BaseModel):
+    format: int = FORMAT
+    cursor: Cursor | None = None
+    batches: int = 0
+    complete: int = 0  # all that arrived before this moment is in the files
+    start: int = 0  # and what arrived before this one is only in the oldest snapshot
+    resets: list[int] = []  # moments before which nothing counts towards the store's contents
+    counted: dict[str, int] = {}  # since when each item field has had counters
+    deleted: dict[str, int] = {}  # users who are still to be removed from the files, up to when
+
+
+def entries(frame: pl.DataFrame) -> pl.DataFrame:
+    """With all the columns."""
+    return pl.concat([NOTHING, frame], how="diagonal_relaxed").cast(pl.Schema(COLUMNS))
+
+
+class JournalFiles:
+    """It must be the only one on its folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+        self.state = self._read_state(folder / "state.json")
+        remove_drafts(folder)
+        for _, batch, path in self._parts():
+            if batch >= self.state.batches:
+                path.unlink()
+
+    def _read_state(self, path: Path) -> State:
+        if not path.exists():
+            if self._parts():
+                raise RankdError(f"{path} is missing; restore it, or move its folder away to start a new journal.")
+            self.commit(State())
+        try:
+            state = State.model_validate_json(path.read_bytes())
+        except ValidationError:
+            raise RankdError(f"{path} is damaged; restore it, or move its folder away to start a new one.") from None
+        if state.format != FORMAT:
+            raise RankdError(f"{path} has format {state.format} and this rankd reads format {FORMAT}; upgrade rankd.")
+        return state
+
+    def commit(self, state: State | None = None) -> None:
+        self.state = state or self.state
+        with replacing(self.folder / "state.json") as draft:
+            draft.write_text(self.state.model_dump_json(), encoding="utf-8")
+
+    def add(self, frame: pl.DataFrame) -> None:
+        """They count from the next commit."""
+        for (hour,), part in frame.group_by(pl.col("at") // HOUR):
+            name = datetime.fromtimestamp(hour * 3600, UTC).strftime(_HOUR_NAME)
+            write(self.folder / f"{name}_{self.state.batches:08}.parquet", part)
+        self.state.batches += 1
+
+    def scan(self, start: int, end: int) -> pl.LazyFrame:
+        """The entries that arrived from `start` until before `end`; those of one stream in their order."""
+        paths = [path for hour, _, path in self._parts() if start - HOUR < hour < end]
+        found = pl.scan_parquet(paths, glob=False) if paths else NOTHING.lazy()
+        return found.filter(pl.col("at").is_between(start, end, "left"))
+
+    def hours(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """The span, cut into hours, without those that have no file."""
+        for hour in sorted({hour for hour, _, _ in self._parts() if start - HOUR < hour < end}):
+            yield max(hour, start), min(hour + HOUR, end)
+
+    def first_event(self, start: int, end: int) -> int | None:
+        for span in self.hours(start, end):
+            if (at := self.scan(*span).filter(kind="event").select(pl.min("at")).collect().item()) is not None:
+                return int(at)
+        return None
+
+    def snapshot(self, moment: int) -> Path:
+        return self.folder / f"snapshot-{moment}.parquet"
+
+    def snapshots(self) -> list[int]:
+        return sorted(int(path.stem.removeprefix("snapshot-")) for path in self.folder.glob("snapshot-*.parquet"))
+
+    def paths(self) -> list[Path]:
+        return [*map(self.snapshot, self.snapshots()), *(path for _, _, path in self._parts())]
+
+    def remove_old(self, needed: int) -> None:
+        """Keep the snapshot at the start, the last one up to `needed`, and the entries since the start."""
+        moments = self.snapshots()
+        for moment in set(moments) - {self.state.start, max((m for m in moments if m <= needed), default=0)}:
+            self.snapshot(moment).unlink()
+        for hour, _, path in self._parts():
+            if hour + HOUR <= self.state.start:
+                path.unlink()
+
+    def _parts(self) -> list[tuple[int, int, Path]]:
+        """Each file's hour and batch."""
+        return sorted(
+            (int(datetime.fromisoformat(f"{path.stem[:13]}Z").timestamp()) * 1000, int(path.stem[14:]), path)
+            for path in self.folder.glob("????-??-??T??_????????.parquet")
+        )
+
+
+def write(path: Path, frame: pl.DataFrame) -> None:
+    with replacing(path) as draft:
+        frame.write_parquet(draft)
