@@ -58,7 +58,7 @@ fields = ["item_id", "topics", "section"]
 [models.main]
 type = "fibinet"
 hidden = [128, 128]
-epochs = 2
+epochs = 4
 
 [models.din]
 type = "din"

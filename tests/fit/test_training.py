@@ -10,6 +10,7 @@ from rankd_training.config import Config
 from rankd_training.evaluate.report import report
 from rankd_training.fit.calibration import calibrate, sigmoid
 from rankd_training.fit.table import EmbeddingTable
+from rankd_training.jobs.load import load
 from rankd_training.jobs.train import train
 from tests.sites import fitted, write_files, write_site
 
@@ -99,7 +100,9 @@ def test_an_unknown_item_scores_like_the_average_and_a_late_one_is_caught_up_on(
         "clicked": random.random(10_000) < 0.1 + 0.7 * (item % 2),
     }
     trained_on(tmp_path, events)
-    scores = scores_of(tmp_path, [0, 1, 41, "never", "seen"])
+    load(Config(tmp_path / "rankd.toml"), str(tmp_path / "store.sqlite"))
+    assert list(scores_of(tmp_path, [0, 1, "never"])) == [1, "never", 0]  # decades later
+    scores = scores_of(tmp_path, [0, 1, 41, "never", "seen"], timestamp=10_000)
     assert scores[0] + 0.15 < scores["never"] == scores["seen"] < scores[1] - 0.15
     assert scores[41] > scores["never"] + 0.02
 

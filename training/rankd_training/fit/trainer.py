@@ -1,7 +1,7 @@
 """A model in training: its networks, its embedding table, and one pass over some rows."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,17 @@ from rankd_training.models.network import NetworkConfig
 from rankd_training.models.scorer import Scorer
 
 _DROPOUT_RANGE = 0.02, 0.1
+
+
+class Pace(NamedTuple):
+    """Factors on the model's settings."""
+
+    network: float = 1
+    embeddings: float = 1
+    l2: float = 1
+
+
+_AS_SET = Pace()
 
 
 class Diverged(RankdError):
@@ -75,14 +86,14 @@ class Trainer:
         stage: Stage,
         groups: Index,
         batch_size: int,
-        pace: tuple[float, float] = (1, 1),
+        pace: Pace = _AS_SET,
         listeners: Sequence[Callable[[int], None]] = (),
     ) -> float:
-        """One shuffled pass, at `pace` times the network's and the embeddings' learning rates. Returns the mean loss.
+        """One shuffled pass. Returns the mean loss.
 
         After each step, the listeners are told how many rows it had.
         """
-        rates = self.config.learning_rate * pace[0], self.config.embedding_learning_rate * pace[1]
+        rates = self.config.learning_rate * pace.network, self.config.embedding_learning_rate * pace.embeddings
         dropout = self.dropout if stage is self.second else Dropout(self.schema, {}, self.config.history_dropout)
         unit, losses = np.float32(self.samples.weights[self.samples.rows_of(groups)].mean() or 1), []
         stage.train()
@@ -95,7 +106,9 @@ class Trainer:
                     "Training diverged: the loss is not finite. Lower learning_rate in the model's settings."
                 )
             if rows.grad is not None:
-                self.table.step(index, rows.grad + self.table.penalty_gradient(index, self.config.l2), rates[1])
+                self.table.step(
+                    index, rows.grad + self.table.penalty_gradient(index, self.config.l2 * pace.l2), rates[1]
+                )
             for listener in listeners:
                 listener(int(batch.mask.sum()))
         stage.eval()

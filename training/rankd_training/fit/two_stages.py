@@ -10,12 +10,11 @@ from copy import deepcopy
 import numpy as np
 
 from rankd_training.data.columns import Index
-from rankd_training.fit.trainer import Trainer
+from rankd_training.fit.trainer import Pace, Trainer
 
-PACE = 0.3, 0.3
-FIRST_PACE = 0.3, 0.3
-WARM_PACE = 1.0, 1.0
-SMALLEST_BATCH = 256
+# A period's rows are seen once, so they need less L2 than epochs do; and a new id has few steps to find its place.
+WARM_PACE, FIRST_PACE, SECOND_PACE = Pace(1, 1.5, 0.2), Pace(0.2, 0.3, 0), Pace(0.3, 1.5, 0.2)
+SMALLEST_BATCH = 128
 _FIRST_STEPS, _MOST_PASSES = 100, 8
 
 
@@ -30,11 +29,11 @@ def learn_period(trainer: Trainer, groups: Index, advance: Callable[[int], None]
     trainer.seed()
     if trainer.first:
         trainer.learn(trainer.first, groups, size, FIRST_PACE)
-    trainer.set_dropout(groups)
+    trainer.set_dropout(groups[:0] if trainer.first else groups)  # stage 1 has no need of stage 2's strangers
     trainer.admit(groups)
     # A network that starts from nothing needs some steps, however few rows there are.
     passes = int(np.clip(_FIRST_STEPS * size // rows, 1, _MOST_PASSES)) if warming and trainer.periods == 1 else 1
     for _ in range(passes):
-        trainer.learn(trainer.second, groups, size, WARM_PACE if warming else PACE, [advance])
+        trainer.learn(trainer.second, groups, size, WARM_PACE if warming else SECOND_PACE, [advance])
     if trainer.table.evict(trainer.periods - trainer.config.stale_after):
         trainer.use(trainer.samples)

@@ -36,6 +36,21 @@ class DiceLayer(nn.Module):
         return activated
 
 
+class Dropout(nn.Module):
+    """It cuts eight draws from each random number: torch's own spends a tenth of a training step on drawing."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.dropped = min(255, round(rate * 256))  # of 256
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or not self.dropped:
+            return x
+        draws = x.new_empty(x.numel() // 8 + 1, dtype=torch.int64).random_(-(2**63), None).view(torch.uint8)
+        kept = (draws[: x.numel()].view(x.shape).to(x.dtype) - (self.dropped - 1)).clamp_(0, 1)
+        return x * kept * (256 / (256 - self.dropped))
+
+
 class MLP(nn.Module):
     """The model supplies the terms of the first layer, which is where a request's candidates share work."""
 
@@ -43,7 +58,7 @@ class MLP(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList(layer(width) for width in hidden)
         self.weights = nn.ParameterList(weights(a, b, fan_in=a) for a, b in pairwise([*hidden, 1]))
-        self.bias, self.dropout = nn.Parameter(torch.zeros(1)), nn.Dropout(dropout)
+        self.bias, self.dropout = nn.Parameter(torch.zeros(1)), Dropout(dropout)
 
     def forward(self, terms: Terms, mask: Tensor | None) -> Tensor:
         """Logits [B, N]."""
