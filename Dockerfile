@@ -8,12 +8,12 @@ RUN pip wheel --no-deps --wheel-dir /wheel /source
 # PyPI's torch for Linux brings several GB of CUDA libraries; conda-forge has a CPU build.
 FROM mambaorg/micromamba:2 AS training
 USER root
-ENV PATH=/opt/conda/bin:$PATH PYTHONUNBUFFERED=1 RANKD_MODELS=/data/models_store
+ENV PATH=/opt/conda/bin:$PATH PYTHONUNBUFFERED=1 RANKD_MODELS=/data/models_store RANKD_STATE=/data/state
 RUN micromamba install --yes --name base --channel conda-forge python=3.12 pip pytorch-cpu=2.13.0 \
     && micromamba clean --all --yes
 COPY --from=wheel /wheel /wheel
 RUN pip install --no-cache-dir "$(ls /wheel/*.whl)[train]" \
-    && useradd --uid 10001 --create-home rankd && install -d -o rankd /data
+    && useradd --uid 10001 --create-home rankd && install -d -o rankd /data /data/site
 USER 10001
 WORKDIR /data
 ENTRYPOINT ["rankd"]
@@ -23,7 +23,7 @@ FROM python:3.12-slim AS serving
 ENV PYTHONUNBUFFERED=1 RANKD_MODELS=/data/models_store
 COPY --from=wheel /wheel /wheel
 RUN pip install --no-cache-dir /wheel/*.whl \
-    && useradd --uid 10001 --create-home rankd && install -d -o rankd /data
+    && useradd --uid 10001 --create-home rankd && install -d -o rankd /data /data/site
 USER 10001
 WORKDIR /data
 EXPOSE 8000

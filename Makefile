@@ -2,14 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: help install demo test lint format bench quality
+.PHONY: help install demo test lint format bench hourly quality replay
 
 help:  ## List the commands
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-8s %s\n", $$1, $$2}' Makefile
 
 install: .venv/.with-train  ## Create .venv with rankd and its training extra
 
-demo: install  ## Simulate a news site, train on it and serve it
+demo: install  ## The whole loop on a simulated news site
 	$(BIN)/rankd demo $(ARGS)
 
 test: lint  ## Install what the tests need, then run the linters and the tests
@@ -29,6 +29,13 @@ format: .venv/.with-dev  ## Format the code
 bench: .venv/.with-bench  ## Serving speed beside a hand-written service
 	.ci/need redis-server wrk
 	$(BIN)/python benchmarks/serving.py $(ARGS)
+
+hourly: .venv/.with-bench  ## Events a second, and the time to learn an hour of 1M rows
+	.ci/need redis-server wrk
+	$(BIN)/python benchmarks/hourly.py $(ARGS)
+
+replay: install  ## What each ingredient of the hourly loop adds on EB-NeRD, in DATA=folder
+	$(BIN)/python benchmarks/replay.py $(DATA) $(ARGS)
 
 quality: install  ## Test AUC of the examples, with the data sets in DATA=folder
 	$(BIN)/python benchmarks/quality.py $(DATA) $(ARGS)

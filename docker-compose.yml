@@ -1,16 +1,31 @@
-# The simulated news site on Redis, watched by Prometheus and Grafana. docs/deployment.md shows how to use your files.
+# The whole loop on the simulated news site, on a fast clock, watched by Prometheus and Grafana.
+# docs/deployment.md shows how to use your own config.
 name: rankd
 
 x-rankd: &rankd
+  build: { context: ., target: training }
   environment:
     RANKD_STORE: redis://redis:6379
+    RANKD_CLOCK: ${RANKD_CLOCK-/data/site/clock.json}
   volumes:
     - data:/data
+    - ${RANKD_SITE:-site}:/data/site
   depends_on:
-    redis:
-      condition: service_healthy
+    setup:
+      condition: service_completed_successfully
 
 services:
+  setup:
+    <<: *rankd
+    entrypoint: [sh, -ec]
+    command:
+      - |
+        [ -f site/rankd.toml ] || rankd demo --folder site --files-only
+        rankd load --config site/rankd.toml
+    depends_on:
+      redis:
+        condition: service_healthy
+
   service:
     <<: *rankd
     build: { context: ., target: serving }
@@ -20,13 +35,12 @@ services:
 
   trainer:
     <<: *rankd
-    build: { context: ., target: training }
-    entrypoint: [sh, -ec]
-    command:
-      - |
-        [ -f site/rankd.toml ] || rankd demo --folder site --files-only
-        rankd load --config site/rankd.toml
-        rankd train --config site/rankd.toml
+    command: [retrain, --config, site/rankd.toml, --every, 1h]
+    restart: unless-stopped
+
+  readers:
+    <<: *rankd
+    command: [demo, --folder, site, --visit, "http://service:8000"]
 
   redis:
     image: redis:7.4-alpine
@@ -58,6 +72,7 @@ services:
 
 volumes:
   data:
+  site:
   redis:
   prometheus:
   grafana:

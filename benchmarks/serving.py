@@ -27,7 +27,11 @@ VARIANTS = {
     "rankd": {},
     "rankd float32": {"RANKD_PRECISION": "float32"},
     "rankd, no item cache": {"RANKD_ITEM_CACHE_MB": "0.001"},
+    "rankd with counters": {},
+    "rankd, no records": {},
 }
+# The service has no such setting. This is only to show what the records of rankings cost.
+UNRECORDED = "import rankd.ranking.recorder as r, rankd.cli.main as m; r.Recorder.add = lambda *_: None; m.main()"
 
 
 def run(*command, **env):
@@ -76,8 +80,10 @@ def prepare(folder):
     if not (folder / "baseline").exists():
         run(sys.executable, HERE / "baseline/build.py", folder / "baseline")
     for model in ("fibinet", "din"):
-        if not (folder / model).exists():
-            run(*RANKD, "train", "--config", folder / "rankd.toml", "--model", model, RANKD_MODELS=str(folder / model))
+        for config in ("rankd", "counting"):
+            if not (models := folder / f"{config}-{model}").exists():
+                env = {"RANKD_MODELS": str(models), "RANKD_STATE": str(folder / f"{config}-state")}
+                run(*RANKD, "train", "--config", folder / f"{config}.toml", "--model", model, **env)
 
 
 def contest(folder, model, store, options):
@@ -87,8 +93,10 @@ def contest(folder, model, store, options):
         onnx = str(folder / f"baseline/{model}.onnx")
         services = {"baseline": stack.enter_context(server(SERVICE_CORE, *uvicorn, MODEL=onnx, REDIS_URL=store))}
         for name, env in VARIANTS.items():
-            env = env | {"RANKD_STORE": store, "RANKD_MODELS": str(folder / model)}
-            services[name] = stack.enter_context(server(SERVICE_CORE, *RANKD, "serve", **env))
+            models = folder / f"{'counting' if 'counters' in name else 'rankd'}-{model}"
+            env = env | {"RANKD_STORE": store, "RANKD_MODELS": str(models)}
+            command = [sys.executable, "-c", UNRECORDED] if "records" in name else RANKD
+            services[name] = stack.enter_context(server(SERVICE_CORE, *command, "serve", **env))
 
         def turn(name, connections, seconds):
             for other, (process, _) in services.items():  # an idle rankd still polls, and must not slow the others
@@ -145,7 +153,7 @@ def main():
         with server(LOAD_CORE, "redis-server", "--bind", "127.0.0.1", "--save", "", "--dir", scratch) as (_, port):
             store = f"redis://127.0.0.1:{port}"
             workload.fill_baseline(folder, store)
-            run(*RANKD, "load", "--config", folder / "rankd.toml", RANKD_STORE=store)
+            run(*RANKD, "load", "--config", folder / "counting.toml", RANKD_STORE=store)
             rows = [row for model in options.models for row in contest(folder, model, store, options)]
     for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
         print("|", " | ".join(map(str, cells)), "|")

@@ -19,6 +19,9 @@ MODELS = """
 length = 50
 fields = ["item_id", "cat"]
 
+[counters]
+enabled = false
+
 [models.fibinet]
 type = "fibinet"
 history = "none"
@@ -35,7 +38,7 @@ def named(prefix, numbers):
 
 
 def write_files(folder):
-    """Events, items, users, past clicks and a rankd.toml."""
+    """Events, items, users, past clicks, and configs without counters, as the baseline is, and with them."""
     random = np.random.default_rng(0)
     profiles, items = random.integers(1, VALUES + 1, (USERS, 10)), random.integers(1, VALUES + 1, (ITEMS + 1, 7))
     user, context = random.integers(USERS, size=REQUESTS), random.integers(1, VALUES + 1, (REQUESTS, 2))
@@ -67,6 +70,7 @@ def write_files(folder):
     for side, names in {"user": PROFILE, "context": CONTEXT, "item": ["item_id", *ITEM]}.items():
         config += f"\n[features.{side}]\n" + "".join(f'{name} = "category"\n' for name in names)
     (folder / "rankd.toml").write_text(config + MODELS)
+    (folder / "counting.toml").write_text(config + MODELS.replace("enabled = false", "enabled = true"))
 
 
 def columns(names, values):
@@ -93,3 +97,17 @@ def write_bodies(path, candidates, count, *, model):
             items = [f"item{i + 1}" for i in random.choice(ITEMS, candidates, replace=False)]
             body = {"user_id": user, "candidates": items, "model": model} if model else {"user": user, "items": items}
             file.write(json.dumps(body | {"context": context}) + "\n")
+
+
+def write_events(path, bodies, items):
+    """Bodies of 100 events each: impressions of `items` items, and after every fifth a click."""
+    random = np.random.default_rng(items)
+    with path.open("w") as file:
+        for body in range(bodies):
+            events = []
+            for k in range(84):
+                about = {"user_id": f"user{random.integers(USERS)}", "request_id": f"{items}-{body}-{k}"}
+                shown = [f"item{i + 1}" for i in random.integers(ITEMS, size=items).tolist()]
+                events.append(about | {"type": "impression", "item_ids": shown})
+                events += [about | {"type": "click", "item_id": shown[0]}] * (k % 5 == 4)
+            file.write(json.dumps({"events": events}) + "\n")

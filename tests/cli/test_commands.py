@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -104,10 +105,17 @@ def test_serving_imports_no_training_and_help_imports_no_runtime():
         assert subprocess.run([sys.executable, "-c", check.format(module, unwanted)]).returncode == 0
 
 
-def test_the_demo_prints_a_curl_command_that_works(tmp_path):
+def test_the_demo_prints_a_curl_command_that_works_and_runs_the_whole_loop(tmp_path):
     port, output = free_port(), tmp_path / "output"
+
+    def lines(start):
+        return [line for line in output.read_text().splitlines() if line.startswith(start)]
+
     command = [sys.executable, "-m", "rankd", "demo", "--port", port]
     with output.open("w") as file, running(command, port, cwd=tmp_path, env=environment(), stdout=file):
-        (curl,) = eventually(lambda: [line for line in output.read_text().splitlines() if line.startswith("curl")])
-        reply = json.loads(subprocess.check_output(curl, shell=True))
-    assert (reply["degraded"], reply["missing"], len(reply["items"])) == ([], [], 5)
+        (curl,) = eventually(lambda: lines("curl"))
+        first = json.loads(subprocess.check_output(curl, shell=True))
+        eventually(lambda: json.loads(subprocess.check_output(curl, shell=True))["version"] != first["version"], 120)
+        ranked, random = map(float, re.findall(r"([0-9.]+)%", eventually(lambda: lines("site:")[1:], 120)[-1]))
+    assert (first["degraded"], first["missing"], len(first["items"])) == ([], [], 5)
+    assert ranked > random
