@@ -25,7 +25,6 @@ RECIPES = {
     "without counters or two stages": {"without": ["counters", "two-stages"]},
     "without counters, two stages or id dropout": {"without": ["counters", "two-stages", "id-dropout"]},
     "without counters, first week only": {"without": ["counters"], "learn_until": SECOND_WEEK},
-    "without the gate": {"without": ["gate"]},
 }
 
 
