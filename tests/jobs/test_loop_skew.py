@@ -45,13 +45,16 @@ def visit(http, random, newest, now):
     """A ranking and its events, with every kind of inline value now and then."""
     user = f"u{random.integers(8)}" if random.random() < 0.9 else None
     ids = [f"a{k}" for k in random.choice(newest + 2, 8, replace=False)]
-    own = [{"retrieval": random.normal()} | ({"section": "s0", "words": None} if k == 0 else {}) for k in range(6)]
+    own = [
+        {"retrieval": random.normal()} | ({"section": "s0", "words": None, "item_id": "a1"} if k == 0 else {})
+        for k in range(6)
+    ]
     request = {
         "user_id": user,
         "candidates": [{"id": i, "features": f} for i, f in zip(ids, own, strict=False)] + ids[6:],
     }
     request |= {"context": {"device": int(random.integers(2)), "query": "goal 足球"}, "top_k": 6}
-    for key, value in {"user": {"age": 99}, "history": ids[:3], "timestamp": now + HOUR}.items():
+    for key, value in {"user": {"age": 99, "user_id": "u3"}, "history": ids[:3], "timestamp": now + HOUR}.items():
         request |= {key: value} if random.random() < 0.2 else {}
     ranking = http.post("/v1/rank", json=request).raise_for_status().json()
     shown, about = [found["id"] for found in ranking["items"]], {"user_id": user, "request_id": ranking["request_id"]}

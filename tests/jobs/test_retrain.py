@@ -10,15 +10,20 @@ from filelock import FileLock
 
 from rankd import Ranker
 from rankd.bundles.bundle import Bundle
+from rankd.bundles.training import read_training
 from rankd.bundles.versions import ModelsStore
-from rankd.clock import HOUR, MINUTE
+from rankd.clock import DAY, HOUR, MINUTE
 from rankd.errors import RankdError
 from rankd.features.ids import feature_id
+from rankd.store.journal import RANKINGS, Entry, encode_lines
 from rankd.store.records import Write
 from rankd_training.fit import loop
 from rankd_training.fit.checkpoint import Checkpoint
 from rankd_training.jobs.load import load
+from rankd_training.jobs.retrain import retrain
 from rankd_training.jobs.train import train
+from rankd_training.journal.drain import is_filling
+from rankd_training.journal.files import JournalFiles
 from tests.loops import CONFIG, START, Shop, service_on
 from tests.processes import environment, metric, rankd
 from tests.sites import END, write_site
@@ -173,7 +178,42 @@ def test_learning_goes_on_when_the_store_is_emptied_or_overflows(tmp_path, new_s
         shop.hour(journal_mb=0.1)
     assert shop.outcomes() == ["empty"]
     shop.hour()
+    rankings = encode_lines([Entry("ranking", shop.clock(), data="x" * 30_000)])
+    for _ in range(3):  # these overflow alone
+        shop.on_store(lambda store: store.backend.append(RANKINGS, rankings), journal_mb=0.1)
+    assert shop.on_store(lambda store: is_filling(store, JournalFiles(tmp_path / ".rankd/journal"), 0.1))
     assert [(report["outcome"], report["rows"]) for report in shop.retrain()] == [("published", 3000)]
+    assert not shop.on_store(lambda store: is_filling(store, JournalFiles(tmp_path / ".rankd/journal"), 0.1))
+    assert read_training(shop.settings.models)["main"].gaps == 2
+
+
+def test_a_run_on_a_wrong_clock_and_an_unreadable_ranking_do_no_harm(shop):
+    kept = set((shop.folder / ".rankd/journal").glob("2*.parquet"))
+    retrain(shop.config, shop.settings, clock=lambda: shop.clock() + 365 * DAY)
+    data = f'{{"model": null, "version": null, "user": {{"x": -{"9" * 4300}}}}}'
+    ranking = Entry("ranking", shop.clock(), None, f"r{shop.clock() + 1}", data=data)
+    shop.on_store(lambda store: store.backend.append(RANKINGS, encode_lines([ranking])))
+    shop.hour()
+    assert [(r["outcome"], r["events"]["impression_joined"]) for r in shop.retrain()] == [("published", 10)]
+    assert all(path.exists() for path in kept)
+    shop.hour()
+    (damaged := max(kept)).write_bytes(damaged.read_bytes()[:100])
+    assert f"{damaged} is damaged" in shop.retrain()[0]["reason"]
+
+
+def test_a_refit_on_next_to_nothing_does_not_replace_the_model(shop):
+    shutil.rmtree(shop.folder / ".rankd")
+    shop.retrain()
+    shop.hour(3)
+    assert shop.outcomes() == ["caught_up"]
+
+
+def test_the_counters_usual_rate_follows_a_first_hour_that_was_far_off(tmp_path):
+    shop = Shop(tmp_path)
+    for rates in [(0.005, 0.005)] + [(0.05, 0.45)] * 5:
+        shop.hour(100, rates)
+    shop.retrain()
+    assert live(shop).schema.click_rate == pytest.approx(0.25, abs=0.05)
 
 
 def test_retrain_goes_on_from_train(tmp_path):

@@ -4,6 +4,7 @@ import msgspec
 import numpy as np
 import polars as pl
 import pytest
+import redis
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -120,18 +121,23 @@ def test_a_deleted_user_leaves_every_file(tmp_path, new_store):
         Entry("event", START + 2, "u7", None, "identify", data="cookie"),
         Entry("event", START + 3, None, "secret", "click", ["2"]),
     ]
+    ranking = Entry(
+        "ranking", START, None, "secret", data='{"model": null, "version": null, "user": {"mail": "ada@x"}}'
+    )
+    shop.on_store(lambda store: store.backend.append(RANKINGS, encode_lines([ranking])))
     shop.on_store(lambda store: store.add_events(list(map(Event, theirs))))
     shop.on_store(lambda store: store.write("user", [Write("u7", {"name": "Ada"}, START)]))
     for _ in range(4):
         shop.hour(60)
     shop.retrain()
-    words = '"u7"', "cookie", "secret", "Ada"
+    words = '"u7"', "cookie", "secret", "Ada", "ada@x"
     assert all(word in in_files(shop).write_ndjson() for word in words)
     shop.on_store(lambda store: store.write("user", [Write("u7", {}, shop.clock(), "delete")]))
     shop.clock.now += 1
     shop.retrain()
     text = in_files(shop).write_ndjson() + (tmp_path / ".rankd/journal/state.json").read_text()
     assert [word for word in (*words, '"u8"') if word in text] == ['"u8"']
+    assert shop.on_store(lambda store: store.user("cookie", 5)) == ({}, [])
 
 
 def test_old_files_fold_into_one_snapshot(tmp_path):
@@ -143,4 +149,21 @@ def test_old_files_fold_into_one_snapshot(tmp_path):
         shop.retrain()
         shop.clock.now += DAY
         sizes.append(len(list((tmp_path / ".rankd/journal").iterdir())))
-    assert sizes[-1] == sizes[-2] <= 6
+    assert sizes[-1] == sizes[-2] <= 7
+
+
+def test_an_idle_history_is_forgotten_by_both_drivers(tmp_path, new_store, monkeypatch):
+    for module in ("rankd.store.sqlite", "rankd_training.journal.reader"):
+        monkeypatch.setattr(f"{module}.HISTORY_LIFE", -DAY)
+    shop = Shop(tmp_path, location := new_store())
+    for user in ("idle", "other"):
+        shop.on_store(lambda store, u=user: store.add_events([Event(Entry("event", START, u, u, "click", ["a"]))]))
+    if location.startswith("redis"):
+        with redis.from_url(location) as client:
+            assert 179 * DAY < client.pttl(client.keys("*:click:idle")[0]) <= 180 * DAY
+    else:
+        assert shop.on_store(lambda store: store.user("idle", 5)) == ({}, [])
+    shop.on_store(lambda store: drain(store, JournalFiles(tmp_path / "journal"), []))
+    (reader := Reader(files := JournalFiles(tmp_path / "journal"))).move_to(START + HOUR)
+    reader.save()
+    assert pl.read_parquet(files.snapshot(START + HOUR))["kind"].to_list() == ["counts"]

@@ -98,3 +98,10 @@ def test_clicks_alone_become_rows_unless_they_are_stragglers():
     assert result.only_clicks
     assert len(result.rows.filter(part=NEW, label=1)) == 20
     assert joined(*clicks[:3]).outcomes == {"click_unmatched": 3}
+    assert joined(*clicks, event("impression", 61, "ab", "test"), hour=1).only_clicks
+
+
+def test_a_batched_impression_without_a_request_takes_the_ranking_before_it_was_shown():
+    shown = event("impression", 5, "a", None, timestamp=MINUTE + 1)
+    result = joined(ranking(1), event("click", 2, "a", None), ranking(3, "article page"), shown)
+    assert (labels(result), result.rows["inline"][0]) == ([("a", 1, 1)], "inline 1")

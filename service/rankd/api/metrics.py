@@ -60,14 +60,17 @@ class _Trainer(Collector):
         events = CounterMetricFamily("rankd_training_events", "Items of events, as they were joined.", labels=labels)
         last = GaugeMetricFamily("rankd_training_last_outcome", "1 for that of the last period.", labels=labels)
         ran = GaugeMetricFamily("rankd_training_run_timestamp_seconds", "When the trainer last ran.", labels=["model"])
-        for name, training in read_training(self._models).items():
+        found = read_training(self._models)
+        lost = max((training.gaps for training in found.values()), default=0)
+        gaps = CounterMetricFamily("rankd_journal_gaps", "Times that the trainer found entries dropped.", lost)
+        for name, training in found.items():
             ran.add_metric([name], training.at / 1000)
             for outcome in OUTCOMES:
                 periods.add_metric([name, outcome], training.periods.get(outcome, 0))
                 last.add_metric([name, outcome], outcome == training.outcome)
             for outcome, count in training.events.items():
                 events.add_metric([name, outcome], count)
-        return periods, events, last, ran
+        return periods, events, last, ran, gaps
 
 
 def exposition(models: Path) -> bytes:

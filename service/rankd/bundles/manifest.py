@@ -31,6 +31,7 @@ class Manifest(BaseModel):
     precision: Precision  # what is served by default
     probabilities: bool  # false after training on drawn negatives
     learned_until: int | None = None  # the end of the journal's last period that it has learned
+    learned_rows: int = 0
     settings: dict[str, Any]
     metrics: dict[str, Any]
     files: dict[str, str]  # name to SHA-256

@@ -17,6 +17,7 @@ class Training(msgspec.Struct):
     learned_until: int | None
     periods: dict[str, int]  # so far, by outcome
     events: dict[str, int]  # the same
+    gaps: int  # in the journal
 
 
 def write_training(models: Path, name: str, training: Training) -> None:

@@ -38,7 +38,10 @@ class Ranker:
         if isinstance(candidates, str | dict):
             raise InvalidRequest("candidates", "expected a list of ids")
         body = _plain({"candidates": list(candidates), **request})
-        return self._run(self._engine.rank(validated(RankRequest.model_validate, body)))
+        try:
+            return self._run(self._engine.rank(validated(RankRequest.model_validate, body)))
+        except UnicodeEncodeError as error:
+            raise InvalidRequest("body", f"{error.object[:80]!r} is not valid Unicode") from None
 
     def close(self) -> None:
         if not self._loop.is_closed():

@@ -11,7 +11,7 @@ from rankd.store.journal import RANKINGS, Entry, Inline
 log = logging.getLogger("rankd")
 
 _MOST_WAITING = 32_000_000  # bytes
-_encode = msgspec.json.Encoder().encode
+_encode = msgspec.json.Encoder(enc_hook=str).encode  # a Python caller's values can be of any type
 
 
 class Recorder:

@@ -9,8 +9,9 @@ from rankd.store.history import Click
 
 FORMAT = 1
 
-# Besides records: the events of a request that are stored, counters, what `load` added to each, and settings.
-Space = Literal["user", "item", "seen", "count", "loaded", "state"]
+# Besides records: a user's anonymous ids, the events of a request that are stored, counters, what `load` added to
+# each, and settings.
+Space = Literal["user", "item", "alias", "seen", "count", "loaded", "state"]
 
 
 class Swap(NamedTuple):

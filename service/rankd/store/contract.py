@@ -11,10 +11,11 @@ from rankd.clock import DAY, Clock
 from rankd.features.schema import MAX_HISTORY
 from rankd.store import events
 from rankd.store.backend import Backend, Space, Swap
-from rankd.store.history import Click, items_of
+from rankd.store.history import HISTORY_LIFE, Click, items_of
 from rankd.store.journal import FEED, FEED_BYTES, ITEMS, Cursor, Entry, Page, encode_lines, stream_of
 from rankd.store.records import Kind, Record, Write, apply, decode, encode
 
+ALIASES = 200  # the latest of each user are remembered
 BATCH = 500  # values in one atomic step
 TOMBSTONE_LIFE = 30 * DAY  # how long a delete holds off writes that are older than it
 
@@ -67,6 +68,8 @@ class Store:
     async def write(self, kind: Kind, writes: Sequence[Write]) -> int:
         """Store the writes that no later one has superseded, and count them."""
         grouped: dict[str, list[Write]] = {}
+        for write in (write for write in writes if write.mode == "delete" and kind == "user"):
+            await self._delete_aliases(write)
         for write in writes:
             grouped.setdefault(write.key, []).append(write)
         return await self.update(kind, {key: partial(self._merge, kind, part) for key, part in grouped.items()})
@@ -82,6 +85,7 @@ class Store:
         )
         for entry in (entry for entry, _ in kept if entry.type == "identify"):  # on a retry too, in case it broke off
             assert entry.data is not None and entry.user is not None
+            await self.update("alias", {entry.user: partial(_with_alias, entry.user, entry.data)})
             await self.add_clicks([click._replace(user=entry.user) for click in await self.backend.clicks(entry.data)])
         return Added(stored, len(kept) - stored, len(sent) - len(kept))
 
@@ -120,13 +124,13 @@ class Store:
             end=Cursor(epoch, {stream: chunk.end for stream, chunk in chunks.items()}),
             lines=b"".join(chunk.lines for chunk in chunks.values()),
             emptied=False,
-            gap=any(chunk.start != offsets[stream] for stream, chunk in chunks.items()),
+            gaps={stream for stream, chunk in chunks.items() if chunk.start != offsets[stream]},
         )
 
     async def changes(self, cursor: Cursor | None) -> tuple[Cursor, list[Change] | None]:
         """The feed since `cursor`; None if it cannot tell, and so anything may have changed."""
         page = await self.read([FEED], cursor, 2 * FEED_BYTES if cursor else 0)
-        return (page.end, None) if not cursor or page.emptied or page.gap else (page.next, _decode_changes(page.lines))
+        return (page.end, None) if not cursor or page.emptied or page.gaps else (page.next, _decode_changes(page.lines))
 
     async def contents(self) -> AsyncIterator[list[Entry]]:
         """Every record and history, as the entries that would make them."""
@@ -137,6 +141,15 @@ class Store:
                 yield [self._entry(kind, key, decode(raw)) for key, raw in records if raw]
         async for users in self.backend.keys("click"):
             yield [click.journalled(self.clock()) for user in users for click in await self.backend.clicks(user)]
+
+    async def _delete_aliases(self, delete: Write) -> None:
+        """The anonymous ids that were joined to the user's go first, so that a retry still finds them."""
+        (stored,) = await self.backend.read("alias", [delete.key])
+        if aliases := msgspec.json.decode(stored or b"[]"):
+            await self.update(
+                "user", {key: partial(self._merge, "user", [delete._replace(key=key)]) for key in aliases}
+            )
+            await self.update("alias", {delete.key: lambda old: (Swap(delete.key, ITEMS, old, b"[]", life=1), 1)})
 
     async def _deleted(self, users: list[str]) -> dict[str | None, int]:
         stored = zip(users, await self.backend.read("user", users), strict=True)
@@ -162,3 +175,8 @@ class Store:
 
 def _time(entry: Entry) -> int:
     return entry.at if entry.timestamp is None else entry.timestamp
+
+
+def _with_alias(user: str, alias: str, old: bytes | None) -> tuple[Swap, int]:
+    others = [key for key in msgspec.json.decode(old or b"[]") if key != alias]
+    return Swap(user, ITEMS, old, encode([*others, alias][-ALIASES:]), life=2 * HISTORY_LIFE), 1

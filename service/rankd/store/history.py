@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
+from rankd.clock import DAY
 from rankd.store.journal import Entry
 
+HISTORY_LIFE = 180 * DAY  # a history is forgotten this long after its last entry came
 ITEM_END = "\x00"  # sorts before any character, so entries of one moment sort by item
 
 

@@ -53,7 +53,7 @@ class Page(NamedTuple):
     end: Cursor
     lines: bytes
     emptied: bool  # since the cursor was made, so the page starts from the beginning
-    gap: bool  # lines after the cursor were pushed out by newer ones
+    gaps: set[str]  # the streams whose lines after the cursor were pushed out by newer ones
 
 
 def stream_of(user: str) -> str:

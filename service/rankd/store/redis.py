@@ -20,7 +20,7 @@ from rankd.errors import RankdError, StoreUnavailable
 from rankd.features import counters
 from rankd.features.schema import MAX_HISTORY
 from rankd.store.backend import FORMAT, Backend, Chunk, Space, Swap, check_format
-from rankd.store.history import Click
+from rankd.store.history import HISTORY_LIFE, Click
 from rankd.store.journal import FEED, ITEMS, STREAMS, stream_bytes, stream_of
 
 Command = tuple[Any, ...]
@@ -49,7 +49,10 @@ local function finish(result)
 end
 local function click(key, time, entry)
   local added = redis.call('ZADD', key, 'NX', time, entry) == 1
-  if added then redis.call('ZREMRANGEBYRANK', key, 0, -{MAX_HISTORY + 1}) end
+  if added then
+    redis.call('ZREMRANGEBYRANK', key, 0, -{MAX_HISTORY + 1})
+    redis.call('PEXPIRE', key, '{HISTORY_LIFE}')
+  end
   return added
 end
 """

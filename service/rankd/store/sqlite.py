@@ -17,7 +17,7 @@ from rankd.errors import StoreUnavailable
 from rankd.features import counters
 from rankd.features.schema import MAX_HISTORY
 from rankd.store.backend import FORMAT, Backend, Chunk, Space, Swap, check_format
-from rankd.store.history import Click
+from rankd.store.history import HISTORY_LIFE, Click
 from rankd.store.journal import FEED, stream_bytes, stream_of
 
 T = TypeVar("T")
@@ -35,6 +35,8 @@ CREATE TABLE IF NOT EXISTS journal (stream TEXT, last INTEGER, lines BLOB, UNIQU
 _NEWEST = "FROM clicks WHERE user = ?1 ORDER BY at DESC, entry DESC"
 _TRIM = f"DELETE FROM clicks WHERE user = ?1 AND (at, entry) <= (SELECT at, entry {_NEWEST} LIMIT 1 OFFSET ?2)"
 _PUT = "INSERT INTO records VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET value = ?3, expires = ?4"
+_EXPIRED = "SELECT id FROM records INDEXED BY expiring WHERE expires < ? AND space = 'click'"
+_FORGET_IDLE = f"DELETE FROM clicks WHERE user IN ({_EXPIRED})"
 _GROW = "INSERT INTO streams VALUES (?1, ?2) ON CONFLICT DO UPDATE SET last = last + ?2 RETURNING last"
 _KEYS_PER_QUERY = 500
 
@@ -111,18 +113,21 @@ class SqliteBackend(Backend):
         return [Click(user, at, entry.decode()) for at, entry in self._query(f"SELECT at, entry {_NEWEST}", user)]
 
     async def keys(self, space: Space | Literal["click"]) -> AsyncIterator[list[str]]:
-        source = "SELECT DISTINCT user FROM clicks WHERE user" if space == "click" else None
-        source, after = source or f"SELECT id FROM records WHERE space = '{space}' AND id", ""
-        while rows := self._query(f"{source} > ? ORDER BY 1 LIMIT 2000", after):
+        after = ""
+        while rows := self._query(
+            "SELECT id FROM records WHERE space = ? AND id > ? ORDER BY 1 LIMIT 2000", space, after
+        ):
             yield [key for (key,) in rows]
             (after,) = rows[-1]
 
     async def swap(self, space: Space, swaps: Sequence[Swap], feed: bytes = b"") -> dict[str, bytes | None]:
         def work(db: sqlite3.Connection) -> dict[str, bytes | None]:
-            db.execute("DELETE FROM records WHERE expires < ?", (system_clock(),))
+            db.execute(_FORGET_IDLE, (now := system_clock(),))
+            db.execute("DELETE FROM records WHERE expires < ?", (now,))
             lost = {swap.key: found for swap in swaps if (found := _swap(db, space, swap)) is not None}
             won = [swap for swap in swaps if swap.key not in lost]
             db.executemany("DELETE FROM clicks WHERE user = ?", [(swap.user,) for swap in won if swap.forget])
+            db.executemany("DELETE FROM records WHERE space = 'click' AND id = ?", [(s.user,) for s in won if s.forget])
             _add_clicks(db, [click for swap in won for click in swap.clicks])
             self._append(db, [(FEED, feed), *((swap.stream, swap.lines) for swap in won)])
             return dict(lost)
@@ -196,5 +201,7 @@ def _add_clicks(db: sqlite3.Connection, clicks: Sequence[Click]) -> list[int]:
     """Returns the indices of those that are new."""
     sql = "INSERT OR IGNORE INTO clicks VALUES (?, ?, ?)"
     added = [k for k, (user, at, entry) in enumerate(clicks) if db.execute(sql, (user, at, entry.encode())).rowcount]
-    db.executemany(_TRIM, [(user, MAX_HISTORY) for user in {clicks[k].user for k in added}])
+    users, expires = {clicks[k].user for k in added}, system_clock() + HISTORY_LIFE
+    db.executemany(_TRIM, [(user, MAX_HISTORY) for user in users])
+    db.executemany(_PUT, [("click", user, b"", expires) for user in users])
     return added

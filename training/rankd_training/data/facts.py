@@ -40,12 +40,13 @@ class Facts(ABC):
     """A row sees what arrived before its `time`. Other times are the senders'."""
 
     # row and part; and those that apply of: user, item, time, request, label, position, weight,
-    # now (the moment for ages, if not `time`) and history (the request's own, newest first)
+    # now (the moment for ages, if not `time`), history (the request's own, newest first) and page (of its request)
     rows: pl.DataFrame
     clicks: pl.DataFrame  # user, item, time, arrival
     tallies: pl.DataFrame  # item, time, arrival, clicked: the impressions and clicks that counters count
     counts: Counts = NO_COUNTS  # what else they hold
     only_clicks: bool  # the rows need drawn negatives
+    has_own_ids = False  # a row's own values may hold the feature of an id, as a request's inline ones may
 
     @abstractmethod
     def source(self, field: Field, ids: dict[Kind, pl.Series]) -> Source:

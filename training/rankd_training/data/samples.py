@@ -115,7 +115,12 @@ def build_samples(facts: Facts, schema: Schema, negatives_a_click: int, now: int
         kind: Kind = "user" if field in schema.per_request else "item"
         owners = rows[kind].to_numpy()
         if field.name == (schema.user_id if kind == "user" else schema.item_id):
-            values[field.side, field.name] = Values(parse(field, ids[kind].to_list()), owners, None)
+            parsed, found = parse(field, ids[kind].to_list()), owners
+            if facts.has_own_ids:
+                given, own, _ = facts.source(field, ids)
+                stands = (own[source] != NOT_GIVEN) & ((owners == 0) | (kind == "item"))  # a user's real id wins
+                parsed, found = np.concatenate([parsed, given]), np.where(stands, own[source] + len(parsed), owners)
+            values[field.side, field.name] = Values(parsed, found, None)
             continue
         parsed, own, known = facts.source(field, ids)
         own = np.where(rows["drawn"].to_numpy() & (kind == "item"), NOT_GIVEN, own[source])
@@ -151,7 +156,7 @@ def _requests(given: pl.DataFrame, ids: dict[Kind, pl.Series], now: int) -> pl.D
         alone, key = pl.col("request").is_null(), "request"
     else:  # what a user did in one moment has one user side
         alone, key = (pl.col("user") == 0) | ("time" not in given), "time"
-    group = ["part", "user", key]
+    group = ["part", "user", key, *["page"] * ("page" in given)]
     rows = rows.with_columns(
         time=pl.when(alone).then("time").otherwise(pl.col("time").min().over(group)),
         request=pl.when(alone).then("row").otherwise(pl.col("row").min().over(group)),

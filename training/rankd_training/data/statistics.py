@@ -21,10 +21,7 @@ def fit_schema(schema: Schema, samples: Samples, groups: Index) -> Schema:
         if field.type in ("number", "time"):
             field = _with_edges(field, _numbers(field, samples, groups))
         elif field.type == "vector":
-            vectors = samples.of(field).parsed[np.unique(samples.codes(field, groups))]
-            present = vectors[~np.isnan(vectors)]
-            scale = float(np.hypot.reduce(present / len(present) ** 0.5)) if present.any() else 1.0
-            field = field.model_copy(update={"size": vectors.shape[1], "scale": scale})
+            field = _with_scale(field, samples, groups)
         fields.append(field)
     rate = float(samples.labels[samples.rows_of(groups)].mean())
     return Schema.model_validate(schema.model_dump() | {"fields": fields, "click_rate": rate})
@@ -35,7 +32,7 @@ def keep_numbers(
 ) -> Schema:
     """With edges from the values of all periods so far, of which `kept` holds a sample.
 
-    Unless `refit`, edges are frozen; but a field that has not had two values yet still gets its own.
+    Unless `refit`, edges are frozen; but a field that has had no values to fit to yet is still fitted.
     """
     fields = []
     for field in schema.fields:
@@ -45,12 +42,21 @@ def keep_numbers(
             kept[name] = values + _thinned(new[~np.isnan(new)], _KEPT_OF_A_PERIOD).tolist()
             kept[name] = _thinned(np.sort(kept[name]), _KEPT_IN_ALL).tolist()
             field = _with_edges(field, np.array(kept[name]))
+        elif field.type == "vector" and field.scale == 1:
+            field = _with_scale(field, samples, groups)
         fields.append(field)
     return Schema.model_validate(schema.model_dump() | {"fields": fields})
 
 
 def _thinned(values: NDArray[np.float64], most: int) -> NDArray[np.float64]:
     return values.take(np.linspace(0, len(values) - 1, min(most, len(values))).astype(np.intp))
+
+
+def _with_scale(field: Field, samples: Samples, groups: Index) -> Field:
+    vectors = samples.of(field).parsed[np.unique(samples.codes(field, groups))]
+    present = vectors[~np.isnan(vectors)]
+    scale = float(np.hypot.reduce(present / len(present) ** 0.5)) if present.any() else 1.0
+    return field.model_copy(update={"size": vectors.shape[1], "scale": scale})
 
 
 def _with_edges(field: Field, values: NDArray[np.float64]) -> Field:

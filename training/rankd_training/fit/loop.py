@@ -21,6 +21,7 @@ from rankd_training.models.network import NetworkConfig
 _SETTLING_PERIODS, _SETTLED_GAIN = 12, 0.002
 _LASTING, _LASTING_OUTAGE = 3, 24  # periods set aside before a shift, or rows of nearly one label, become normal
 _ROLLBACKS = 2  # in a row; after them the live model may simply be better, and learning must go on to catch it
+_STALE_RATE = 3  # how far off the rate that counters are smoothed towards may get; a change shifts their features
 _CALIBRATION_INERTIA = 500  # clicks
 
 
@@ -57,6 +58,7 @@ class Standing(BaseModel):
     """What the loop remembers besides the model."""
 
     warming: bool = True
+    rows: int = 0  # learned so far
     losses: list[float] = []  # of each warm-up period before it was learned, over that of guessing its click rate
     numbers: dict[str, list[float]] = {}  # a sample of each bucketed field's values, until its edges freeze
     normal_rate: float | None = None
@@ -79,7 +81,9 @@ class Loop:
         loop, samples = cls(trainer.schema, trainer.config), trainer.samples
         labels, drawn = samples.labels[samples.rows_of(latest)], bool(samples.column("drawn").any())
         loop.trainer = trainer
-        loop.standing = Standing(warming=False, normal_rate=_rate(labels), normal_rows=len(labels), drawn=drawn)
+        loop.standing = Standing(
+            warming=False, rows=len(samples.rows), normal_rate=_rate(labels), normal_rows=len(labels), drawn=drawn
+        )
         return loop
 
     def step(self, period: Period, release: Release, advance: Callable[[int], None] = lambda _: None) -> Verdict:
@@ -136,6 +140,9 @@ class Loop:
         standing, trainer = self.standing, self.trainer
         schema = trainer.schema if trainer else fit_schema(self.schema, samples, groups)
         schema = keep_numbers(schema, samples, groups, standing.numbers, refit=standing.warming)
+        if (rate := standing.normal_rate) and not rate / _STALE_RATE < schema.click_rate < rate * _STALE_RATE:
+            schema = schema.model_copy(update={"click_rate": rate})
+        standing.rows += int(samples.sizes[groups].sum())
         if trainer and standing.warming:
             trainer.use(samples)
             labels = samples.labels[samples.rows_of(groups)]

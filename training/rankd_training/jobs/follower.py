@@ -10,7 +10,8 @@ from rankd.bundles.bundle import Bundle
 from rankd.bundles.manifest import BrokenBundle, read_manifest
 from rankd.bundles.training import Training, write_training
 from rankd.bundles.versions import ModelsStore
-from rankd.clock import Clock
+from rankd.clock import HOUR, Clock
+from rankd.errors import RankdError
 from rankd.features.schema import Field, Schema
 from rankd.features.times import format_time
 from rankd_training.config import Config
@@ -27,6 +28,7 @@ from rankd_training.journal.reader import Reader, vector_size
 from rankd_training.progress import Progress
 
 Report = dict[str, Any]
+_ENOUGH_ROWS = 50_000  # for a refit to be a candidate, however many the live model has learned
 
 
 class Follower:
@@ -51,6 +53,8 @@ class Follower:
         loop, self.place = self._checkpoint.load()
         if self.place.draft and (draft := self._models.root / self._name / self.place.draft).is_dir():
             self._models.publish(draft)
+        if self.place.until > self._clock() + HOUR:
+            raise RankdError(f"The clock is behind: the checkpoint has learned until {format_time(self.place.until)}.")
         reported = False
         if loop is None:
             loop, version = self._start_again(limit)
@@ -65,7 +69,14 @@ class Follower:
 
     def report(self, verdict: Verdict, **more: Any) -> Report:
         place = self.place
-        status = Training(*verdict, self._clock(), place.until or None, dict(place.periods), dict(place.events))
+        status = Training(
+            *verdict,
+            self._clock(),
+            place.until or None,
+            dict(place.periods),
+            dict(place.events),
+            self._files.state.gaps,
+        )
         write_training(self._models.root, self._name, status)
         blank: Report = {"version": None, "start": None, "end": None, "rows": 0, "events": {}}
         return {"model": self._name, **verdict._asdict(), **blank, **more}
@@ -117,13 +128,17 @@ class Follower:
         period = Period(samples, np.flatnonzero(parts == NEW), np.flatnonzero(parts == CARRIED))
         rows, version = int(samples.sizes[period.new].sum()), None
         with self._models.draft(self._name) as draft, self._progress.bar("Learning", rows) as advance:
-            if self._behind(span):
+            if reason := self._behind(span, loop.standing.rows + rows):
                 verdict = loop.step(period, self._in_memory, advance)
                 if verdict.outcome == "published":
                     self._in_memory.accept()
-                    verdict = Verdict("caught_up", "the live model is newer")
+                    verdict = Verdict("caught_up", reason)
             else:
-                about = {"created_at": self._clock(), "learned_until": span.end}
+                about = {
+                    "created_at": self._clock(),
+                    "learned_until": span.end,
+                    "learned_rows": loop.standing.rows + rows,
+                }
                 verdict = loop.step(period, AsBundles(self._live(), draft, about, samples_for, schema), advance)
             place = self.place.model_copy(update={"until": span.end, "carried_from": span.start}, deep=True)
             place.periods[verdict.outcome] += 1
@@ -137,13 +152,16 @@ class Follower:
         times = {"start": format_time(span.start), "end": format_time(span.end)}
         return self.report(verdict, version=version, rows=rows, events=dict(outcomes), **times)
 
-    def _behind(self, span: Span) -> bool:
-        """Whether a published version has learned a later period with rows."""
+    def _behind(self, span: Span, rows: int) -> str | None:
+        """Why a refit is no candidate yet. The gate cannot tell on a quiet period, and would let it through."""
         for version in self._models.versions(self._name)[-1:]:
             with suppress(BrokenBundle):
-                until = read_manifest(self._models.path(self._name, version)).learned_until or 0
-                return self._files.first_event(span.end, until) is not None
-        return False
+                newest = read_manifest(self._models.path(self._name, version))
+                if self._files.first_event(span.end, newest.learned_until or 0) is not None:
+                    return "the live model is newer"
+                if rows < min(newest.learned_rows // 2, _ENOUGH_ROWS):
+                    return f"it has learned {rows:,} rows, and the live model {newest.learned_rows:,}"
+        return None
 
     def _live(self) -> Bundle | None:
         version = self._models.live(self._name)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from polars.exceptions import PolarsError
 
 from rankd.bundles.versions import ModelsStore
 from rankd.clock import HOUR, Clock, read_clock
@@ -17,12 +18,12 @@ from rankd_training.config import Config
 from rankd_training.fit.checkpoint import Checkpoint, state_folder
 from rankd_training.fit.gate import Verdict
 from rankd_training.jobs.follower import Follower, Report
-from rankd_training.journal.drain import drain
+from rankd_training.journal.drain import drain, is_filling
 from rankd_training.journal.files import JournalFiles
 from rankd_training.journal.reader import earliest_needed, expire
 from rankd_training.progress import Progress
 
-_RETRY_SECONDS = 30
+_RETRY_SECONDS, _LOOK_SECONDS = 10, 5
 
 
 def retrain(
@@ -46,20 +47,37 @@ def retrain(
 def keep_retraining(
     config: Config, settings: Settings, every: int, name: str | None, progress: Progress
 ) -> Iterator[Report]:
-    """For ever. It reads the config anew for each run, and a run that fails is tried again."""
+    """For ever. It reads the config anew for each run, tries again after a failure, and drains a filling store."""
     clock = read_clock(settings.clock)
     if name:
         config.model_name(name)
-    with _alone(state_folder(config, settings.state)):
+    with _alone(state := state_folder(config, settings.state)):
         while True:
-            due, patience = (clock() // every + 1) * every, float("inf")
+            due = (clock() // every + 1) * every
             try:
-                yield from _run(Config(config.path), settings, name, every, progress, clock)
-            except (RankdError, OSError) as error:
-                progress.say(f"{error} Trying again in {_RETRY_SECONDS} s.")
-                patience = time.monotonic() + _RETRY_SECONDS
-            while clock() < due and time.monotonic() < patience:
-                time.sleep(0.1)
+                yield from _run(config := Config(config.path), settings, name, every, progress, clock)
+                files, looked = JournalFiles(state / "journal"), time.monotonic()
+                while due - every <= clock() < due:
+                    time.sleep(0.1)
+                    if time.monotonic() > looked + _LOOK_SECONDS:
+                        asyncio.run(_drain(config, settings, files, clock, progress, if_filling=True))
+                        looked = time.monotonic()
+            except Exception as error:  # whatever happened once, the loop must go on
+                progress.say(f"{_reason(error)}. Trying again in {_RETRY_SECONDS} s.")
+                time.sleep(_RETRY_SECONDS)
+
+
+def _reason(error: Exception) -> str:
+    return str(error).rstrip(".") if isinstance(error, RankdError | OSError) else f"{type(error).__name__}: {error}"
+
+
+@contextmanager
+def _naming_damage(files: JournalFiles) -> Iterator[None]:
+    try:
+        yield
+    except PolarsError:
+        files.check()
+        raise
 
 
 @contextmanager
@@ -79,11 +97,7 @@ def _run(
     names, state = [config.model_name(name)] if name else list(config.models), state_folder(config, settings.state)
     files, window = JournalFiles(state / "journal"), config.data.label_window
     with progress.bar("Draining the journal"):
-        if asyncio.run(_drain(config, settings, files, clock)):
-            progress.say(
-                "The store no longer had all of the journal since the last run (RANKD_JOURNAL_MB, or another"
-                " trainer took it). Learning goes on from the store's present contents."
-            )
+        asyncio.run(_drain(config, settings, files, clock, progress))
     limit = (files.state.complete // every * every if every else files.state.complete) - window
     needed = limit
     for name in names:
@@ -91,17 +105,35 @@ def _run(
         follower = Follower(config, name, checkpoint, files, ModelsStore(settings.models, clock), clock, progress)
         with checkpoint.lock:
             try:
-                yield from follower.follow(every or HOUR, limit)
-            except RankdError as error:  # the other models go on
-                yield follower.report(Verdict("failed", str(error).rstrip(".")))
+                with _naming_damage(files):
+                    yield from follower.follow(every or HOUR, limit)
+            except Exception as error:  # the other models go on
+                yield follower.report(Verdict("failed", _reason(error)))
         needed = min(needed, follower.place.carried_from)
-    oldest = min(files.state.complete - config.retrain.keep_journal, earliest_needed(limit - (every or HOUR), window))
-    expire(files, oldest, earliest_needed(needed, window))
+    # By the entries' own time, so that a trainer whose clock is ahead removes nothing.
+    oldest = min(files.newest() - config.retrain.keep_journal, earliest_needed(limit - (every or HOUR), window))
+    with _naming_damage(files):
+        expire(files, oldest, earliest_needed(needed, window))
 
 
-async def _drain(config: Config, settings: Settings, files: JournalFiles, clock: Clock) -> bool:
-    store = open_store(settings.store, clock, settings.journal_mb)
+async def _drain(
+    config: Config,
+    settings: Settings,
+    files: JournalFiles,
+    clock: Clock,
+    progress: Progress,
+    *,
+    if_filling: bool = False,
+) -> None:
+    store, gaps = open_store(settings.store, clock, settings.journal_mb), files.state.gaps
     try:
-        return await drain(store, files, config.counters.fields if config.counters.enabled else ())
+        if not if_filling or await is_filling(store, files, settings.journal_mb):
+            with _naming_damage(files):
+                await drain(store, files, config.counters.fields if config.counters.enabled else ())
     finally:
         await store.close()
+    if files.state.gaps > gaps:
+        progress.say(
+            "The store had dropped part of the journal: it was over RANKD_JOURNAL_MB, or another trainer took it."
+            " Learning goes on from what is there."
+        )

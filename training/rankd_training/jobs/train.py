@@ -93,6 +93,7 @@ def fit_files(
         write_predictions(predictions, config, log.events, samples, parts.test, scores)
     catch_up(trainer, parts.later, progress)
     facts = {"created_at": clock(), "probabilities": bool(config.data.label), "metrics": metrics}
+    facts["learned_rows"] = len(samples.rows)
     until = min(int(samples.times.max()), clock()) if samples.timed else 0
     return Fitted(Loop.after_fit(trainer, parts.test), until, parts.validation, facts)
 

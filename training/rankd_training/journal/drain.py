@@ -5,9 +5,10 @@ from collections.abc import Collection
 
 import polars as pl
 
+from rankd.clock import HOUR
 from rankd.store.contract import Store
 from rankd.store.counting import Counters
-from rankd.store.journal import STREAMS, Cursor, encode_lines
+from rankd.store.journal import RANKINGS, STREAMS, Cursor, encode_lines, stream_bytes
 from rankd_training.journal.files import COLUMNS, NOTHING, JournalFiles
 from rankd_training.journal.purge import purge
 
@@ -15,13 +16,21 @@ SETTLING = 0.5  # seconds in which workers hand over the records of their rankin
 _PAGE_BYTES, _BATCH_BYTES = 1_000_000, 100_000_000
 
 
-async def drain(store: Store, files: JournalFiles, counter_fields: Collection[str]) -> bool:
-    """Returns whether the store had dropped entries that the files lack."""
+async def is_filling(store: Store, files: JournalFiles, journal_mb: float) -> bool:
+    """Whether a stream holds a quarter of what it can."""
+    cursor, end = files.state.cursor, (await store.read(STREAMS, None, 0)).end
+    drained = cursor.offsets if cursor and cursor.epoch == end.epoch else {}
+    return any(4 * (end.offsets[s] - drained.get(s, 0)) > stream_bytes(s, journal_mb) for s in STREAMS)
+
+
+async def drain(store: Store, files: JournalFiles, counter_fields: Collection[str]) -> None:
     counters, state, now = Counters(store), files.state, store.clock()
     await asyncio.sleep(SETTLING)
+    if state.complete > now + HOUR:  # the clock was wrong then, and must not date all that comes now
+        state.complete = now - HOUR
     state.counted = await counters.count_by(counter_fields)
     await counters.catch_up()
-    if gap := not await _copy_entries(store, files):
+    if not await _copy_entries(store, files):
         await _copy_contents(store, counters, files)
     state.complete = max(state.complete, now)
     files.commit()
@@ -30,7 +39,6 @@ async def drain(store: Store, files: JournalFiles, counter_fields: Collection[st
     assert drained is not None
     limits = counted.offsets if counted and counted.epoch == drained.epoch else {}
     await store.backend.trim(drained.epoch, {s: min(k, limits.get(s, k)) for s, k in drained.offsets.items()})
-    return gap
 
 
 async def _copy_entries(store: Store, files: JournalFiles) -> bool:
@@ -44,10 +52,11 @@ async def _copy_entries(store: Store, files: JournalFiles) -> bool:
             _add(files, _frame(lines, files, store.clock()), cursor)
             lines, goal = bytearray(), None
         goal, emptied = goal or page.end, emptied or page.emptied
-        if not page.gap:
+        state.gaps += bool(page.gaps)
+        if not (gap := bool(page.gaps - {RANKINGS})):  # without their rankings, impressions are still rows
             cursor = page.next
             lines += page.lines
-        done = page.gap or all(page.next.offsets[stream] >= goal.offsets[stream] for stream in STREAMS)
+        done = gap or all(page.next.offsets[stream] >= goal.offsets[stream] for stream in STREAMS)
         if done or len(lines) > _BATCH_BYTES:
             frame = _frame(lines, files, store.clock())
             if emptied:
@@ -55,7 +64,7 @@ async def _copy_entries(store: Store, files: JournalFiles) -> bool:
             _add(files, frame, cursor)
             lines, emptied = bytearray(), False
         if done:
-            return not page.gap
+            return not gap
 
 
 async def _copy_contents(store: Store, counters: Counters, files: JournalFiles) -> None:
@@ -76,7 +85,7 @@ def _frame(lines: bytearray, files: JournalFiles, now: int) -> pl.DataFrame:
     """An entry that comes after its time was closed counts as arriving just then, so that no period misses it."""
     if not lines:
         return NOTHING
-    at, counts = pl.col("at").clip(upper_bound=now), pl.col("kind") == "counts"
+    at, counts = pl.col("at").clip(upper_bound=now + HOUR), pl.col("kind") == "counts"
     return pl.read_ndjson(bytes(lines), schema=COLUMNS).with_columns(
         at=pl.when(kind="ranking").then(at).otherwise(at.clip(lower_bound=files.state.complete)),
         state=pl.when(counts).then("data").str.json_decode(COLUMNS["state"]),

@@ -21,7 +21,15 @@ from rankd_training.journal.join import Joined
 
 _NO_ROWS = pl.DataFrame(schema={"user": pl.String, "item": pl.String, "inline": pl.String})
 _NEVER = 2**62
-_read_inline, _read_record = msgspec.json.Decoder(Inline).decode, msgspec.json.Decoder(dict[str, object]).decode
+_decode_inline, _read_record = msgspec.json.Decoder(Inline).decode, msgspec.json.Decoder(dict[str, object]).decode
+
+
+def read_inline(text: str | None) -> Inline:
+    """What cannot be read, such as a number of thousands of digits, must not stop the loop."""
+    try:
+        return _decode_inline(text or "")
+    except (ValueError, RecursionError):
+        return Inline(None, None)
 
 
 def history_entries(frame: pl.DataFrame) -> pl.DataFrame:
@@ -33,13 +41,15 @@ def history_entries(frame: pl.DataFrame) -> pl.DataFrame:
 
 
 class JournalFacts(Facts):
+    has_own_ids = True
+
     def __init__(self, frame: pl.DataFrame, counted: dict[str, int], joined: Joined | None = None) -> None:
         """`frame` holds all that made the store's contents, in the order of arrival."""
         self._frame, self._counted = frame, counted
         self._records: dict[Kind, tuple[Index, Times, list[dict[str, object]]]] = {}
         rows, self.only_clicks = (joined.rows, joined.only_clicks) if joined else (_NO_ROWS, False)
         texts = pl.concat([pl.Series("inline", [None], pl.String), rows["inline"]]).unique(maintain_order=True)
-        self._inline = [_read_inline(text) if text else Inline(None, None) for text in texts]
+        self._inline = [read_inline(text) for text in texts]
         self._which, self.rows = codes(rows["inline"], texts), rows.drop("inline")
         if any(inline.history is not None for inline in self._inline):
             given = pl.Series([inline.history for inline in self._inline], dtype=pl.List(pl.String))

@@ -42,6 +42,7 @@ class State(BaseModel):
     start: int = 0  # and what arrived before this one is only in the oldest snapshot
     resets: list[int] = []  # moments before which nothing counts towards the store's contents
     counted: dict[str, int] = {}  # since when each item field has had counters
+    gaps: int = 0  # how often the store had dropped entries that the files lack
     deleted: dict[str, int] = {}  # users who are still to be removed from the files, up to when
 
 
@@ -112,6 +113,17 @@ class JournalFiles:
 
     def paths(self) -> list[Path]:
         return [*map(self.snapshot, self.snapshots()), *(path for _, _, path in self._parts())]
+
+    def newest(self) -> int:
+        """The hour of the last entry."""
+        return max((hour for hour, _, _ in self._parts()), default=0)
+
+    def check(self) -> None:
+        for path in self.paths():
+            try:
+                pl.read_parquet(path, glob=False)
+            except pl.exceptions.PolarsError:
+                raise RankdError(f"{path} is damaged; restore it, or remove it and lose its entries.") from None
 
     def remove_old(self, needed: int) -> None:
         """Keep the snapshot at the start, the last one up to `needed`, and the entries since the start."""

@@ -39,7 +39,7 @@ def join(events: pl.DataFrame, rankings: pl.DataFrame, span: Span) -> Joined:
     in_period = pl.col("at").is_between(span.start, span.end, "left")
     others = events.filter(in_period, ~pl.col("type").is_in(["impression", "click"]))
     outcomes = Counter(other_label=int(others["items"].list.len().sum()))
-    only_clicks = not len(shown) and len(clicks) >= _FEWEST_LONE_CLICKS
+    only_clicks = len(clicks) >= max(_FEWEST_LONE_CLICKS, 2 * len(shown))
     kind, rows = ("click", clicks) if only_clicks else ("impression", shown)
     first = pl.struct("name", "viewer", "item").is_first_distinct()
     outcome = pl.when(~first).then(pl.lit("repeated")).when(pl.col("ranked").is_null()).then(pl.lit("without_ranking"))
@@ -47,6 +47,7 @@ def join(events: pl.DataFrame, rankings: pl.DataFrame, span: Span) -> Joined:
     rows = rows.filter(first).with_row_index("row")
     if only_clicks:
         rows = rows.with_columns(clicked_at="at")
+        outcomes["impression_stray"] = len(shown.filter(in_period))
     else:
         clicks = _with_rows(clicks, rows, span.window)
         outcomes.update(_count(clicks.filter(in_period), "click"))
@@ -67,8 +68,9 @@ def _asof(left: pl.DataFrame, right: pl.DataFrame, on: str, by: list[str], strat
 
 def _with_rankings(events: pl.DataFrame, rankings: pl.DataFrame) -> pl.DataFrame:
     """The last one before each event with its request id, and the same user if possible; without an id, its user's."""
-    rankings = rankings.with_row_index("match")
-    tries = [_asof(events, rankings, "at", by, "backward") for by in (["request", "user"], ["request"], ["user"])]
+    rankings = rankings.with_row_index("match").with_columns(sent="at")
+    keys = ("at", ["request", "user"]), ("at", ["request"]), ("sent", ["user"])
+    tries = [_asof(events, rankings, on, by, "backward") for on, by in keys]
     match = pl.when(pl.col("request").is_null()).then(tries[2]).otherwise(tries[0].fill_null(tries[1]))
     found = rankings.select("match", ranked="at", ranked_for="user", id="request", moment="timestamp", inline="data")
     return (
@@ -115,12 +117,12 @@ def _count(items: pl.DataFrame, kind: str) -> dict[str, int]:
 
 
 def _finished(rows: pl.DataFrame, span: Span, keep_earlier: bool) -> pl.DataFrame:
-    """A row without a ranking takes place when the first of its request's events arrived, so it sees none of them."""
-    at, first = pl.col("at"), pl.min_horizontal("at", "clicked_at").min().over("name", "viewer")
+    """A row is at its ranking, and no later than the first of its request's events, so it sees none of them."""
+    at, first = pl.col("at"), pl.min_horizontal("at", "clicked_at").min().over("name", "viewer", "match")
     before = rows.filter(at.is_between(span.carried_from, span.start, "left"))["name"].unique()
     carried = (at >= span.carried_from) & pl.col("name").is_in([name for name in before if is_held(name)])
     rows = rows.with_columns(
-        time=pl.coalesce("ranked", first),
+        time=pl.min_horizontal("ranked", first),
         part=pl.when(at >= span.start).then(NEW).when(carried).then(CARRIED).otherwise(EARLIER),
     ).filter(at < span.end, (pl.col("part") != EARLIER) | keep_earlier)
     return (
@@ -132,6 +134,7 @@ def _finished(rows: pl.DataFrame, span: Span, keep_earlier: bool) -> pl.DataFram
             *["position"] * bool(not keep_earlier and rows["position"].count()),
             user="viewer",
             request="name",
+            page="match",
             now=pl.when(pl.col("ranked").is_null())
             .then(pl.min_horizontal("sent", "time"))
             .otherwise(pl.coalesce("moment", "time")),

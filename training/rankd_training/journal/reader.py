@@ -10,9 +10,9 @@ from rankd.clock import DAY, HOUR
 from rankd.features import counters
 from rankd.features.parsing import parse
 from rankd.features.schema import MAX_HISTORY, Field
-from rankd.store.history import ITEM_END
+from rankd.store.history import HISTORY_LIFE, ITEM_END
 from rankd_training.data.counts import CounterIds
-from rankd_training.journal.facts import JournalFacts, history_entries
+from rankd_training.journal.facts import JournalFacts, history_entries, read_inline
 from rankd_training.journal.files import NOTHING, JournalFiles, entries, write
 from rankd_training.journal.join import Span, join
 
@@ -87,12 +87,10 @@ def vector_size(files: JournalFiles, field: Field) -> int:
         for kind, data in (
             pl.scan_parquet(path, glob=False).filter(named).select("kind", "data").tail(100).collect().rows()
         ):
-            if kind in ("ranking", "user", "item"):
-                found = msgspec.json.decode(data)
-                records = (
-                    [found.get("user", {}), *found.get("candidates", {}).values()] if kind == "ranking" else [found]
-                )
-                values += [record.get(field.name) for record in records]
+            if kind == "ranking":
+                values += [r.get(field.name) for r in (read_inline(data).user, *read_inline(data).candidates.values())]
+            elif kind in ("user", "item"):
+                values.append(msgspec.json.decode(data).get(field.name))
         sizes = np.isfinite(parse(field, values, strict=False)).sum(axis=1)
         if sizes.any():
             return int(np.bincount(sizes[sizes > 0]).argmax())
@@ -102,7 +100,7 @@ def vector_size(files: JournalFiles, field: Field) -> int:
 def _fold(frame: pl.DataFrame, counted: dict[str, int], now: int) -> pl.DataFrame:
     records = frame.filter(pl.col("kind").is_in(["user", "item"]))
     records = records.filter(pl.struct("user", item=pl.col("items").list.first()).is_last_distinct()).drop_nulls("data")
-    clicks = history_entries(frame)
+    clicks = history_entries(frame).filter(pl.max("arrival").over("user") > now - HISTORY_LIFE)
     if len(clicks) and clicks["user"].unique_counts().max() > MAX_HISTORY:  # type: ignore[operator]
         place = pl.int_range(pl.len()).reverse().over("user", order_by=["time", pl.col("item") + ITEM_END])
         clicks = clicks.filter(place < MAX_HISTORY)
