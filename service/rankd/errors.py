@@ -31,3 +31,8 @@ def suggest(name: str, known: list[str]) -> str:
     """The end of a message about a name that is not known."""
     close = get_close_matches(name, known, 1)
     return f'did you mean "{close[0]}"?' if close else f"expected one of: {', '.join(known[:30])}."
+
+
+def reason_of(error: Exception) -> str:
+    """For work that goes on after a failure."""
+    return str(error).rstrip(".") if isinstance(error, RankdError | OSError) else f"{type(error).__name__}: {error}"

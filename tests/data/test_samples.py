@@ -33,7 +33,7 @@ def samples_for(folder, events, data="", item="", **files):
 
 
 def histories(samples):
-    items, mask = samples.clicks.recent(samples.histories, samples.times, 3)
+    items, _, mask = samples.histories.recent(np.arange(len(samples)), 3)
     return [samples.item_ids.gather(row[real]).to_list() for row, real in zip(items, mask, strict=True)]
 
 

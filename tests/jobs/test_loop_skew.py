@@ -1,6 +1,7 @@
 """A real server, both stores and the trainer, through several simulated hours."""
 
 import numpy as np
+import pytest
 
 from rankd.bundles.bundle import Bundle
 from rankd.clock import HOUR, MINUTE
@@ -60,15 +61,16 @@ def visit(http, random, newest, now):
     shown, about = [found["id"] for found in ranking["items"]], {"user_id": user, "request_id": ranking["request_id"]}
     events = [about | {"type": "impression", "item_ids": shown, "positions": list(range(6))}]
     events += [
-        about | {"type": "click", "item_id": id, "timestamp": now - int(random.integers(2)) * 20 * MINUTE}
+        about | {"type": "click", "item_id": id, "timestamp": now - int(random.integers(2)) * 50 * MINUTE}
         for id in shown
         if random.random() < 0.3
     ]
     return ranking, events
 
 
-def test_every_training_row_reproduces_its_served_score(tmp_path, new_store):
-    shop, random, served = Shop(tmp_path, new_store(), CONFIG), np.random.default_rng(0), {}
+@pytest.mark.parametrize("kind", ["fibinet", "dsin"])
+def test_every_training_row_reproduces_its_served_score(tmp_path, new_store, kind):
+    shop, random, served = Shop(tmp_path, new_store(), CONFIG.replace("fibinet", kind)), np.random.default_rng(0), {}
     shop.settings.precision, clock = "float32", shop.clock
     with service_on(clock, shop.settings) as http:
         http.put("/v1/items", json={"items": [item(random, k, START) for k in range(10)]}).raise_for_status()

@@ -78,7 +78,7 @@ def test_online_and_batch_drivers_are_equal(new_store, tmp_path_factory, steps, 
         expire(files, clock.now - 2 * HOUR, clock.now)
     facts, _ = Reader(JournalFiles(files.folder)).facts(Span(clock.now - 1, clock.now - 1, clock.now, 0))
     samples = build_samples(facts, SCHEMA, 0)
-    items, mask = samples.clicks.recent(samples.histories, samples.times, 3)
+    items, _, mask = samples.histories.recent(np.arange(len(samples)), 3)
     assert samples.item_ids.gather(items[mask]).to_list() == history
     assert samples.of(SECTION).parsed[samples.of(SECTION).codes, 0] == feature_id("section", record.get("section"))
     np.testing.assert_allclose(samples.counters[:, 0], counts, rtol=1e-5, atol=1e-9)

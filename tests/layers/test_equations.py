@@ -41,8 +41,8 @@ def random_fields(users, items, n, history=0):
         (torch.randn(B, 1, 3), torch.randn(B, n, 2)),
         (torch.randn(B, 1, users, 1), torch.randn(B, n, items, 1)),
     )
-    return Sizes(D, users, items, 3, 2, history, T), Fields(
-        torch.randn(B, 1, users, D), item, *dense, *extra, past, None
+    return Sizes(D, users, items, 3, 2, history, T, ()), Fields(
+        torch.randn(B, 1, users, D), item, *dense, *extra, past, None, None
     )
 
 
@@ -135,10 +135,10 @@ def test_din(n):
     def logit(b, k):
         user = [fields.user[b, 0].flatten(), fields.user_dense[b, 0]]
         item = [fields.item[b, k].flatten(), attended(net.attention, fields.history, b, k), fields.item_dense[b, k]]
-        x = torch.cat(user + item) @ torch.cat([net.first.user, net.first.item])
-        for layer, weight in zip(net.mlp.layers, net.mlp.weights, strict=True):
+        x = torch.cat(user + item) @ torch.cat([net.deep.first.user, net.deep.first.item])
+        for layer, weight in zip(net.deep.mlp.layers, net.deep.mlp.weights, strict=True):
             x = dice(layer.dice, x + layer.bias) @ weight
-        return (x + net.mlp.bias)[0]
+        return (x + net.deep.mlp.bias)[0]
 
     close(net(fields), each_candidate(n, logit))
 

@@ -1,6 +1,7 @@
 """rankd.toml."""
 
 import re
+import sys
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
@@ -12,7 +13,7 @@ from rankd.bundles.versions import MODEL_NAME, default_model
 from rankd.clock import DAY, HOUR, MINUTE
 from rankd.errors import RankdError, suggest
 from rankd.features.schema import MAX_HISTORY, Field, FieldType, Side
-from rankd_training.models import NETWORKS
+from rankd_training.models import network_of
 from rankd_training.models.network import NetworkConfig
 
 Section = TypeVar("Section", bound=BaseModel)
@@ -159,9 +160,14 @@ class Config:
     def _model(self, name: str, spec: dict[str, Any]) -> NetworkConfig:
         if not MODEL_NAME.fullmatch(name):
             raise self.error(f'"{name}" cannot name a model: use letters, digits, "_", "." and "-".')
-        if (kind := str(spec.get("type", "fibinet"))) not in NETWORKS:
-            raise self.error(f'models.{name}.type is "{kind}"; {suggest(kind, list(NETWORKS))}')
-        return self._section(NETWORKS[kind].Config, spec | {"type": kind}, f"models.{name}")
+        kind, folder = str(spec.get("type", "fibinet")), str(self.path.parent.resolve())
+        if ":" in kind and folder not in sys.path:
+            sys.path.append(folder)
+        try:
+            network = network_of(kind)
+        except RankdError as error:
+            raise self.error(f'models.{name}.type is "{kind}"; {error}') from None
+        return self._section(network.Config, spec | {"type": kind}, f"models.{name}")
 
     def _check(self) -> None:
         data, sides = self.data, {(field.side, field.name) for field in self.fields}

@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option, Typer
 
 from rankd.cli import hourly, models
 from rankd.cli.options import DEFAULT_CONFIG, ConfigFile, Host, Json, ModelName, Port, UnreadConfig
-from rankd.cli.output import print_hour, print_json, print_line, print_period, print_training
+from rankd.cli.output import print_comparison, print_hour, print_json, print_line, print_period, print_training
 from rankd.errors import RankdError
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -47,6 +47,24 @@ def train(
         Config(config), settings.models, model, predictions, Progress(), read_clock(settings.clock), settings.state
     )
     (print_json if json else print_training)(result)
+
+
+@app.command()
+def compare(
+    config: ConfigFile = DEFAULT_CONFIG,
+    every_type: Annotated[
+        bool, Option("--all", help="Add every type that the config lacks, with its defaults.")
+    ] = False,
+    plot: Annotated[Path | None, Option(help="Draw quality against latency into this .png, .svg or .pdf.")] = None,
+    json: Json = False,
+) -> None:
+    """Fit the configured models and LightGBM on one split, and show them in one table. It publishes nothing."""
+    from rankd_training.config import Config
+    from rankd_training.jobs.compare import compare
+    from rankd_training.progress import Progress
+
+    rows = compare(Config(config), every_type=every_type, plot=plot, progress=Progress())
+    (print_json if json else print_comparison)(rows)
 
 
 @app.command()
@@ -127,7 +145,7 @@ def main() -> None:
     try:
         app()
     except ModuleNotFoundError as error:
-        if error.name not in ("torch", "polars", "onnx"):
+        if error.name not in ("torch", "polars", "onnx", "lightgbm", "matplotlib"):
             raise
         sys.exit(f"This command needs {error.name}; install rankd with its extra, as in `pip install '.[train]'`.")
     except RankdError as error:

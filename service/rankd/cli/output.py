@@ -78,3 +78,26 @@ def print_hour(hour: dict[str, Any]) -> None:
         "site: {requests} visits and {articles} new articles in the last hour. Click rate so far:"
         " {ranked:.1%} in rankd's order, {random:.1%} in a random order.".format(**hour)
     )
+
+
+def print_comparison(rows: list[dict[str, Any]]) -> None:
+    columns = {
+        "model": ("model", "{}"),
+        "type": ("type", "{}"),
+        "auc": ("AUC", "{:.4f}"),
+        "auc_interval": ("95% interval", "{0[0]:.4f} to {0[1]:.4f}"),
+        "gauc": ("GAUC", "{:.4f}"),
+        "log_loss": ("log loss", "{:.4f}"),
+        "rela_impr": ("RelaImpr", "{:+.1%}"),
+        "seconds": ("training s", "{:.0f}"),
+        "bundle_mb": ("bundle MB", "{:.1f}"),
+        "latency_ms": ("ms for 100", "{:.2f}"),
+    }
+    cells = (
+        [None if row.get(key) is None else layout.format(row[key]) for key, (_, layout) in columns.items()]
+        for row in rows
+        if not row["error"]
+    )
+    print_table([title for title, _ in columns.values()], cells)
+    for row in (row for row in rows if row["error"]):
+        print(f"{row['model']} failed: {row['error']}.")

@@ -169,9 +169,17 @@ class RequestEncoder:
         """From users [B, 1, …] and their candidates [B, N, …]."""
         return self.user.inputs("user", user, now) | self.item.inputs("item", items, now)
 
-    def history_inputs(self, entries: Encoded, mask: NDArray[Any]) -> Inputs:
-        """From entries [B, T, …], newest first, where `mask` [B, T] is false for padding."""
-        return self.history.inputs("history", entries, None) | {"history.mask": mask.astype(np.float32)}
+    def history_inputs(self, entries: Encoded, mask: NDArray[Any], times: NDArray[Any] | None = None) -> Inputs:
+        """From entries [B, T, …], newest first, where `mask` [B, T] is false for padding.
+
+        Entries without `times` are one session.
+        """
+        inputs = self.history.inputs("history", entries, None) | {"history.mask": mask.astype(np.float32)}
+        if gap := self._schema.session_gap:
+            inputs["history.sessions"] = sessions = np.zeros(mask.shape, np.float32)
+            if times is not None:
+                sessions[:, 1:] = (np.diff(times) < -gap).cumsum(axis=1)
+        return inputs
 
     def counter_inputs(self, counts: NDArray[np.float32]) -> Inputs:
         """From `counters.as_of` of the candidates' states [B, N, counters, ·]."""

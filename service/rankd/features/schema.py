@@ -51,6 +51,7 @@ class Schema(BaseModel):
     item_id: str = "item_id"
     history_length: int = 0
     history_fields: tuple[str, ...] = ()
+    session_gap: int = 0  # milliseconds between two entries that start a new session; 0 if the model reads none
     counters: int = 0  # for each candidate: none, or its own and one for each of these fields
     counter_fields: tuple[str, ...] = ()
     click_rate: float = 0.0  # fitted: what the counters' rates are smoothed towards

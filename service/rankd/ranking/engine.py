@@ -97,9 +97,10 @@ class Engine:
         length, failed = model.schema.history_length, False
         profile: Features = {}
         history: list[str] = []
+        times: list[int] | None = [] if model.schema.session_gap else None
         if key is not None and (model.reads_profile or (length and given is None)):
             try:
-                profile, history = await self.store.user(key, length if given is None else 0)
+                profile, history = await self.store.user(key, length if given is None else 0, times)
             except StoreUnavailable:
                 failed = True
         inline = {"user": request.user or {}, "context": request.context or {}}
@@ -115,7 +116,7 @@ class Engine:
             if model.schema.counters:
                 states, stale = await self.counters.states(found.counters[:count])
             now = at if request.timestamp is None else request.timestamp
-            scores = await model.scores(user, items, entries, states, now)
+            scores = await model.scores(user, items, entries, times, states, now)
             order = (-scores).argsort(kind="stable")[: request.top_k]
             ranked = list(map(Scored, map(candidates.ids.__getitem__, order.tolist()), scores[order].tolist()))
         ignored, missing = _unmatched(model, inline["user"] | inline["context"], candidates)

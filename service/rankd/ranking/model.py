@@ -65,14 +65,21 @@ class ServedModel:
                 self._encoder.item.overwrite(items, [row for row, _, _ in given], k, parsed)
 
     async def scores(
-        self, user: Encoded, items: Encoded, history: Encoded, counters: States | None, now: int
+        self,
+        user: Encoded,
+        items: Encoded,
+        history: Encoded,
+        times: list[int] | None,
+        counters: States | None,
+        now: int,
     ) -> NDArray[np.float32]:
         """Of items [n, …], for history entries [t, …] that are newest first."""
         shared: dict[str, Any] = {}
         if self.schema.history_length:
             length = len(history.rows)
             entries = self._encoder.as_history(history) if length else self._encoder.history.empty(1)
-            shared = self._encoder.history_inputs(_batch(entries, slice(None)), np.full((1, length or 1), length > 0))
+            mask, moments = np.full((1, length or 1), length > 0), np.array([times]) if times else None
+            shared = self._encoder.history_inputs(_batch(entries, slice(None)), mask, moments)
         count, parts = len(items.rows), []
         for start in range(0, count, _CHUNK):
             if start:

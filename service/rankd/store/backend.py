@@ -49,8 +49,10 @@ class Backend(ABC):
     async def read(self, space: Space, keys: Sequence[str]) -> list[bytes | None]: ...
 
     @abstractmethod
-    async def read_user(self, key: str, history_length: int) -> tuple[bytes | None, list[bytes]]:
-        """The record, and the history newest first."""
+    async def read_user(
+        self, key: str, history_length: int, timed: bool
+    ) -> tuple[bytes | None, list[bytes], list[int]]:
+        """The record, the history newest first, and if `timed` its times."""
 
     @abstractmethod
     async def clicks(self, user: str) -> list[Click]: ...

@@ -52,9 +52,13 @@ class Store:
     async def close(self) -> None:
         await self.backend.close()
 
-    async def user(self, key: str, history_length: int) -> tuple[dict[str, Any], list[str]]:
-        """A profile and the last items clicked, newest first, in one round trip."""
-        raw, entries = await self.backend.read_user(key, history_length)
+    async def user(
+        self, key: str, history_length: int, times: list[int] | None = None
+    ) -> tuple[dict[str, Any], list[str]]:
+        """A profile and the last items clicked, newest first, in one round trip. Their times are added to `times`."""
+        raw, entries, found = await self.backend.read_user(key, history_length, times is not None)
+        if times is not None:
+            times += found
         return _features(raw), items_of(entries)
 
     async def items(self, keys: Sequence[str]) -> list[dict[str, Any]]:

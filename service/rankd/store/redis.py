@@ -197,12 +197,15 @@ class RedisBackend(Backend):
     async def read(self, space: Space, keys: Sequence[str]) -> list[bytes | None]:
         return list((await self._call(("MGET", *_keys(space, keys))))[0]) if keys else []
 
-    async def read_user(self, key: str, history_length: int) -> tuple[bytes | None, list[bytes]]:
+    async def read_user(
+        self, key: str, history_length: int, timed: bool
+    ) -> tuple[bytes | None, list[bytes], list[int]]:
         commands: list[Command] = [("GET", _key("user", key))]
         if history_length:
-            commands.append(("ZREVRANGE", _key("click", key), 0, history_length - 1))
+            commands.append(("ZREVRANGE", _key("click", key), 0, history_length - 1, *["WITHSCORES"] * timed))
         replies = await self._call_together(commands)
-        return replies[0], replies[1] if history_length else []
+        found = replies[1] if history_length else []
+        return (replies[0], found[::2], [int(float(at)) for at in found[1::2]]) if timed else (replies[0], found, [])
 
     async def clicks(self, user: str) -> list[Click]:
         (flat,) = await self._call(("ZRANGE", _key("click", user), 0, -1, "WITHSCORES"))

@@ -104,10 +104,12 @@ class SqliteBackend(Backend):
             found.update(self._query(sql, space, *part))
         return [found.get(key) for key in keys]
 
-    async def read_user(self, key: str, history_length: int) -> tuple[bytes | None, list[bytes]]:
+    async def read_user(
+        self, key: str, history_length: int, timed: bool
+    ) -> tuple[bytes | None, list[bytes], list[int]]:
         (raw,) = await self.read("user", [key])
-        rows = self._query(f"SELECT entry {_NEWEST} LIMIT ?2", key, history_length) if history_length else []
-        return raw, [entry for (entry,) in rows]
+        rows = self._query(f"SELECT entry, at {_NEWEST} LIMIT ?2", key, history_length) if history_length else []
+        return raw, [entry for entry, _ in rows], [at for _, at in rows] if timed else []
 
     async def clicks(self, user: str) -> list[Click]:
         return [Click(user, at, entry.decode()) for at, entry in self._query(f"SELECT at, entry {_NEWEST}", user)]

@@ -77,11 +77,11 @@ class Batches:
         if schema.counters:
             inputs |= self._encoder.counter_inputs(samples.counters[:, rows])
         if schema.history_length:
-            clicked, mask = samples.clicks.recent(samples.histories[groups], times, schema.history_length)
+            clicked, moments, mask = samples.histories.recent(groups, schema.history_length)
             history = self._gather(
                 schema.per_history_entry, lambda field: samples.of(field).at(clicked, times[:, None])
             )
-            inputs |= self._encoder.history_inputs(history, mask)
+            inputs |= self._encoder.history_inputs(history, mask, moments)
         return inputs
 
     def score(

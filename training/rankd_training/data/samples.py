@@ -17,7 +17,7 @@ from rankd_training.data import negatives
 from rankd_training.data.columns import Index
 from rankd_training.data.counts import CounterIds, states_at
 from rankd_training.data.facts import NOT_GIVEN, Facts, codes
-from rankd_training.data.histories import histories
+from rankd_training.data.histories import Histories, histories
 from rankd_training.data.timeline import Timeline, Times
 
 _HELD_ONE_IN = 10
@@ -42,8 +42,7 @@ class Samples:
     starts: Index  # each group's first row, and then the number of rows
     values: dict[tuple[str, str], Values]  # by side and name
     item_ids: pl.Series
-    clicks: Timeline  # the clicked items of each history, by when the click arrived
-    histories: Index  # of each group
+    histories: Histories  # of each group
     counters: NDArray[np.float32]  # [·, rows, counters], from `counters.as_of`
     timed: bool
     has_requests: bool
@@ -137,9 +136,9 @@ def build_samples(facts: Facts, schema: Schema, negatives_a_click: int, now: int
         values[field.side, field.name] = unsorted._replace(codes=unsorted.codes[take])
     counts = _counters(facts, ids, rows, schema)[:, order]
     rows, length = rows[order], schema.history_length
-    clicks, owners = histories(facts.clicks if length else facts.clicks.clear(), ids, rows[starts[:-1]], length)
+    past = histories(facts.clicks if length else facts.clicks.clear(), ids, rows[starts[:-1]], length)
     has_requests = "request" in facts.rows or facts.only_clicks
-    return Samples(rows, starts, values, ids["item"], clicks, owners, counts, "time" in facts.rows, has_requests)
+    return Samples(rows, starts, values, ids["item"], past, counts, "time" in facts.rows, has_requests)
 
 
 def _requests(given: pl.DataFrame, ids: dict[Kind, pl.Series], now: int) -> pl.DataFrame:

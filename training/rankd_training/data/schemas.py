@@ -8,8 +8,13 @@ from rankd_training.config import Config
 JOURNAL_ROLES = "user", "item", "time"
 
 
-def model_schema(config: Config, name: str, roles: Collection[str] = JOURNAL_ROLES, **overrides: object) -> Schema:
-    """The configured fields; and the history and the counters, where the events have the roles that they need."""
+def model_schema(
+    config: Config, name: str | None, roles: Collection[str] = JOURNAL_ROLES, **overrides: object
+) -> Schema:
+    """The configured fields; and the history and the counters, where the events have the roles that they need.
+
+    Without a model's name there is no history.
+    """
     data = config.data
     if not any(field.side in ("item", "candidate") and not field.dense for field in config.fields):
         raise config.error(
@@ -28,7 +33,7 @@ def model_schema(config: Config, name: str, roles: Collection[str] = JOURNAL_ROL
         raise config.error(f"counters are on, but {lack}.")
     if config.counters.enabled and not lack:
         schema |= {"counters": 1 + len(config.counters.fields), "counter_fields": config.counters.fields}
-    return Schema.model_validate(schema | _history(config, name, list(lacks.values())) | overrides)
+    return Schema.model_validate(schema | (_history(config, name, list(lacks.values())) if name else {}) | overrides)
 
 
 def _history(config: Config, name: str, lacks: list[str]) -> dict[str, object]:
@@ -38,4 +43,10 @@ def _history(config: Config, name: str, lacks: list[str]) -> dict[str, object]:
     lacks += ["history.length is 0"] * (not history.length) + ["no item feature describes its entries"] * (not fields)
     if lacks and (wanted or (wanted is None and history.model_fields_set and history.length)):
         raise config.error(f"models.{name} is to read a history, but {lacks[0]}.")
-    return {} if lacks or wanted is False else {"history_length": history.length, "history_fields": fields}
+    if lacks or wanted is False:
+        return {}
+    return {
+        "history_length": history.length,
+        "history_fields": fields,
+        "session_gap": config.models[name].session_gap(),
+    }

@@ -100,7 +100,7 @@ def _numbers(field: Field, samples: Samples, groups: Index) -> NDArray[np.float6
 def _history_codes(field: Field, schema: Schema, samples: Samples, groups: Index) -> Iterator[tuple[Index, Index]]:
     for start in range(0, len(groups), _GROUPS_AT_ONCE):
         part = groups[start : start + _GROUPS_AT_ONCE]
-        items, mask = samples.clicks.recent(samples.histories[part], samples.times[part], schema.history_length)
+        items, _, mask = samples.histories.recent(part, schema.history_length)
         group = part[mask.nonzero()[0]]
         yield samples.of(field).at(items[mask], samples.times[group]), samples.sizes[group]
 

@@ -54,3 +54,15 @@ def measure(rows: pl.DataFrame, *, requests: bool) -> Metrics:
         log_loss=log_loss(labels, scores, weights) if weights.any() else None,
         calibration=float(weights @ scores / clicks) if (clicks := weights @ labels) else None,
     )
+
+
+def auc_interval(labels: NDArray[Any], scores: NDArray[Any], clusters: NDArray[Any]) -> tuple[float, float] | None:
+    """95%, by DeLong's method. The rows of a cluster, such as a user, are not taken to be independent."""
+    if (area := auc(labels, scores)) is None:
+        return None
+    rows, clicked = pl.DataFrame({"label": labels, "score": scores}), labels == 1
+    beaten = rows.select(pl.col("score").rank() - pl.col("score").rank().over("label")).to_series().to_numpy()
+    own, others = np.where(clicked, clicked.sum(), (~clicked).sum()), np.where(clicked, (~clicked).sum(), clicked.sum())
+    influence = (np.where(clicked, beaten, others - beaten) / others - area) / own
+    margin = 1.96 * float(np.linalg.norm(np.bincount(np.unique(clusters, return_inverse=True)[1], influence)))
+    return max(0.0, area - margin), min(1.0, area + margin)

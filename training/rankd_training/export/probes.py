@@ -12,8 +12,7 @@ _SHAPES = (1, 1, 0), (1, 2, 1), (3, 7, 5), (1, 100, 500)  # requests, candidates
 def probe_requests(trainer: Trainer, groups: Index) -> list[Inputs]:
     """Users and items of the groups, paired at random and with some of their ids unknown."""
     random, samples, probes = np.random.default_rng(0), trainer.samples, []
-    start, end = samples.clicks.span(samples.histories[groups], samples.times[groups])
-    longest = groups[np.argsort(start - end, kind="stable")]
+    longest = groups[np.argsort(-samples.histories.lengths(groups), kind="stable")]
     for requests, candidates, entries in _SHAPES:
         rows = random.choice(samples.rows_of(groups), (requests, candidates))
         inputs = trainer.dropout(trainer.batches.inputs(np.resize(longest, requests), rows), random)

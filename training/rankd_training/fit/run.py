@@ -14,6 +14,7 @@ from rankd_training.fit.averaging import WeightAverage, assign
 from rankd_training.fit.calibration import sigmoid
 from rankd_training.fit.trainer import Trainer
 from rankd_training.fit.two_stages import learn_period, split_stages
+from rankd_training.models import network_of
 from rankd_training.models.network import NetworkConfig
 from rankd_training.progress import Progress
 
@@ -35,6 +36,11 @@ def fit(
     trainer.use(samples)
     trainer.admit(split.train)
     trainer.set_dropout(split.validation)
+    if first := config.first_phase():
+        progress.say(f"First phase: {first['type']}.")
+        start, _ = fit(samples, split, schema, network_of(str(first["type"])).Config.model_validate(first), progress)
+        trainer.table.weights.copy_(start.table.weights)
+        trainer.scorer.embedding.load_state_dict(start.scorer.embedding.state_dict())
     average, labels = WeightAverage(trainer.learned(), rows), samples.labels[samples.rows_of(split.validation)]
     epochs: list[Epoch] = []
     best, best_epoch = -np.inf, 0

@@ -39,13 +39,14 @@ class Stage(nn.Module):
     def step(self, rows: Tensor, inputs: Inputs, targets: Targets, rates: tuple[float, float]) -> float:
         """Learn one batch, whose ids have these rows. `rates` are the network's and the embeddings'."""
         table = torch.cat([self.scorer.embedding.reserved_rows(), rows])
-        logits = self.scorer.calibrated(self.scorer.logits(table, tensors(inputs), targets.mask))
+        penalties: list[Tensor] = []
+        logits = self.scorer.calibrated(self.scorer.logits(table, tensors(inputs), targets.mask, penalties))
         if targets.positions is not None:  # less its mean: serving leaves it out, and should score the average slot
             bias = self.position_bias[targets.positions]
             logits = logits + bias - (bias * targets.mask).sum() / targets.mask.sum()
         loss = binary_cross_entropy_with_logits(logits, targets.labels, targets.weights, reduction="sum")
         self.optimiser.zero_grad()
-        loss.backward()
+        (loss + sum(penalties) * targets.mask.sum()).backward()
         for parameters, rate in zip(self.optimiser.param_groups, rates, strict=True):
             parameters["lr"] = rate
         self.optimiser.step()

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from rankd.features.schema import Schema
 from rankd_training.fit.stage import Stage
 from rankd_training.fit.trainer import Trainer
-from rankd_training.models import NETWORKS
+from rankd_training.models import network_of
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -37,7 +37,7 @@ def restore_trainer(arrays: Arrays) -> Trainer:
         return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
     about = json.loads(arrays["trainer"].tobytes())
-    config = NETWORKS[about["config"]["type"]].Config.model_validate(about["config"])
+    config = network_of(about["config"]["type"]).Config.model_validate(about["config"])
     trainer = Trainer(Schema.model_validate(about["schema"]), config)
     trainer.periods, trainer.first = about["periods"], Stage(trainer.schema, config) if under("first/") else None
     trainer.table.restore(under("table/"))

@@ -12,6 +12,7 @@ from rankd.features.vocabulary import Vocabulary
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _SPREAD = 0.01
+_KEYS = np.uint64(2**18)  # a float32 holds the sum of 64 such keys exactly
 _NAMES = "weights", "counts", "moments", "steps", "seen"
 _WAITING = np.dtype([("id", np.uint64), ("count", np.float64), ("seen", np.int64)])
 
@@ -69,6 +70,11 @@ class EmbeddingTable:
         if stale := int((~(keep := self._seen > period)).sum()):
             self._set(self.vocabulary.ids[keep.numpy()], [tensor[keep] for tensor in self._rows()])
         return stale
+
+    def with_keys(self, rows: Tensor, index: Tensor | slice) -> Tensor:
+        """These rows, each followed by a key from its id, which stays when the vocabulary changes."""
+        ids = self.vocabulary.ids[index if isinstance(index, slice) else index.numpy()]
+        return torch.cat([rows, torch.from_numpy((ids % _KEYS).astype(np.float32)).unsqueeze(1)], 1)
 
     def localise(self, inputs: Inputs) -> tuple[Inputs, Tensor]:
         """The inputs with their rows renumbered for a table of just those in use, and which those are."""

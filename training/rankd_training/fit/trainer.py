@@ -100,7 +100,7 @@ class Trainer:
         for batch in self.batches.of(groups, batch_size, self.random):
             inputs, index = self.table.localise(dropout(batch.inputs, self.random))
             rows = self.table.weights[index].requires_grad_(stage is self.second)
-            losses.append(stage.step(rows, inputs, self._targets(batch, unit), rates))
+            losses.append(stage.step(self._served(rows, index), inputs, self._targets(batch, unit), rates))
             if not np.isfinite(losses[-1]):
                 raise Diverged(
                     "Training diverged: the loss is not finite. Lower learning_rate in the model's settings."
@@ -113,6 +113,9 @@ class Trainer:
                 listener(int(batch.mask.sum()))
         stage.eval()
         return float(np.mean(losses))
+
+    def _served(self, rows: Tensor, index: Tensor | slice) -> Tensor:
+        return self.table.with_keys(rows, index) if self.scorer.embedding.keyed else rows
 
     def _targets(self, batch: Batch, unit_weight: np.float32) -> Targets:
         samples, mask = self.samples, batch.mask.astype(np.float32)
@@ -134,7 +137,7 @@ class Trainer:
 
     @torch.no_grad()
     def whole_table(self) -> Tensor:
-        return torch.cat([self.scorer.embedding.reserved_rows(), self.table.weights])
+        return torch.cat([self.scorer.embedding.reserved_rows(), self._served(self.table.weights, slice(None))])
 
     def logits(self, groups: Index) -> NDArray[np.float32]:
         """Before calibration."""

@@ -11,7 +11,7 @@ from polars.exceptions import PolarsError
 
 from rankd.bundles.versions import ModelsStore
 from rankd.clock import HOUR, Clock, read_clock
-from rankd.errors import RankdError
+from rankd.errors import RankdError, reason_of
 from rankd.settings import Settings
 from rankd.store import open_store
 from rankd_training.config import Config
@@ -63,12 +63,8 @@ def keep_retraining(
                         asyncio.run(_drain(config, settings, files, clock, progress, if_filling=True))
                         looked = time.monotonic()
             except Exception as error:  # whatever happened once, the loop must go on
-                progress.say(f"{_reason(error)}. Trying again in {_RETRY_SECONDS} s.")
+                progress.say(f"{reason_of(error)}. Trying again in {_RETRY_SECONDS} s.")
                 time.sleep(_RETRY_SECONDS)
-
-
-def _reason(error: Exception) -> str:
-    return str(error).rstrip(".") if isinstance(error, RankdError | OSError) else f"{type(error).__name__}: {error}"
 
 
 @contextmanager
@@ -108,7 +104,7 @@ def _run(
                 with _naming_damage(files):
                     yield from follower.follow(every or HOUR, limit)
             except Exception as error:  # the other models go on
-                yield follower.report(Verdict("failed", _reason(error)))
+                yield follower.report(Verdict("failed", reason_of(error)))
         needed = min(needed, follower.place.carried_from)
     # By the entries' own time, so that a trainer whose clock is ahead removes nothing.
     oldest = min(files.newest() - config.retrain.keep_journal, earliest_needed(limit - (every or HOUR), window))

@@ -18,6 +18,7 @@ class History(NamedTuple):
     query: Tensor  # [B, N, H, D], the same fields of each candidate
     mask: Tensor  # [B, T], 0 for padding
     candidates: Tensor | None  # as Fields.mask
+    sessions: Tensor | None = None  # [B, T]: each entry's, the latest being 0
 
 
 class Fields(NamedTuple):
@@ -29,6 +30,7 @@ class Fields(NamedTuple):
     item_extra: Tensor  # [B, N, I, ·]
     history: History | None
     mask: Tensor | None  # [B, N], 0 for padding; only training needs it
+    penalties: list[Tensor] | None  # in training, a network may add terms for each row's loss
 
 
 class Sizes(NamedTuple):
@@ -39,6 +41,7 @@ class Sizes(NamedTuple):
     item_dense: int
     history_fields: int
     history_length: int
+    names: tuple[str, ...]  # of the user side's fields and then the item side's
 
 
 class GroupEmbedding(nn.Module):
@@ -48,7 +51,7 @@ class GroupEmbedding(nn.Module):
 
     def __init__(self, group: str, fields: Sequence[Field], schema: Schema, width: int) -> None:
         super().__init__()
-        self.group, self.reserved = group, schema.reserved_rows
+        self.group, self.reserved, self.width = group, schema.reserved_rows, width
         self.single = [field for field in fields if not field.dense and not field.multi_valued]
         self.lists = [field for field in fields if field.multi_valued]
         self.list_unknown = [schema.unknown_row(field) for field in self.lists]
@@ -73,7 +76,9 @@ class GroupEmbedding(nn.Module):
             single = embedding(rows, table)
             for (start, size, k), project in zip(self.vectors, self.projections, strict=True):
                 vector = project(inputs[f"{self.group}.dense"][:, :, start : start + size])
-                single = single + pad(vector.unsqueeze(2), (0, 0, k, len(self.single) - k - 1))
+                single = single + pad(
+                    vector.unsqueeze(2), (0, int(table.shape[1]) - self.width, k, len(self.single) - k - 1)
+                )
             embedded.append(single)
             counts.append((rows == self.unknown_rows).to(table.dtype))
         for k, unknown_row in enumerate(self.list_unknown):
@@ -93,9 +98,10 @@ class GroupEmbedding(nn.Module):
 class FieldEmbedding(nn.Module):
     """The table is an argument: training passes the rows of one batch, and serving the mapped file."""
 
-    def __init__(self, schema: Schema, dim: int, width: int) -> None:
+    def __init__(self, schema: Schema, dim: int, width: int, *, keyed: bool = False) -> None:
+        """If `keyed`, a row has one more entry after those that are learned: a whole number from its FeatureID."""
         super().__init__()
-        self.dim, self.width = dim, width
+        self.dim, self.width, self.keyed = dim, width, keyed
         self.user = GroupEmbedding("user", schema.per_request, schema, width)
         self.item = GroupEmbedding("item", schema.per_candidate, schema, width)
         self.history = GroupEmbedding("history", schema.per_history_entry, schema, width)
@@ -113,20 +119,28 @@ class FieldEmbedding(nn.Module):
             item_dense=self.item.counts + len(self.item.numbers) + schema.counters * FEATURES,
             history_fields=len(self.query),
             history_length=schema.history_length,
+            names=(*([f.name for f in self.user.fields] or [""]), *(f.name for f in self.item.fields)),
         )
 
     def reserved_rows(self) -> Tensor:
         """The first rows of the table. They belong to the network, so they learn while the table is frozen."""
         defaults = torch.stack([self.unknown, self.unknown + self.missing], 1).flatten(0, 1)
-        return pad(defaults, (0, 0, 1, 0))
+        rows = pad(defaults, (0, 0, 1, 0))
+        return torch.cat([rows, torch.arange(len(rows)).unsqueeze(1)], 1) if self.keyed else rows
 
-    def forward(self, table: Tensor, inputs: Mapping[str, Tensor], mask: Tensor | None = None) -> Fields:
+    def forward(
+        self,
+        table: Tensor,
+        inputs: Mapping[str, Tensor],
+        mask: Tensor | None = None,
+        penalties: list[Tensor] | None = None,
+    ) -> Fields:
         item, item_counts = self.item(table, inputs)
         if self.everyone is None:
             user, user_counts = self.user(table, inputs)
         else:  # a schema with no user side gets one constant field, so that no model needs a special case
             user_counts = item_counts[:, :1, :1] * 0
-            user = self.everyone + user_counts.unsqueeze(3)
+            user = pad(self.everyone, (0, int(self.keyed))) + user_counts.unsqueeze(3)
         user, user_extra = self._split(user)
         item, item_extra = self._split(item)
         history = None
@@ -135,14 +149,16 @@ class FieldEmbedding(nn.Module):
             present = inputs["history.mask"]
             totals = [present.unsqueeze(1) @ counts, present.unsqueeze(1).sum(2, keepdim=True)]
             user_counts = torch.cat([user_counts, *totals], 2)
-            history = History(self._split(keys)[0], item[:, :, self.query], present, mask)
+            history = History(
+                self._split(keys)[0], item[:, :, self.query], present, mask, inputs.get("history.sessions")
+            )
         user_dense = join([_scaled(user_counts), *self.user.dense_numbers(inputs)], 2)
         counters = [inputs["item.counters"]] if "item.counters" in inputs else []
         item_dense = join([_scaled(item_counts), *self.item.dense_numbers(inputs), *counters], 2)
-        return Fields(user, item, user_dense, item_dense, user_extra, item_extra, history, mask)
+        return Fields(user, item, user_dense, item_dense, user_extra, item_extra, history, mask, penalties)
 
     def _split(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        return rows[:, :, :, : self.dim] if self.width > self.dim else rows, rows[:, :, :, self.dim :]
+        return rows[:, :, :, : self.dim] if self.width + self.keyed > self.dim else rows, rows[:, :, :, self.dim :]
 
 
 def _scaled(counts: Tensor) -> Tensor:

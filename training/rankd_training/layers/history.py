@@ -1,12 +1,13 @@
-"""The history as one more field of an interaction model."""
+"""The history as one more field of an interaction model, and as a sequence."""
 
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from rankd_training.layers.attention import Attention
-from rankd_training.layers.fields import Fields, Sizes
+from rankd_training.layers.fields import Fields, History, Sizes
 from rankd_training.layers.shapes import reshape
 
 Pooling = Literal["attention", "sum", "none"]
@@ -35,3 +36,19 @@ class HistoryField(nn.Module):
             return torch.cat([user, pooled.unsqueeze(2) * scale], 2), item
         pooled = reshape(self.attention(history), 0, 0, -1, self.sizes.dim).sum(2, keepdim=True)
         return user, torch.cat([item, pooled * scale], 2)
+
+
+def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
+    """Over the last axis of [B, n, T], and 0 for padding."""
+    mask = mask.unsqueeze(1)
+    return (scores + (mask - 1) * 1e4).softmax(2) * mask
+
+
+def full_length(history: History, length: int) -> tuple[Tensor, Tensor]:
+    """The keys [B, T, H·D] and the mask. A graph has no loop, so for an export they are padded to a fixed length."""
+    keys, mask = reshape(history.keys, 0, 0, -1), history.mask
+    if not torch.onnx.is_in_onnx_export():
+        return keys, mask
+    return reshape(pad(keys, (0, 0, 0, length))[:, :length], 0, length, -1), reshape(
+        pad(mask, (0, length))[:, :length], 0, length
+    )

@@ -8,7 +8,7 @@ from rankd_training.layers.shapes import reshape
 
 
 class LinearTerm(nn.Module):
-    """A value's weight is the one entry of its table row after the embedding."""
+    """A value's weight is the first entry of its table row after the embedding."""
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
@@ -17,6 +17,10 @@ class LinearTerm(nn.Module):
 
     def forward(self, fields: Fields) -> Tensor:
         """[B, N]."""
-        user = torch.cat([reshape(fields.user_extra, 0, 0, -1), fields.user_dense * self.user], 2)
-        item = torch.cat([reshape(fields.item_extra, 0, 0, -1), fields.item_dense * self.item], 2)
+        user = torch.cat([_first(fields.user_extra), fields.user_dense * self.user], 2)
+        item = torch.cat([_first(fields.item_extra), fields.item_dense * self.item], 2)
         return item.sum(2) + user.sum(2)
+
+
+def _first(extra: Tensor) -> Tensor:
+    return reshape(extra if int(extra.shape[3]) == 1 else extra[:, :, :, :1], 0, 0, -1)  # picking floats is slow

@@ -2,34 +2,24 @@
 
 from typing import Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveInt
 from torch import Tensor
 
 from rankd_training.layers.bilinear import Bilinear, Kind, PairLinear, centred
 from rankd_training.layers.fields import Fields, Sizes
-from rankd_training.layers.history import HistoryField, Pooling
+from rankd_training.layers.history import HistoryField
 from rankd_training.layers.linear import LinearTerm
 from rankd_training.layers.mlp import MLP, ReluLayer
 from rankd_training.layers.senet import Senet
 from rankd_training.layers.terms import SplitLinear
-from rankd_training.models.network import Network, NetworkConfig, Rate, Widths
+from rankd_training.models.network import DeepConfig, Network
 
 
 class FiBiNET(Network):
-    class Config(NetworkConfig):
-        hidden: Widths = (400, 400, 400)
-        dropout: Rate = 0.3
-        embedding_learning_rate: PositiveFloat = 1e-2
+    class Config(DeepConfig):
         bilinear: Kind = "each"
         squeeze: Literal["max", "mean"] = "max"
         reduction: PositiveInt = 8
-        history: Pooling | None = None
-        attention: PositiveInt = 36
-
-        def needs_history(self) -> bool | None:
-            return None if self.history is None else self.history != "none"
-
-    extra = 1
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from rankd.features.schema import Schema
 from rankd_training.layers.fields import FieldEmbedding
-from rankd_training.models import NETWORKS
+from rankd_training.models import network_of
 from rankd_training.models.network import NetworkConfig
 
 
@@ -16,14 +16,20 @@ class Scorer(nn.Module):
 
     def __init__(self, schema: Schema, config: NetworkConfig) -> None:
         super().__init__()
-        network = NETWORKS[config.type]
-        self.embedding = FieldEmbedding(schema, config.dim, config.dim + network.extra)
-        self.network = network(self.embedding.sizes, config)
+        width = config.dim + config.extra(len(schema.fields) + 1)
+        self.embedding = FieldEmbedding(schema, config.dim, width, keyed=config.keyed())
+        self.network = network_of(config.type)(self.embedding.sizes, config)
         self.register_buffer("calibration", torch.tensor([1.0, 0.0]))
 
-    def logits(self, table: Tensor, inputs: Mapping[str, Tensor], mask: Tensor | None = None) -> Tensor:
+    def logits(
+        self,
+        table: Tensor,
+        inputs: Mapping[str, Tensor],
+        mask: Tensor | None = None,
+        penalties: list[Tensor] | None = None,
+    ) -> Tensor:
         """[B, N], before calibration."""
-        logits: Tensor = self.network(self.embedding(table, inputs, mask))
+        logits: Tensor = self.network(self.embedding(table, inputs, mask, penalties))
         return logits
 
     def calibrated(self, logits: Tensor) -> Tensor:

@@ -1,0 +1,52 @@
+"""LightGBM on the networks' own inputs, as the reference that they are compared with."""
+
+from typing import Any
+
+import lightgbm
+import numpy as np
+from numpy.typing import NDArray
+
+from rankd.features.encoder import Inputs
+from rankd.features.schema import Schema
+from rankd.features.vocabulary import Vocabulary
+from rankd_training.data.batches import Batches
+from rankd_training.data.columns import Index
+from rankd_training.data.samples import Samples
+from rankd_training.data.splits import Split
+from rankd_training.data.statistics import count_ids, fit_schema
+
+_SETTINGS = {"objective": "binary", "metric": "auc", "learning_rate": 0.1, "num_leaves": 255, "verbose": -1}
+_SETTINGS |= {"deterministic": True, "force_row_wise": True, "seed": 0}
+_LIST_VALUES = 4  # of tags and text, the first are one category each
+
+
+def tree_scores(samples: Samples, split: Split, schema: Schema) -> NDArray[np.float32]:
+    """For the test rows. It reads every field and the counters, but no history."""
+    schema = fit_schema(schema.model_copy(update={"history_length": 0, "history_fields": ()}), samples, split.train)
+    batches = Batches(samples, schema, Vocabulary(count_ids(schema, samples, split.train)[0], schema.reserved_rows))
+
+    def table(groups: Index) -> tuple[NDArray[np.float32], int]:
+        parts = [(_columns(batch.inputs), batch.mask) for batch in batches.of(groups, 4096)]
+        return np.concatenate([found[mask] for (found, _), mask in parts]), parts[0][0][1]
+
+    def data(groups: Index) -> lightgbm.Dataset:
+        (features, categories), rows = table(groups), samples.rows_of(groups)
+        return lightgbm.Dataset(
+            features, samples.labels[rows], weight=samples.weights[rows], categorical_feature=list(range(categories))
+        )
+
+    stop = lightgbm.early_stopping(50, verbose=False)
+    trees = lightgbm.train(_SETTINGS, data(split.train), 2000, [data(split.validation)], callbacks=[stop])
+    return np.asarray(trees.predict(table(split.test)[0]), np.float32)
+
+
+def _columns(inputs: Inputs) -> tuple[NDArray[np.float32], int]:
+    """[B, N, ·], and how many of the first columns are categories."""
+    candidates = max(array.shape[1] for array in inputs.values())
+    categories: list[NDArray[Any]] = []
+    numbers: list[NDArray[Any]] = []
+    for name, array in inputs.items():
+        if ".list" in name:
+            array = np.pad(array, ((0, 0), (0, 0), (0, _LIST_VALUES)))[:, :, :_LIST_VALUES]
+        (categories if array.dtype == np.int32 else numbers).append(array.repeat(candidates // array.shape[1], 1))
+    return np.concatenate(categories + numbers, 2, dtype=np.float32), sum(array.shape[2] for array in categories)

@@ -1,0 +1,118 @@
+"""`rankd compare`: models side by side on one split. It publishes nothing."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from timeit import repeat
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from rankd.bundles.bundle import Bundle
+from rankd.clock import system_clock
+from rankd.errors import RankdError, reason_of
+from rankd.features.schema import Schema
+from rankd_training.config import Config
+from rankd_training.data.file_facts import FileFacts
+from rankd_training.data.log import read_log
+from rankd_training.data.samples import Samples, build_samples
+from rankd_training.data.schemas import model_schema
+from rankd_training.data.splits import Split, split
+from rankd_training.evaluate.metrics import auc_interval, measure
+from rankd_training.export.bundle import write_bundle
+from rankd_training.fit.run import fit
+from rankd_training.fit.trees import tree_scores
+from rankd_training.models import NETWORKS
+from rankd_training.progress import Progress
+
+Row = dict[str, Any]
+_CANDIDATES = 100
+
+
+def compare(
+    config: Config, *, every_type: bool = False, plot: Path | None = None, progress: Progress | None = None
+) -> list[Row]:
+    """A row for each model, best first, and for LightGBM. One that failed has its `error`."""
+    progress, now = progress or Progress(quiet=True), system_clock()
+    if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
+        raise RankdError(f"{plot}: expected a .png, .svg or .pdf file in a folder that exists.")
+    with progress.bar("Reading"):
+        log = read_log(config)
+        if log.events is None:
+            raise config.error("data.events is needed to compare models.")
+        facts, roles = FileFacts(log), log.events.roles.columns
+
+    @cache
+    def prepared(schema: Schema) -> tuple[Samples, Split]:
+        return (samples := build_samples(facts, schema, config.negatives.count, now)), split(samples)
+
+    def network(name: str) -> Row:
+        samples, parts = prepared(schema := model_schema(config, name, roles))
+        start = perf_counter()
+        trainer, _ = fit(samples, parts, schema, config.models[name], progress)
+        found = {"seconds": perf_counter() - start} | _quality(samples, parts, trainer.scores(parts.test))
+        with TemporaryDirectory() as folder:
+            write_bundle(
+                trainer, parts.validation, Path(folder), {"created_at": now, "probabilities": True, "metrics": {}}
+            )
+            longest = parts.test[[np.argmax(samples.histories.lengths(parts.test))]]
+            inputs = trainer.batches.inputs(longest, np.resize(samples.rows_of(parts.test), (1, _CANDIDATES)))
+            times = repeat(partial((bundle := Bundle(Path(folder))).graph.scores, inputs), number=1, repeat=50)
+            size = sum(path.stat().st_size for path in Path(folder).iterdir())
+        return found | {
+            "bundle_mb": size / 1e6,
+            "latency_ms": float(np.median(times)) * 1e3,
+            "precision": bundle.precision,
+        }
+
+    def trees() -> Row:
+        samples, parts = prepared(schema := model_schema(config, None, roles))
+        start = perf_counter()
+        return _quality(samples, parts, tree_scores(samples, parts, schema)) | {"seconds": perf_counter() - start}
+
+    def attempt(name: str, kind: str, work: Callable[[], Row]) -> Row:
+        progress.say(f"{name}:")
+        try:
+            return {"model": name, "type": kind, "error": None} | work()
+        except Exception as error:  # a user's own model can raise anything
+            return {"model": name, "type": kind, "error": reason_of(error)}
+
+    prepared(model_schema(config, None, roles))  # what is wrong with the files is wrong for all
+    for kind in NETWORKS if every_type else ():
+        if all(settings.type != kind for settings in config.models.values()):
+            config.models.setdefault(kind, NETWORKS[kind].Config(type=kind))
+    rows = [attempt(name, settings.type, partial(network, name)) for name, settings in config.models.items()]
+    rows.append(reference := attempt("LightGBM", "lightgbm", trees))
+    for row in rows:
+        known = row.get("auc") is not None and (reference.get("auc") or 0) > 0.5
+        row["rela_impr"] = (row["auc"] - 0.5) / (reference["auc"] - 0.5) - 1 if known else None
+    if plot:
+        _draw(rows, reference, plot)
+    return sorted(rows, key=lambda row: -(row.get("auc") or 0))
+
+
+def _quality(samples: Samples, parts: Split, scores: NDArray[np.float32]) -> Row:
+    rows = samples.rows[samples.rows_of(parts.test)].with_columns(score=scores)
+    clusters = np.where(rows["user"] != 0, rows["user"], -1 - rows["request"])
+    interval = auc_interval(rows["label"].to_numpy(), scores, clusters)
+    return {**measure(rows, requests=samples.has_requests), "auc_interval": interval}
+
+
+def _draw(rows: list[Row], reference: Row, path: Path) -> None:
+    axes = (figure := Figure(figsize=(9, 6), layout="constrained")).subplots()
+    for row in (row for row in rows if row.get("latency_ms") and row["auc"] is not None):
+        point = row["latency_ms"], row["auc"]
+        axes.vlines(point[0], *row["auc_interval"], color="0.8")
+        axes.plot(*point, "o", color="C0")
+        axes.annotate(row["model"], point, xytext=(5, 3), textcoords="offset points")
+    if reference.get("auc"):
+        axes.axhline(reference["auc"], color="C1", linestyle="--", label="LightGBM")
+        axes.legend()
+    axes.set(
+        xscale="log", xlabel=f"ms in the network for {_CANDIDATES} candidates", ylabel="test AUC, with its 95% interval"
+    )
+    figure.savefig(path)

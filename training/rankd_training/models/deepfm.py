@@ -1,0 +1,22 @@
+"""DeepFM (Guo et al. 2017): linear, FM and MLP terms over shared embeddings."""
+
+from torch import Tensor
+
+from rankd_training.layers.fields import Fields, Sizes
+from rankd_training.layers.pairs import pooled_pairs
+from rankd_training.models.network import (
+    DeepConfig,
+    OverFields,
+)
+
+
+class DeepFM(OverFields):
+    Config = DeepConfig
+
+    def __init__(self, sizes: Sizes, config: DeepConfig) -> None:
+        super().__init__(sizes, config)
+        self.deep = self.tower(config)
+
+    def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
+        logits: Tensor = pooled_pairs(user, item).sum(2) + self.deep(fields, [user], [item])
+        return logits

@@ -1,0 +1,17 @@
+"""The factorisation machine (Rendle 2010): a linear term and the inner products of all pairs."""
+
+from torch import Tensor
+
+from rankd_training.layers.fields import Fields
+from rankd_training.layers.pairs import pooled_pairs
+from rankd_training.models.network import (
+    FieldsConfig,
+    OverFields,
+)
+
+
+class FM(OverFields):
+    Config = FieldsConfig
+
+    def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
+        return pooled_pairs(user, item).sum(2)

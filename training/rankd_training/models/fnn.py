@@ -1,0 +1,24 @@
+"""FNN (Zhang et al. 2016): an MLP over embeddings and linear weights that start as those of a trained FM."""
+
+from torch import Tensor
+
+from rankd_training.layers.fields import Fields, Sizes
+from rankd_training.models.network import (
+    DeepConfig,
+    FieldsConfig,
+    OverFields,
+)
+
+
+class FNN(OverFields):
+    class Config(DeepConfig):
+        def first_phase(self) -> dict[str, object]:
+            return self.model_dump(include=set(FieldsConfig.model_fields)) | {"type": "fm"}
+
+    def __init__(self, sizes: Sizes, config: Config) -> None:
+        super().__init__(sizes, config)
+        self.linear, self.deep = None, self.tower(config, sizes.user, sizes.item)
+
+    def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
+        logits: Tensor = self.deep(fields, [user, fields.user_extra], [item, fields.item_extra])
+        return logits

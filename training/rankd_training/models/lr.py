@@ -1,0 +1,29 @@
+"""Logistic regression: a weight for each value."""
+
+from typing import Annotated
+
+from pydantic import Field
+from torch import Tensor
+
+from rankd_training.layers.fields import Fields, Sizes
+from rankd_training.layers.linear import LinearTerm
+from rankd_training.models.network import (
+    Network,
+    NetworkConfig,
+)
+
+
+class LR(Network):
+    class Config(NetworkConfig):
+        dim: Annotated[int, Field(ge=0, le=0)] = 0
+
+        def extra(self, fields: int) -> int:
+            return 1
+
+    def __init__(self, sizes: Sizes, config: Config) -> None:
+        super().__init__(sizes, config)
+        self.linear = LinearTerm(sizes)
+
+    def forward(self, fields: Fields) -> Tensor:
+        logits: Tensor = self.linear(fields)
+        return logits

@@ -1,0 +1,26 @@
+"""NFM (He and Chua 2017): a linear term, and an MLP over the sum of all element-wise products."""
+
+from pydantic import PositiveInt
+from torch import Tensor
+
+from rankd_training.layers.fields import Fields, Sizes
+from rankd_training.layers.normalisation import BatchNorm
+from rankd_training.layers.pairs import pooled_pairs
+from rankd_training.layers.tower import Tower
+from rankd_training.models.network import (
+    DeepConfig,
+    OverFields,
+)
+
+
+class NFM(OverFields):
+    class Config(DeepConfig):
+        dim: PositiveInt = 32
+
+    def __init__(self, sizes: Sizes, config: Config) -> None:
+        super().__init__(sizes, config)
+        self.norm, self.deep = BatchNorm(sizes.dim), Tower(sizes, 0, sizes.dim, config.hidden, config.dropout)
+
+    def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
+        logits: Tensor = self.deep(fields, [], [self.norm(pooled_pairs(user, item), fields.mask)])
+        return logits

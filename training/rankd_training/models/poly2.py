@@ -1,0 +1,24 @@
+"""Poly2 (Chang et al. 2010): logistic regression with a hashed weight for each pair of values."""
+
+from pydantic import PositiveInt
+from torch import Tensor
+
+from rankd_training.layers.fields import Fields, Sizes
+from rankd_training.layers.hashed import HashedPairs
+from rankd_training.models.lr import LR
+
+
+class Poly2(LR):
+    class Config(LR.Config):
+        buckets: PositiveInt = 2**20
+
+        def keyed(self) -> bool:
+            return True
+
+    def __init__(self, sizes: Sizes, config: Config) -> None:
+        super().__init__(sizes, config)
+        self.pairs = HashedPairs(sizes, config.buckets)
+
+    def forward(self, fields: Fields) -> Tensor:
+        logits: Tensor = self.linear(fields) + self.pairs(fields)
+        return logits
