@@ -11,12 +11,11 @@ import shutil
 import subprocess
 import time
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import polars as pl
 import workload
-from serving import LOAD_CORE, RANKD, SERVICE_CORE, prepare, run, server, wrk
+from serving import RANKD, SERVICE_CORE, run, server, stage, wrk
 
 from rankd.clock import HOUR, MINUTE, system_clock
 from rankd.store import open_store
@@ -95,17 +94,13 @@ def main():
     parser.add_argument("--hours", type=int, default=3)
     parser.add_argument("--rows", type=int, default=1_000_000, help="in each hour")
     options = parser.parse_args()
-    with TemporaryDirectory() as scratch:
-        folder = options.folder or Path(scratch)
-        folder.mkdir(parents=True, exist_ok=True)
-        prepare(folder)
-        with server(LOAD_CORE, "redis-server", "--bind", "127.0.0.1", "--save", "", "--dir", scratch) as (_, port):
-            print("| store | items an impression | events a second | seconds until all are counted |")
-            for store in (f"redis://127.0.0.1:{port}/1", f"sqlite://{scratch}/store.sqlite") * bool(options.seconds):
-                for items in (1, 10):
-                    ingest(folder, store, items, options.seconds)
-            if options.hours:
-                hours(folder, Path(scratch), f"redis://127.0.0.1:{port}", options)
+    with stage(options.folder) as (folder, scratch, redis):
+        print("| store | items an impression | events a second | seconds until all are counted |")
+        for store in (f"{redis}/1", f"sqlite://{scratch}/store.sqlite") * bool(options.seconds):
+            for items in (1, 10):
+                ingest(folder, store, items, options.seconds)
+        if options.hours:
+            hours(folder, scratch, redis, options)
 
 
 if __name__ == "__main__":

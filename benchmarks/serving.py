@@ -86,6 +86,16 @@ def prepare(folder):
                 run(*RANKD, "train", "--config", folder / f"{config}.toml", "--model", model, **env)
 
 
+@contextmanager
+def stage(kept):
+    """Yields the prepared folder, a scratch folder, and the URL of an empty Redis."""
+    with TemporaryDirectory() as scratch:
+        (folder := kept or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        prepare(folder)
+        with server(LOAD_CORE, "redis-server", "--bind", "127.0.0.1", "--save", "", "--dir", scratch) as (_, port):
+            yield folder, Path(scratch), f"redis://127.0.0.1:{port}"
+
+
 def contest(folder, model, store, options):
     with ExitStack() as stack:
         uvicorn = [sys.executable, "-m", "uvicorn", "app:app", "--app-dir", HERE / "baseline", "--loop", "uvloop"]
@@ -146,15 +156,10 @@ def main():
     parser.add_argument("--seconds", type=int, default=3)
     parser.add_argument("--warm-up", type=int, default=8, help="seconds")
     options = parser.parse_args()
-    with TemporaryDirectory() as scratch:
-        folder = options.folder or Path(scratch)
-        folder.mkdir(parents=True, exist_ok=True)
-        prepare(folder)
-        with server(LOAD_CORE, "redis-server", "--bind", "127.0.0.1", "--save", "", "--dir", scratch) as (_, port):
-            store = f"redis://127.0.0.1:{port}"
-            workload.fill_baseline(folder, store)
-            run(*RANKD, "load", "--config", folder / "counting.toml", RANKD_STORE=store)
-            rows = [row for model in options.models for row in contest(folder, model, store, options)]
+    with stage(options.folder) as (folder, _, store):
+        workload.fill_baseline(folder, store)
+        run(*RANKD, "load", "--config", folder / "counting.toml", RANKD_STORE=store)
+        rows = [row for model in options.models for row in contest(folder, model, store, options)]
     for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
         print("|", " | ".join(map(str, cells)), "|")
 
