@@ -116,11 +116,14 @@ def contest(folder, model, store, options):
             time.sleep(0.2)  # for the requests that were under way
             return result
 
+        for name, (_, port) in services.items():
+            if name != "baseline" and "no item cache" not in name:
+                ask_for_every_item(port)
         for candidates in sorted(options.candidates, reverse=True):
             workload.write_bodies(folder / "baseline.jsonl", candidates, BODIES, model=None)
             workload.write_bodies(folder / "rankd.jsonl", candidates, BODIES, model=model)
             for name in services:
-                turn(name, CONNECTIONS, options.warm_up if candidates == max(options.candidates) else 1)
+                turn(name, CONNECTIONS, 1)
             rounds = [
                 {name: turn(name, CONNECTIONS, options.seconds) for name in services} for _ in range(options.rounds)
             ]
@@ -136,6 +139,13 @@ def contest(folder, model, store, options):
                     "p50 ms alone": alone["p50"],
                     "MB": process.memory_info().rss // 10**6,
                 }
+
+
+def ask_for_every_item(port):
+    """The baseline starts with all items in its memory. rankd has them there once each has been asked for."""
+    for first in range(1, workload.ITEMS + 1, 5000):
+        body = json.dumps({"candidates": [f"item{k}" for k in range(first, first + 5000)], "top_k": 1})
+        urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/rank", body.encode()).close()
 
 
 def checked_precision(port):
@@ -154,7 +164,6 @@ def main():
     parser.add_argument("--candidates", nargs="+", type=int, default=[20, 100, 500])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=3)
-    parser.add_argument("--warm-up", type=int, default=8, help="seconds")
     options = parser.parse_args()
     with stage(options.folder) as (folder, _, store):
         workload.fill_baseline(folder, store)

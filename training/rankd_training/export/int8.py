@@ -16,6 +16,7 @@ from rankd.bundles.graph import TABLE, open_session
 from rankd.features.encoder import Inputs
 
 SMALLEST = 12_000  # weights; a smaller product gains less than quantising its input costs
+SMALLEST_STACK = 100_000  # a stack of small products gains only in the cache that its weights take
 WEIGHT_LIMIT = 64
 _SAMPLE = 256  # rows kept of each input from each batch
 
@@ -28,7 +29,7 @@ def quantise(model: onnx.ModelProto, table: NDArray[np.float32], batches: Iterab
         node.output[0]: _parts(node.input[0], producers)
         for node in model.graph.node
         if node.op_type == "MatMul" and (w := constants.get(node.input[1])) is not None
-        if w.ndim == 2 and w.size >= SMALLEST
+        if (w.ndim == 2 and w.size >= SMALLEST) or (w.ndim == 3 and w.size >= SMALLEST_STACK)
     }
     if not layers:
         return None
@@ -73,7 +74,7 @@ def _int8_product(
     zero_point = 128 if any(values.min() < 0 for values in parts.values()) else 0
     scales = [_input_scale(values, zero_point) for values in parts.values()]
     matrix = constants[node.input[1]] * np.repeat(scales, [values.shape[1] for values in parts.values()])[:, None]
-    steps = np.maximum(np.abs(matrix).max(axis=0), 1e-30) / WEIGHT_LIMIT
+    steps = np.maximum(np.abs(matrix).reshape(-1, matrix.shape[-1]).max(axis=0), 1e-30) / WEIGHT_LIMIT
     zero = constant("zero", zero_point, np.uint8)
     nodes = [
         helper.make_node("QuantizeLinear", [part, constant(f"scale{k}", scale, np.float32), zero], [f"{zero}.{k}"])
