@@ -4,8 +4,9 @@ Each input has one fixed scale, so a score does not depend on the other candidat
 output and stay within ±64, so the 16-bit sums of processors without VNNI cannot saturate: 2 · 255 · 64 < 2^15.
 """
 
+from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -17,35 +18,41 @@ from rankd.features.encoder import Inputs
 
 SMALLEST = 12_000  # weights; a smaller product gains less than quantising its input costs
 SMALLEST_STACK = 100_000  # a stack of small products gains only in the cache that its weights take
+SMALLEST_FOLDED = 50_000  # these are quantised for each request
 WEIGHT_LIMIT = 64
 _SAMPLE = 256  # rows kept of each input from each batch
+_INT8_PRODUCT = "MatMulIntegerToFloat"
+
+Arrays = dict[str, NDArray[Any]]
+Producers = dict[str, onnx.NodeProto]
+
+
+class _Product(NamedTuple):
+    """A MatMul to quantise. Each part of its input gets a scale of its own."""
+
+    inputs: list[str]
+    folded: list[str]  # for each part, the weights that the request's user side was folded into; none if they are fixed
 
 
 def quantise(model: onnx.ModelProto, table: NDArray[np.float32], batches: Iterable[Inputs]) -> onnx.ModelProto | None:
     """None if no layer is large enough. `batches` show the range of each layer's input."""
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     producers = {name: node for node in model.graph.node for name in node.output}
-    layers = {
-        node.output[0]: _parts(node.input[0], producers)
-        for node in model.graph.node
-        if node.op_type == "MatMul" and (w := constants.get(node.input[1])) is not None
-        if (w.ndim == 2 and w.size >= SMALLEST) or (w.ndim == 3 and w.size >= SMALLEST_STACK)
-    }
+    layers = {node.output[0]: found for node in model.graph.node if (found := _product(node, producers, constants))}
     if not layers:
         return None
-    seen = _observe(model, sorted({part for parts in layers.values() for part in parts}), table, batches)
+    seen = _observe(
+        model, sorted({name for layer in layers.values() for name in layer.inputs + layer.folded}), table, batches
+    )
     nodes: list[onnx.NodeProto] = []
     for node in model.graph.node:
-        if parts := layers.get(node.output[0]):
-            nodes += _int8_product(node, {part: seen[part] for part in parts}, constants)
-        else:
-            nodes.append(node)
+        nodes += _int8_product(node, layer, seen, constants) if (layer := layers.get(node.output[0])) else [node]
     needed = {output.name for output in model.graph.output}
     for node in reversed(nodes):
         if needed.intersection(node.output):
             needed.update(node.input)
     graph = helper.make_graph(
-        [node for node in nodes if needed.intersection(node.output)],
+        _with_biases([node for node in nodes if needed.intersection(node.output)], constants),
         "int8",
         model.graph.input,
         model.graph.output,
@@ -56,35 +63,80 @@ def quantise(model: onnx.ModelProto, table: NDArray[np.float32], batches: Iterab
     return helper.make_model(graph, opset_imports=opsets.values(), ir_version=model.ir_version)
 
 
-def _parts(name: str, producers: dict[str, onnx.NodeProto]) -> list[str]:
-    """The tensors that a layer's input [B, n, K] is joined from. Each gets a scale of its own."""
+def _product(node: onnx.NodeProto, producers: Producers, constants: Arrays) -> _Product | None:
+    if node.op_type != "MatMul":
+        return None
+    inputs = _parts(node.input[0], producers, 2)
+    if (weight := constants.get(node.input[1])) is not None:
+        return (
+            _Product(inputs, []) if weight.size >= {2: SMALLEST, 3: SMALLEST_STACK}.get(weight.ndim, np.inf) else None
+        )
+    if (turn := producers.get(node.input[1])) is None or turn.op_type != "Transpose":
+        return None
+    folded, size = _parts(turn.input[0], producers, 0), 0
+    for fold in map(producers.get, folded):  # each must be the product with a stack of weights [K, S, out]
+        if fold is None or fold.op_type != "MatMul" or np.ndim(stack := constants.get(fold.input[1], 0)) != 3:
+            return None
+        size += np.size(stack) // np.shape(stack)[1]
+    return _Product(inputs, folded) if size >= SMALLEST_FOLDED and len(folded) == len(inputs) else None
+
+
+def _parts(name: str, producers: Producers, axis: int) -> list[str]:
+    """The tensors that this one is joined from."""
     node = producers.get(name)
-    if node is not None and node.op_type == "Concat" and node.attribute[0].i == 2:
-        return [part for joined in node.input for part in _parts(joined, producers)]
+    if node is not None and node.op_type == "Concat" and node.attribute[0].i == axis:
+        return [part for joined in node.input for part in _parts(joined, producers, axis)]
     return [name]
 
 
-def _int8_product(
-    node: onnx.NodeProto, parts: dict[str, NDArray[np.float32]], constants: dict[str, NDArray[Any]]
-) -> list[onnx.NodeProto]:
-    def constant(role: str, value: Any, dtype: type[np.generic]) -> str:
-        constants[f"{node.output[0]}.{role}"] = np.array(value, dtype)
-        return f"{node.output[0]}.{role}"
+def _int8_product(node: onnx.NodeProto, layer: _Product, seen: Arrays, constants: Arrays) -> list[onnx.NodeProto]:
+    nodes: list[onnx.NodeProto] = []
 
-    zero_point = 128 if any(values.min() < 0 for values in parts.values()) else 0
-    scales = [_input_scale(values, zero_point) for values in parts.values()]
-    matrix = constants[node.input[1]] * np.repeat(scales, [values.shape[1] for values in parts.values()])[:, None]
-    steps = np.maximum(np.abs(matrix).reshape(-1, matrix.shape[-1]).max(axis=0), 1e-30) / WEIGHT_LIMIT
-    zero = constant("zero", zero_point, np.uint8)
-    nodes = [
-        helper.make_node("QuantizeLinear", [part, constant(f"scale{k}", scale, np.float32), zero], [f"{zero}.{k}"])
-        for k, (part, scale) in enumerate(zip(parts, scales, strict=True))
+    def constant(value: Any, dtype: type[np.generic]) -> str:
+        constants[name := f"{node.output[0]}.constant{len(constants)}"] = np.array(value, dtype)
+        return name
+
+    def apply(operation: str, *inputs: str, **attributes: Any) -> str:
+        if operation == "Concat" and len(inputs) == 1:
+            return inputs[0]
+        nodes.append(helper.make_node(operation, inputs, [f"{node.output[0]}.step{len(nodes)}"], **attributes))
+        return str(nodes[-1].output[0])
+
+    zero_point = 128 if any(seen[part].min() < 0 for part in layer.inputs) else 0
+    zero, one = constant(zero_point, np.uint8), constant(1, np.float32)
+    scales = [_input_scale(seen[part], zero_point) for part in layer.inputs]
+    parts = [
+        apply("QuantizeLinear", x, constant(s, np.float32), zero) for x, s in zip(layer.inputs, scales, strict=True)
     ]
-    if len(nodes) > 1:
-        nodes.append(helper.make_node("Concat", [part.output[0] for part in nodes], [f"{zero}.all"], axis=2))
-    inputs = [nodes[-1].output[0], constant("weight", np.round(matrix / steps), np.int8)]
-    inputs += [constant("one", 1, np.float32), constant("steps", steps, np.float32), zero]
-    return [*nodes, helper.make_node("MatMulIntegerToFloat", inputs, node.output, domain="com.microsoft")]
+    if layer.folded:
+        matrix = np.concatenate([seen[name] * scale for name, scale in zip(layer.folded, scales, strict=True)])
+    else:
+        matrix = constants[node.input[1]] * np.repeat(scales, [seen[part].shape[1] for part in layer.inputs])[:, None]
+    steps = np.maximum(np.abs(matrix).reshape(-1, matrix.shape[-1]).max(axis=0), 1e-30) / WEIGHT_LIMIT
+    if layer.folded:
+        scaled = (apply("Mul", x, constant(s / steps, np.float32)) for x, s in zip(layer.folded, scales, strict=True))
+        weight = apply("Concat", *(apply("QuantizeLinear", x, one, constant(0, np.int8)) for x in scaled), axis=0)
+        weight = apply("Clip", weight, constant(-WEIGHT_LIMIT, np.int8), constant(WEIGHT_LIMIT, np.int8))
+        weight = apply("Transpose", weight, perm=[1, 0, 2])
+    else:
+        weight = constant(np.round(matrix / steps), np.int8)
+    inputs = [apply("Concat", *parts, axis=2), weight, one, constant(steps, np.float32), zero]
+    return [*nodes, helper.make_node(_INT8_PRODUCT, inputs, node.output, domain="com.microsoft")]
+
+
+def _with_biases(nodes: list[onnx.NodeProto], constants: Arrays) -> list[onnx.NodeProto]:
+    """A product adds its layer's bias as it writes its result, which saves a pass over it."""
+    uses = Counter(name for node in nodes for name in node.input)
+    products = {node.output[0]: node for node in nodes if node.op_type == _INT8_PRODUCT and uses[node.output[0]] == 1}
+    kept = []
+    for node in nodes:
+        product = products.get(node.input[0]) if node.op_type == "Add" else None
+        if product and np.shape(constants.get(node.input[1], 0)) == constants[product.input[3]].shape:
+            product.input.extend(["", node.input[1]])
+            product.output[0] = node.output[0]
+        else:
+            kept.append(node)
+    return kept
 
 
 def _observe(

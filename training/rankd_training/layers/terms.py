@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from rankd_training.layers.shapes import join
 
@@ -53,10 +52,9 @@ class Terms:
             bias = bias + x @ scaled(weight)
         inputs, matrices = [term.input for term in self.item], [term.weight for term in self.item]
         if self.products and should_fold(inputs[0]):
-            # The user side becomes this request's weights. A column of ones adds its sum in the same product.
-            own = pad(join([product.own for product in self.products], 2), (0, 1), value=1.0)
-            folded = [(p.shared.transpose(0, 1) @ scaled(p.weight)).transpose(0, 1) for p in self.products]
-            bias = own @ torch.cat([*folded, bias], 1)
+            # The user side becomes this request's weights.
+            folded = [p.shared.transpose(0, 1) @ scaled(p.weight) for p in self.products]
+            bias = join([product.own for product in self.products], 2) @ join(folded, 0).transpose(0, 1) + bias
         else:
             inputs += [(p.own.unsqueeze(3) * p.shared.unsqueeze(1)).flatten(2) for p in self.products]
             matrices += [p.weight.flatten(0, 1) for p in self.products]
