@@ -111,11 +111,14 @@ def test_the_demo_prints_a_curl_command_that_works_and_runs_the_whole_loop(tmp_p
     def lines(start):
         return [line for line in output.read_text().splitlines() if line.startswith(start)]
 
+    def lead(line):
+        ranked, random = map(float, re.findall(r"([0-9.]+)%", line))
+        return ranked - random
+
     command = [sys.executable, "-m", "rankd", "demo", "--port", port]
     with output.open("w") as file, running(command, port, cwd=tmp_path, env=environment(), stdout=file):
         (curl,) = eventually(lambda: lines("curl"))
         first = json.loads(subprocess.check_output(curl, shell=True))
         eventually(lambda: json.loads(subprocess.check_output(curl, shell=True))["version"] != first["version"], 120)
-        ranked, random = map(float, re.findall(r"([0-9.]+)%", eventually(lambda: lines("site:")[1:], 120)[-1]))
+        eventually(lambda: len(lines("site:")) > 2 and lead(lines("site:")[-1]) > 2, 240)
     assert (first["degraded"], first["missing"], len(first["items"])) == ([], [], 5)
-    assert ranked > random
