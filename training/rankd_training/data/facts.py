@@ -65,6 +65,11 @@ class Facts(ABC):
         return {kind: pl.concat(parts).unique(maintain_order=True) for kind, parts in found.items()}
 
 
+def kind_of(field: Field) -> Kind:
+    """Whom the field describes."""
+    return "user" if field.side in ("user", "context") else "item"
+
+
 def codes(keys: pl.Series, ids: pl.Series) -> Index:
     """The position of each key in `ids`, or 0."""
     joined = keys.to_frame("id").join(ids.to_frame("id").with_row_index("code"), "id", "left", maintain_order="left")

@@ -11,7 +11,7 @@ from rankd.features.parsing import parse
 from rankd.features.schema import Field
 from rankd.store.records import Kind
 from rankd_training.data.columns import Index, feature
-from rankd_training.data.facts import NOT_GIVEN, Facts, Source, codes, stacked
+from rankd_training.data.facts import NOT_GIVEN, Facts, Source, codes, kind_of, stacked
 from rankd_training.data.files import Table
 from rankd_training.data.log import Events, Log
 from rankd_training.data.timeline import ALWAYS, Timeline
@@ -36,7 +36,7 @@ class FileFacts(Facts):
 
     def source(self, field: Field, ids: dict[Kind, pl.Series]) -> Source:
         log, events = self._log, self._events
-        kind: Kind = "user" if field.side in ("user", "context") else "item"
+        kind = kind_of(field)
         in_file, in_events = log.has_column(field, events)
         stored = field.side == kind
         logged = log.events if stored and log.events is not events and log.has_column(field, log.events)[1] else None

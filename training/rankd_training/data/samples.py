@@ -16,7 +16,7 @@ from rankd.store.records import Kind
 from rankd_training.data import negatives
 from rankd_training.data.columns import Index
 from rankd_training.data.counts import CounterIds, states_at
-from rankd_training.data.facts import NOT_GIVEN, Facts, codes
+from rankd_training.data.facts import NOT_GIVEN, Facts, codes, kind_of
 from rankd_training.data.histories import Histories, histories
 from rankd_training.data.timeline import Timeline, Times
 
@@ -89,7 +89,7 @@ class Samples:
 
     def codes(self, field: Field, groups: Index) -> Index:
         """Of each row of the groups."""
-        per_group = field.side in ("user", "context")
+        per_group = kind_of(field) == "user"
         return self.of(field).codes[np.repeat(groups, self.sizes[groups]) if per_group else self.rows_of(groups)]
 
     def rows_of(self, groups: Index) -> Index:
@@ -111,7 +111,7 @@ def build_samples(facts: Facts, schema: Schema, negatives_a_click: int, now: int
     source, times = rows["row"].to_numpy(), rows["time"].to_numpy()
     values: dict[tuple[str, str], Values] = {}
     for field in schema.fields:
-        kind: Kind = "user" if field in schema.per_request else "item"
+        kind = kind_of(field)
         owners = rows[kind].to_numpy()
         if field.name == (schema.user_id if kind == "user" else schema.item_id):
             parsed, found = parse(field, ids[kind].to_list()), owners

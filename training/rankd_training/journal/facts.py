@@ -15,7 +15,7 @@ from rankd.features.schema import Field
 from rankd.store.journal import Inline
 from rankd.store.records import Kind
 from rankd_training.data.columns import Index
-from rankd_training.data.facts import NOT_GIVEN, Counts, Facts, Source, codes
+from rankd_training.data.facts import NOT_GIVEN, Counts, Facts, Source, codes, kind_of
 from rankd_training.data.timeline import Timeline, Times
 from rankd_training.journal.join import Joined
 
@@ -70,7 +70,7 @@ class JournalFacts(Facts):
         return self._counted.get(name, _NEVER)
 
     def source(self, field: Field, ids: dict[Kind, pl.Series]) -> Source:
-        kind: Kind = "user" if field.side in ("user", "context") else "item"
+        kind = kind_of(field)
         owners, since, records = self._stored(kind, ids[kind])
         if field.side != kind:
             owners, since, records = owners[:0], since[:0], []

@@ -88,7 +88,8 @@ def vector_size(files: JournalFiles, field: Field) -> int:
             pl.scan_parquet(path, glob=False).filter(named).select("kind", "data").tail(100).collect().rows()
         ):
             if kind == "ranking":
-                values += [r.get(field.name) for r in (read_inline(data).user, *read_inline(data).candidates.values())]
+                inline = read_inline(data)
+                values += [record.get(field.name) for record in (inline.user, *inline.candidates.values())]
             elif kind in ("user", "item"):
                 values.append(msgspec.json.decode(data).get(field.name))
         sizes = np.isfinite(parse(field, values, strict=False)).sum(axis=1)

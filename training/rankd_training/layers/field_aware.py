@@ -17,10 +17,6 @@ class FieldAware(nn.Module):
         self.dim, self.partners = sizes.dim, user + item
         self.pairs = FieldPairs(user, item, partners=self.partners)
 
-    @staticmethod
-    def width(fields: int, dim: int) -> int:
-        return (fields + 1) * dim
-
     def forward(self, fields: Fields, user: Tensor, item: Tensor) -> Sides:
         """`user` and `item` are the plain embeddings, with the history's last."""
         return self.pairs.map(self._side(fields.user_extra, user), self._side(fields.item_extra, item), inner)

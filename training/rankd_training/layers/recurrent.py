@@ -1,19 +1,27 @@
 """Recurrent layers that skip padding. They are unrolled in the graph."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor, nn
 
 from rankd_training.layers.terms import weights
 
 
-class GatedRecurrence(nn.Module):
-    """A GRU with `ũ = a·u` and `h' = (1 − ũ) h + ũ c`. With the mask as `a` it is plain; with attention, an AUGRU."""
+class _Recurrent(nn.Module):
+    gates: ClassVar[int]
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.width = width
-        self.on_input, self.on_state = (weights(width, 3 * width, fan_in=width) for _ in range(2))
-        self.bias = nn.Parameter(torch.zeros(3 * width))
+        self.on_input, self.on_state = (weights(width, self.gates * width, fan_in=width) for _ in range(2))
+        self.bias = nn.Parameter(torch.zeros(self.gates * width))
+
+
+class GatedRecurrence(_Recurrent):
+    """A GRU with `ũ = a·u` and `h' = (1 − ũ) h + ũ c`. With the mask as `a` it is plain; with attention, an AUGRU."""
+
+    gates = 3
 
     def forward(self, inputs: Tensor, scales: Tensor) -> list[Tensor]:
         """The state [B, n, W] after each of the inputs [B, T, W], for scales [B, n, T]. Both lists are newest first."""
@@ -28,12 +36,8 @@ class GatedRecurrence(nn.Module):
         return states[::-1]
 
 
-class LSTM(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.width = width
-        self.on_input, self.on_state = (weights(width, 4 * width, fan_in=width) for _ in range(2))
-        self.bias = nn.Parameter(torch.zeros(4 * width))
+class LSTM(_Recurrent):
+    gates = 4
 
     def forward(self, inputs: Tensor, mask: Tensor, order: range) -> Tensor:
         """The states [B, S, W] for inputs [B, S, W], taken in this order. Padding leaves the state as it is."""

@@ -79,6 +79,15 @@ class DeepOnlyConfig(DeepConfig):
         return 0
 
 
+class FieldAwareConfig(FieldsConfig):
+    """Of a model in which a value has an embedding for each partner field, and one for the pooled history."""
+
+    dim: PositiveInt = 8
+
+    def extra(self, fields: int) -> int:
+        return 1 + (fields + 1) * self.dim
+
+
 class SequenceConfig(NetworkConfig):
     hidden: Widths = (200, 80)
     dropout: Rate = 0.1

@@ -1,6 +1,5 @@
 """ONN (Yang et al. 2020): an MLP over plain embeddings and field-aware inner products, batch-normalised."""
 
-from pydantic import PositiveInt
 from torch import Tensor
 
 from rankd_training.layers.field_aware import FieldAware
@@ -9,16 +8,14 @@ from rankd_training.layers.normalisation import BatchNorm
 from rankd_training.layers.shapes import join, reshape
 from rankd_training.models.network import (
     DeepConfig,
+    FieldAwareConfig,
     OverFields,
 )
 
 
 class ONN(OverFields):
-    class Config(DeepConfig):
-        dim: PositiveInt = 8
-
-        def extra(self, fields: int) -> int:
-            return 1 + FieldAware.width(fields, self.dim)
+    class Config(FieldAwareConfig, DeepConfig):
+        pass
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)
