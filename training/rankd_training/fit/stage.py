@@ -8,10 +8,13 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from rankd.features.encoder import Inputs
 from rankd.features.schema import Schema
+from rankd_training.layers.mlp import MLP
 from rankd_training.models.network import NetworkConfig
 from rankd_training.models.scorer import Scorer
 
 POSITIONS = 100  # later positions share the last term
+_HAS_BFLOAT16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+_BFLOAT16_FROM = 50_000  # activations in a batch's first layer; with fewer, the conversions cost more than they save
 
 
 class Targets(NamedTuple):
@@ -31,6 +34,7 @@ class Stage(nn.Module):
     def __init__(self, schema: Schema, config: NetworkConfig) -> None:
         super().__init__()
         self.scorer = Scorer(schema, config)
+        self.bfloat16 = config.bfloat16
         self.position_bias = nn.Parameter(torch.zeros(POSITIONS + 1))  # what a slot adds to a click
         fast = [self.scorer.embedding.unknown, self.scorer.embedding.missing, self.position_bias]
         slow = [p for p in self.scorer.parameters() if not any(p is q for q in fast)]
@@ -40,6 +44,9 @@ class Stage(nn.Module):
         """Learn one batch, whose ids have these rows. `rates` are the network's and the embeddings'."""
         table = torch.cat([self.scorer.embedding.reserved_rows(), rows])
         penalties: list[Tensor] = []
+        for mlp in (module for module in self.modules() if isinstance(module, MLP)):
+            gains = _HAS_BFLOAT16 and targets.mask.numel() * len(mlp.weights[0]) >= _BFLOAT16_FROM
+            mlp.bfloat16 = gains if self.bfloat16 is None else self.bfloat16
         logits = self.scorer.calibrated(self.scorer.logits(table, tensors(inputs), targets.mask, penalties))
         if targets.positions is not None:  # less its mean: serving leaves it out, and should score the average slot
             bias = self.position_bias[targets.positions]

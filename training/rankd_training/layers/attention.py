@@ -26,19 +26,24 @@ class Attention(nn.Module):
     def forward(self, history: History) -> Tensor:
         """[B, N, H·D]."""
         query, keys = reshape(history.query, 0, 0, -1), reshape(history.keys, 0, 0, -1)
-        s, real = self._first_layer(query, keys), None
-        if self.training:
+        s = self._first_layer(query, keys)
+        if self.training:  # on the real pairs alone, which keeps padding out of Dice's statistics and saves its cost
             real = history.mask.unsqueeze(2).expand_as(s[:, 0])
             real = real if history.candidates is None else real * history.candidates.unsqueeze(1)
-        weight = self.dice.summed(s, self.out, real).view(-1, keys.shape[1], query.shape[1])
+            pairs = real.flatten().nonzero().squeeze(1)
+            rows = s.permute(0, 2, 3, 1).flatten(0, 2).index_select(0, pairs)
+            weight = s.new_zeros(real.numel()).index_copy_(0, pairs, self.dice.summed(rows[:, :, None, None], self.out))
+        else:
+            weight = self.dice.summed(s, self.out)
+        weight = weight.view(-1, keys.shape[1], query.shape[1])
         return (weight + self.out_bias).transpose(1, 2) @ (keys * history.mask.unsqueeze(2))
 
     def _first_layer(self, query: Tensor, keys: Tensor) -> Tensor:
         on_query, on_key, on_product = self.first[0] + self.first[2], self.first[1] - self.first[2], self.first[3]
         of_keys = keys @ on_key + self.first_bias
-        if not should_fold(query):
-            s = (keys.unsqueeze(2) * query.unsqueeze(1)) @ on_product + of_keys.unsqueeze(2)
-            return (s + (query @ on_query).unsqueeze(1)).permute(0, 3, 1, 2)
+        if self.training or not should_fold(query):
+            s = (keys.unsqueeze(2) * query.unsqueeze(1)) @ on_product
+            return s.add_(of_keys.unsqueeze(2)).add_((query @ on_query).unsqueeze(1)).permute(0, 3, 1, 2)
         # Given the keys, the layer is linear in the query: one product with weights that are made once a request.
         folded = keys.unsqueeze(1) * on_product.T.unsqueeze(1) + on_query.T.unsqueeze(1)
         folded = torch.cat([folded, of_keys.transpose(1, 2).unsqueeze(3)], 3)

@@ -19,7 +19,7 @@ class ReluLayer(nn.Module):
 
     def forward(self, terms: Terms, mask: Tensor | None) -> Tensor:
         if self.training:
-            return torch.relu(self.norm(terms.total(torch.zeros_like(self.norm.bias)), mask))
+            return torch.relu(self.norm(terms.total(None), mask))
         scale, shift = self.norm.affine(self.norm.mean, self.norm.variance)
         return torch.relu(terms.total(shift, scale))
 
@@ -47,8 +47,8 @@ class Dropout(nn.Module):
         if not self.training or not self.dropped:
             return x
         draws = x.new_empty(x.numel() // 8 + 1, dtype=torch.int64).random_(-(2**63), None).view(torch.uint8)
-        kept = (draws[: x.numel()].view(x.shape).to(x.dtype) - (self.dropped - 1)).clamp_(0, 1)
-        return x * kept * (256 / (256 - self.dropped))
+        kept = (draws[: x.numel()].view(x.shape).to(x.dtype).sub_(self.dropped - 1)).clamp_(0, 1)
+        return x * kept.mul_(256 / (256 - self.dropped))
 
 
 class MLP(nn.Module):
@@ -59,10 +59,12 @@ class MLP(nn.Module):
         self.layers = nn.ModuleList(layer(width) for width in hidden)
         self.weights = nn.ParameterList(weights(a, b, fan_in=a) for a, b in pairwise([*hidden, 1]))
         self.bias, self.dropout = nn.Parameter(torch.zeros(1)), Dropout(dropout)
+        self.bfloat16 = False  # in training; the weights stay in float32
 
     def forward(self, terms: Terms, mask: Tensor | None) -> Tensor:
         """Logits [B, N]."""
-        for layer, weight in zip(self.layers, self.weights, strict=True):
-            terms = Terms(item=(Term(self.dropout(layer(terms, mask)), weight),))
+        with torch.autocast(self.bias.device.type, torch.bfloat16, enabled=self.training and self.bfloat16):
+            for layer, weight in zip(self.layers, self.weights, strict=True):
+                terms = Terms(item=(Term(self.dropout(layer(terms, mask)), weight),))
         ((x, weight),) = terms.item
-        return (x @ weight).squeeze(2) + self.bias
+        return (x.to(weight.dtype) @ weight).squeeze(2) + self.bias

@@ -28,23 +28,17 @@ class BatchNorm(nn.Module):
         return scale.view(self.shape), (self.bias - mean * scale).view(self.shape)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        mean, variance = self.mean, self.variance
         if self.training:
             last = x.movedim(self.axis, -1)
             rows = last.flatten(0, -2)
-            count = len(rows) if mask is None else int(mask.sum())
-            if count == len(rows) > 1:
-                rows = batch_norm(rows, mean, variance, self.weight, self.bias, True, _MOMENTUM, _EPSILON)
+            real = None if mask is None or bool(mask.all()) else mask.flatten().nonzero().squeeze(1)
+            if len(some := rows if real is None else rows.index_select(0, real)) > 1:
+                some = batch_norm(some, self.mean, self.variance, self.weight, self.bias, True, _MOMENTUM, _EPSILON)
+                rows = some if real is None else torch.zeros_like(rows).index_copy_(0, real, some)
                 return rows.view_as(last).movedim(-1, self.axis)
-            if mask is not None and count > 1:
-                share = mask.flatten() / count
-                mean = share @ rows
-                variance = share @ (rows - mean).square()
-                self.mean.lerp_(mean.detach(), _MOMENTUM)
-                self.variance.lerp_(variance.detach() * count / (count - 1), _MOMENTUM)
         elif self.axis == 1 - x.ndim:  # one pass, but only with the channel second
-            return batch_norm(x, mean, variance, self.weight, self.bias, False, _MOMENTUM, _EPSILON)
-        scale, shift = self.affine(mean, variance)
+            return batch_norm(x, self.mean, self.variance, self.weight, self.bias, False, _MOMENTUM, _EPSILON)
+        scale, shift = self.affine(self.mean, self.variance)
         return x * scale + shift
 
 
@@ -60,7 +54,11 @@ class Dice(nn.Module):
         p = torch.sigmoid(self.norm(s, mask))
         return s * (self.alpha + (1 - self.alpha) * p)
 
-    def summed(self, s: Tensor, weight: Tensor, mask: Tensor | None) -> Tensor:
+    def summed(self, s: Tensor, weight: Tensor) -> Tensor:
         """`weight · Dice(s)` over the channels of [B, C, …], with α in the weights: three passes over `s` fewer."""
-        alpha, gated = self.alpha.view(1, -1), s * torch.sigmoid(self.norm(s, mask))
-        return (weight * alpha) @ reshape(s, 0, 0, -1) + (weight * (1 - alpha)) @ reshape(gated, 0, 0, -1)
+        alpha, gated = self.alpha.view(1, -1), s * torch.sigmoid(self.norm(s))
+
+        def dot(weight: Tensor, x: Tensor) -> Tensor:
+            return x.flatten(1) @ weight[0] if self.training else weight @ reshape(x, 0, 0, -1)
+
+        return dot(weight * alpha, s) + dot(weight * (1 - alpha), gated)

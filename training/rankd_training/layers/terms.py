@@ -42,25 +42,30 @@ class Terms:
     def __add__(self, other: "Terms") -> "Terms":
         return Terms(self.user + other.user, self.item + other.item, self.products + other.products)
 
-    def total(self, bias: Tensor, scale: Tensor | None = None) -> Tensor:
+    def total(self, bias: Tensor | None, scale: Tensor | None = None) -> Tensor:
         """`scale · Σ terms + bias`: [B, N, out]. The scale goes into the weights, where an export folds it."""
 
         def scaled(weight: Tensor) -> Tensor:
             return weight if scale is None else weight * scale
 
+        def plus(term: Tensor) -> Tensor:
+            return term if bias is None else term + (bias if bias.dtype == term.dtype else bias.to(term.dtype))
+
         for x, weight in self.user:
-            bias = bias + x @ scaled(weight)
+            bias = plus(x @ scaled(weight))
         inputs, matrices = [term.input for term in self.item], [term.weight for term in self.item]
         if self.products and should_fold(inputs[0]):
             # The user side becomes this request's weights.
             folded = [p.shared.transpose(0, 1) @ scaled(p.weight) for p in self.products]
-            bias = join([product.own for product in self.products], 2) @ join(folded, 0).transpose(0, 1) + bias
+            bias = plus(join([product.own for product in self.products], 2) @ join(folded, 0).transpose(0, 1))
         else:
             inputs += [(p.own.unsqueeze(3) * p.shared.unsqueeze(1)).flatten(2) for p in self.products]
             matrices += [p.weight.flatten(0, 1) for p in self.products]
         if torch.onnx.is_in_onnx_export():  # one product writes its result once; in training the copies cost more
-            return join(inputs, 2) @ scaled(join(matrices, 0)) + bias
-        return sum((x @ scaled(weight) for x, weight in zip(inputs, matrices, strict=True)), bias)
+            return plus(join(inputs, 2) @ scaled(join(matrices, 0)))
+        for x, weight in zip(inputs[1:], matrices[1:], strict=True):
+            bias = plus(x @ scaled(weight))
+        return plus(inputs[0] @ scaled(matrices[0]))
 
 
 class SplitLinear(nn.Module):

@@ -30,6 +30,7 @@ class NetworkConfig(BaseModel):
     stale_after: PositiveInt = 720
     id_dropout: Rate | None = None
     history_dropout: Rate = 0.1
+    bfloat16: bool | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
     def needs_history(self) -> bool | None:
