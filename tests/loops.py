@@ -98,6 +98,7 @@ class Shop:
                     events.append(Event(Entry("event", at + delay, user, f"r{at}", kind, list(map(str, items)))))
         self.on_store(lambda store: store.add_events(events), **options)
         self.clock.now = start + HOUR
+        return events
 
     def retrain(self):
         return retrain(self.config, self.settings, clock=self.clock)

@@ -40,3 +40,15 @@ def test_what_the_rows_cannot_tell_is_none():
     assert {measure(part, requests=True)[name] for part in (rows, rows[:0]) for name in ("auc", "calibration")} == {
         None
     }
+
+
+def test_ndcg_and_rmse_agree_with_scikit_learn_and_mrr_with_a_worked_example():
+    labels, scores = (
+        np.array([[0, 2, 1], [1, 0, 0], [0, 0, 0]]),
+        np.array([[0.9, 0.5, 0.1], [0.8, 0.2, 0.3], [1, 2, 3]]),
+    )
+    rows = pl.DataFrame({"label": labels.ravel(), "score": scores.ravel(), "request": np.arange(9) // 3, "user": 0})
+    found = measure(rows, requests=True, regression=True)
+    assert found["ndcg"] == pytest.approx(metrics.ndcg_score(labels[:2], scores[:2]))
+    assert found["rmse"] == pytest.approx(metrics.root_mean_squared_error(labels.ravel(), scores.ravel()))
+    assert (found["mrr"], found["auc"]) == ((1 / 2 + 1) / 2, None)

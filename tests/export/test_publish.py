@@ -22,7 +22,7 @@ def test_onnx_equals_torch(site, name, requests, candidates, entries):
     inputs["history.mask"] *= entries > 0
     with torch.no_grad():
         expected = model.trainer.scorer(model.trainer.whole_table(), tensors(inputs))
-    np.testing.assert_allclose(Bundle(model.path, allow_int8=False).graph.scores(inputs), expected, rtol=0, atol=1e-5)
+    np.testing.assert_allclose(Bundle(model.path, allow_int8=False).graph.heads(inputs), expected, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_int8_is_served_close_to_float32_with_weights_that_cannot_saturate(site)
     model = site.trained["main"]
     quick = Bundle(model.path)
     assert quick.precision == "int8"
-    gap = model.trainer.batches.score(model.split.test, quick.graph.scores) - model.trainer.scores(model.split.test)
+    gap = model.trainer.batches.heads(model.split.test, quick.graph.heads) - model.trainer.heads(model.split.test)
     assert 0 < np.abs(gap).mean() < 0.005
     tensors_ = onnx.load(model.path / "model.int8.onnx").graph.initializer
     assert {np.abs(onnx.numpy_helper.to_array(t)).max() for t in tensors_ if t.data_type == onnx.TensorProto.INT8} == {

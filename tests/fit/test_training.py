@@ -39,7 +39,7 @@ def scores_of(folder, candidates, **request):
 @pytest.mark.parametrize("name", ["main", "din"])
 def test_a_model_beats_popularity_on_new_items_and_is_calibrated(site, name):
     model = site.trained[name]
-    table = report(model.samples, model.split, model.trainer.scores(model.split.test))
+    table = report(model.samples, model.split, model.trainer.heads(model.split.test))
     assert table["unknown_items"]["auc"] > 0.65 > table["popularity"]["auc"]
     assert table["all"]["calibration"] == pytest.approx(1, abs=0.2)
 
@@ -145,7 +145,7 @@ def test_calibration_finds_a_planted_slope_and_offset():
 
 
 def table_with(ids, counts):
-    table = EmbeddingTable(3, 2)
+    table = EmbeddingTable(3, [0, 1])
     table.admit(np.array(ids, np.uint64), np.array(counts, float), 1)
     return table
 
@@ -172,7 +172,7 @@ def test_the_tables_step_is_adam_on_the_batchs_rows_alone():
 
 
 def test_an_id_is_admitted_when_frequent_and_comes_back_clean_after_its_eviction():
-    table, ids = EmbeddingTable(3, 2), np.array([10, 20], np.uint64)
+    table, ids = EmbeddingTable(3, [0, 1]), np.array([10, 20], np.uint64)
     table.admit(ids, np.array([2.0, 3.0]), 3, period=1)
     assert table.vocabulary.ids.tolist() == [20]
     table.step(torch.tensor([0]), torch.ones(1, 2), 5.0)

@@ -103,9 +103,9 @@ def test_every_training_row_reproduces_its_served_score(tmp_path, new_store, kin
         version, _ = served[facts.rows.select("request", "item").row(0)]
         bundle = Bundle(shop.settings.models / "main" / version, allow_int8=False)
         samples = build_samples(facts, bundle.schema, 0)
-        scores = Batches(samples, bundle.schema, bundle.vocabulary).score(np.arange(len(samples)), bundle.graph.scores)
+        scores = Batches(samples, bundle.schema, bundle.vocabulary).heads(np.arange(len(samples)), bundle.graph.heads)
         keys = facts.rows[samples.column("row")].select("request", "item").rows()
-        gaps += [score - served[key][1] for key, score in zip(keys, scores, strict=True)]
+        gaps += [score[0] - served[key][1] for key, score in zip(keys, scores, strict=True)]
     assert len(gaps) == 4 * 4 * 12 * 6
     assert np.abs(gaps).max() < 1e-5
     assert np.std([score for _, score in served.values() if score]) > 0.02

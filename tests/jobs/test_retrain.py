@@ -15,6 +15,7 @@ from rankd.bundles.versions import ModelsStore
 from rankd.clock import DAY, HOUR, MINUTE
 from rankd.errors import RankdError
 from rankd.features.ids import feature_id
+from rankd.store.events import Event
 from rankd.store.journal import RANKINGS, Entry, encode_lines
 from rankd.store.records import Write
 from rankd_training.fit import loop
@@ -279,3 +280,26 @@ def test_kill_9_at_any_write_skips_and_repeats_no_hour(tmp_path):
         results.append([(manifest.learned_until, manifest.files["embeddings.npy"]) for manifest in manifests])
     assert results[0] == results[1]
     assert [until for until, _ in results[0]] == [START + k * HOUR - 5 * MINUTE for k in range(1, 8)]
+
+
+def test_a_late_label_is_learned_when_its_window_closes_and_leaves_the_click_alone(tmp_path):
+    """Items 0 to 9 are bought two hours after each click."""
+    config = CONFIG + '[labels.purchase]\nwindow = "3h"\nafter = "click"'
+    shop, heads = Shop(tmp_path, config=config), []
+    for hour in range(7):
+        sent = shop.hour()
+        clicks = [event.entry for event in sent if event.entry.type == "click"]
+        bought = [(e, [item for item in e.items if int(item) < 10]) for e in clicks]
+        events = [
+            Event(Entry("event", e.at + 2 * HOUR, e.user, e.request, "purchase", items)) for e, items in bought if items
+        ]
+        shop.on_store(lambda store, events=events: store.add_events(events))
+        shop.clock.now = START + (hour + 1) * HOUR
+        reports = shop.retrain()
+        with Ranker(shop.settings.models, shop.settings.store) as ranker:
+            found = {item.id: item.scores for item in ranker.rank([3, 13, 12], timestamp=shop.clock()).items}
+        heads.append([found[k]["purchase"] / found[k]["click"] for k in (3, 13)])
+    assert reports[0]["events"]["purchase_joined"] > 100
+    assert heads[1][0] == pytest.approx(heads[1][1], abs=0.02)
+    assert heads[-1][0] > 0.7 > 0.3 > heads[-1][1]
+    assert found[13]["click"] > 0.3 > 0.15 > found[12]["click"]

@@ -28,12 +28,15 @@ SCHEMA = Schema(
     fields=(Field(name="item_id", side="item", type="category"), SECTION),
     history_length=3,
     history_fields=("item_id",),
+    history_events=("click", "buy"),
     counters=2,
     counter_fields=("section",),
 )
 
 step = st.tuples(
-    st.sampled_from(["click", "click", "impression", "identify", "put", "delete item", "delete user", "drain"]),
+    st.sampled_from(
+        ["click", "click", "buy", "buy", "impression", "identify", "put", "delete item", "delete user", "drain"]
+    ),
     st.sampled_from("uv"),
     st.sampled_from(["a", "ab", "é"]),
     st.sampled_from([1, 20 * MINUTE, 2 * HOUR, DAY]),  # the wait before it
@@ -64,7 +67,7 @@ def test_online_and_batch_drivers_are_equal(new_store, tmp_path_factory, steps, 
                 await store.add_events([Event(entry), Event(msgspec.structs.replace(entry, user="gone"))])
             await Counters(store).catch_up()
         clock.now += 1
-        (record,), (_, history) = await store.items(["a"]), await store.user("u", 3)
+        (record,), (_, history) = await store.items(["a"]), await store.user_with("u", SCHEMA.history_events, 3)
         ids = np.append(counters.item_counters(["a"]), field_counters("section", [record]))
         states = await Counters(store).read(ids)
         await store.backend.append(RANKINGS, encode_lines([Entry("ranking", clock.now, "u", "probe")]))
@@ -78,8 +81,8 @@ def test_online_and_batch_drivers_are_equal(new_store, tmp_path_factory, steps, 
         expire(files, clock.now - 2 * HOUR, clock.now)
     facts, _ = Reader(JournalFiles(files.folder)).facts(Span(clock.now - 1, clock.now - 1, clock.now, 0))
     samples = build_samples(facts, SCHEMA, 0)
-    items, _, mask = samples.histories.recent(np.arange(len(samples)), 3)
-    assert samples.item_ids.gather(items[mask]).to_list() == history
+    recent = [sequence.recent(np.arange(len(samples)), 3) for sequence in samples.sequences.values()]
+    assert [samples.item_ids.gather(items[mask]).to_list() for items, _, mask in recent] == history
     assert samples.of(SECTION).parsed[samples.of(SECTION).codes, 0] == feature_id("section", record.get("section"))
     np.testing.assert_allclose(samples.counters[:, 0], counts, rtol=1e-5, atol=1e-9)
 
@@ -118,6 +121,7 @@ def test_a_deleted_user_leaves_every_file(tmp_path, new_store):
     shop = Shop(tmp_path, new_store())
     theirs = [
         Entry("event", START + 1, "cookie", "secret", "click", ["1"]),
+        Entry("event", START + 1, "u7", "secret", "buy", ["1"]),
         Entry("event", START + 2, "u7", None, "identify", data="cookie"),
         Entry("event", START + 3, None, "secret", "click", ["2"]),
     ]
@@ -137,7 +141,7 @@ def test_a_deleted_user_leaves_every_file(tmp_path, new_store):
     shop.retrain()
     text = in_files(shop).write_ndjson() + (tmp_path / ".rankd/journal/state.json").read_text()
     assert [word for word in (*words, '"u8"') if word in text] == ['"u8"']
-    assert shop.on_store(lambda store: store.user("cookie", 5)) == ({}, [])
+    assert [shop.on_store(lambda store, u=user: store.backend.clicks(u)) for user in ("cookie", "u7")] == [[], []]
 
 
 def test_old_files_fold_into_one_snapshot(tmp_path):

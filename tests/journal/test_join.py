@@ -5,7 +5,7 @@ import pytest
 from rankd.clock import HOUR, MINUTE
 from rankd.store.journal import Entry
 from rankd_training.journal.files import COLUMNS
-from rankd_training.journal.join import NEW, Span, join
+from rankd_training.journal.join import NEW, Label, Span, join
 
 
 def ranking(minute, request="r", user="u", **more):
@@ -105,3 +105,13 @@ def test_a_batched_impression_without_a_request_takes_the_ranking_before_it_was_
     shown = event("impression", 5, "a", None, timestamp=MINUTE + 1)
     result = joined(ranking(1), event("click", 2, "a", None), ranking(3, "article page"), shown)
     assert (labels(result), result.rows["inline"][0]) == ([("a", 1, 1)], "inline 1")
+
+
+def test_a_further_label_has_its_own_window_and_a_regression_sums_its_values():
+    entries = [event("impression", 1, "abc"), event("buy", 100, "a"), event("buy", 200, "b")]
+    entries += [event("spend", minute, "c", None, value=2.5) for minute in (2, 3, 30)]
+    frame = pl.DataFrame(list(map(msgspec.structs.asdict, entries)), COLUMNS).sort("at")
+    further = [Label("buy", 2 * HOUR, False), Label("spend", 5 * MINUTE, True)]
+    result = join(frame, frame.clear(), Span(0, 0, HOUR, 10 * MINUTE), further)
+    assert result.rows.select("label.buy", "label.spend").rows() == [(1, 0), (0, 0), (0, 5)]
+    assert [result.outcomes[name] for name in ("buy_joined", "buy_late", "spend_joined", "spend_late")] == [1, 1, 2, 1]

@@ -31,6 +31,8 @@ class Dots(OverFields):
 SETTINGS = {name: f'type = "{name}"\n' for name in NETWORKS} | {"own": 'type = "own_model:Dots"\n'}
 SETTINGS |= {
     "wide_deep": 'type = "wide_deep"\ncrosses = [["user_id", "item_id"]]\n',
+    "gbdt_lr": 'type = "gbdt_lr"\ntrees = 30\nleaves = 15\n',
+    "options": 'type = "deepfm"\nres_embedding = ["section", "topics"]\nembedding_mb = 0.03\n',
     "pnn_outer": 'type = "pnn"\nproduct = "outer"\n',
     "dcn_1": 'type = "dcn"\nversion = 1\n',
     "cross_all": 'type = "cross"\npairs = "all"\nproduct = "field_aware"\n',
@@ -45,7 +47,7 @@ def config_of(folder, text, name, more, **files):
     return write_files(folder, f"{text}[models.{name}]\n{SETTINGS[name]}{small}{more}", **files)
 
 
-@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("name", [name for name in SETTINGS if name != "options"])
 def test_it_learns_a_signal_that_needs_its_mechanism(tmp_path, name):
     """A user likes the items of their own parity. No item is better than another, but for `lr`.
 
@@ -93,7 +95,7 @@ def request(model, candidates, entries):
 
 def in_torch(model, inputs):
     with torch.no_grad():
-        return model.trainer.scorer(model.trainer.whole_table(), tensors(inputs)).numpy()
+        return model.trainer.scorer(model.trainer.whole_table(), tensors(inputs)).numpy()[:, :, 0]
 
 
 def test_onnx_equals_torch(model):

@@ -2,6 +2,8 @@
 
 from itertools import combinations, permutations, product
 
+import lightgbm
+import numpy as np
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.hashed import HashedPairs
 from rankd_training.layers.pairs import FieldPairs, pooled_pairs, tiled
 from rankd_training.layers.recurrent import LSTM, GatedRecurrence
+from rankd_training.layers.trees import Forest
 from rankd_training.models import NETWORKS
 from rankd_training.models.dien import next_item_loss
 from rankd_training.models.dsin import SessionInterests
@@ -223,3 +226,16 @@ def test_each_session_is_attended_to_by_itself():
         expected.append((x + layer.feed(x)).mean(0))
     members = torch.tensor([[[1.0, 1, 0, 0, 0, 0], [0, 0, 1, 1, 1, 0], [0] * 6]])
     torch.testing.assert_close(layer(keys, members)[0], torch.stack([*expected, torch.zeros(D)]))
+
+
+def test_the_forest_finds_the_leaves_that_lightgbm_does():
+    random = np.random.default_rng(0)
+    x = np.column_stack([random.integers(40, size=(3000, 2)), random.normal(size=3000).round(1)]).astype(np.float32)
+    y = (x[:, 0] % 3 == x[:, 1] % 3) ^ (x[:, 2] > 0.3)
+    settings = {"objective": "binary", "num_leaves": 15, "max_depth": 6, "verbose": -1}
+    trees = lightgbm.train(settings, lightgbm.Dataset(x, y, categorical_feature=[0, 1]), 10)
+    forest = Forest(12, 15, 6, 2)
+    values = forest.load(trees.dump_model()["tree_info"])
+    x[::7, 0] = 999  # a category that it has not seen
+    found = values[forest(torch.from_numpy(x)[None])].sum(2)[0]
+    np.testing.assert_allclose(found, trees.predict(x, raw_score=True), atol=1e-5)

@@ -6,13 +6,15 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic import Field as Constraint
 
 from rankd.bundles.versions import MODEL_NAME, default_model
 from rankd.clock import DAY, HOUR, MINUTE
 from rankd.errors import RankdError, suggest
-from rankd.features.schema import MAX_HISTORY, Field, FieldType, Side
+from rankd.features.formula import Formula
+from rankd.features.schema import CLICK, MAX_HISTORY, Field, FieldType, Head, Side
+from rankd.store.history import NOT_KEPT
 from rankd_training.models import network_of
 from rankd_training.models.network import NetworkConfig
 
@@ -26,7 +28,14 @@ def parse_duration(text: object) -> int:
     return round(float(match[1]) * _UNITS[match[2]])
 
 
+def _event_type(name: str) -> str:
+    if not re.fullmatch(r"[a-z_][a-z0-9_]{0,63}", name) or name in NOT_KEPT:
+        raise ValueError('expected an event type such as "add_to_cart": lower case, and not "impression" or "identify"')
+    return name
+
+
 Duration = Annotated[int, BeforeValidator(parse_duration)]
+EventType = Annotated[str, AfterValidator(_event_type)]
 
 
 class _Strict(BaseModel):
@@ -76,7 +85,16 @@ class Feature(_Strict):
 class HistoryConfig(_Strict):
     length: Annotated[int, Constraint(ge=0, le=MAX_HISTORY)] = 50
     fields: Annotated[tuple[str, ...], Constraint(min_length=1)] | None = None
-    events: tuple[Literal["click"]] = ("click",)
+    events: Annotated[tuple[EventType, ...], Constraint(min_length=1, max_length=8)] = (CLICK,)
+
+
+class Label(_Strict):
+    column: str | None = None
+    type: Literal["binary", "regression"] = "binary"
+    window: Duration | None = None
+    delay: Duration | None = None
+    after: Literal["click"] | None = None
+    weight: Annotated[float, Constraint(gt=0, allow_inf_nan=False)] = 1
 
 
 class Negatives(_Strict):
@@ -104,6 +122,7 @@ class _Sections(_Strict):
     data: dict[str, Any] = {}
     features: dict[str, Any] = {}
     history: dict[str, Any] = {}
+    labels: dict[EventType, dict[str, Any]] = {}
     negatives: dict[str, Any] = {}
     counters: dict[str, Any] = {}
     retrain: dict[str, Any] = {}
@@ -122,6 +141,7 @@ class Config:
         sections = self._section(_Sections, raw, "")
         self.data = self._section(Data, sections.data, "data")
         self.history = self._section(HistoryConfig, sections.history, "history")
+        self._read_labels(sections.labels)
         self.negatives = self._section(Negatives, sections.negatives, "negatives")
         self.counters = self._section(Counters, sections.counters, "counters")
         self.retrain = self._section(Retrain, sections.retrain, "retrain")
@@ -153,6 +173,45 @@ class Config:
         value = "" if isinstance(error["input"], dict) else f" is {error['input']!r}"
         raise self.error(f"{place}{value}: {message[0].lower()}{message[1:]}.")
 
+    def _read_labels(self, sections: dict[str, dict[str, Any]]) -> None:
+        """`labels` are the further ones, with every default filled in. The main one's section can only set its type."""
+        data, main = self.data, Head()
+        self.labels: dict[str, Label] = {}
+        for name, values in sections.items():
+            label = self._section(Label, values, f"labels.{name}")
+            if name == CLICK or (label.column or name) == data.label:
+                if label.model_fields_set - {"type", "column"}:
+                    raise self.error(f"labels.{name} is the main label, whose window and delay are set under [data].")
+                main = Head(name=name, regression=label.type == "regression")
+                continue
+            window = data.label_window if label.window is None else label.window
+            delay = label.delay if label.delay is not None else data.delay if label.window is None else window
+            self.labels[name] = label.model_copy(
+                update={"column": label.column or name, "window": window, "delay": delay}
+            )
+        if main.regression and (chained := [name for name, label in self.labels.items() if label.after]):
+            raise self.error(f"labels.{chained[0]}.after needs a click's chance, and the main label is a regression.")
+        self.heads: tuple[Head, ...] = (
+            main,
+            *(
+                Head(
+                    name=name, regression=label.type == "regression", after_click=bool(label.after), weight=label.weight
+                )
+                for name, label in self.labels.items()
+            ),
+        )
+        self.windows = {name: label.window or 0 for name, label in self.labels.items()}
+
+    def late_windows(self) -> dict[int, list[str]]:
+        """The labels that close after the main one, by their window."""
+        late = {window for window in self.windows.values() if window > self.data.label_window}
+        return {window: [name for name in self.windows if self.windows[name] == window] for window in sorted(late)}
+
+    def event_columns(self) -> dict[str, str]:
+        """The column of each further label and of each further history."""
+        columns = {name: name for name in self.history.events if name != CLICK}
+        return columns | {name: label.column or name for name, label in self.labels.items()}
+
     def _field(self, side: Side, name: str, spec: Any) -> Field:
         spec = spec if isinstance(spec, dict) else {"type": spec}
         return Field(name=name, side=side, **self._section(Feature, spec, f"features.{side}.{name}").model_dump())
@@ -167,14 +226,19 @@ class Config:
             network = network_of(kind)
         except RankdError as error:
             raise self.error(f'models.{name}.type is "{kind}"; {error}') from None
-        return self._section(network.Config, spec | {"type": kind}, f"models.{name}")
+        settings = self._section(network.Config, spec | {"type": kind}, f"models.{name}")
+        try:
+            Formula(settings.score, [head.name for head in self.heads])
+        except ValueError as error:
+            raise self.error(f"models.{name}.score: {error}") from None
+        return settings
 
     def _check(self) -> None:
         data, sides = self.data, {(field.side, field.name) for field in self.fields}
         for field in self.fields:
             where = f"features.{field.side}.{field.name}"
-            if field.name in (data.label, data.position, data.weight):
-                raise self.error(f"{where} is the label, position or weight column, which cannot be a feature.")
+            if field.name in (data.label, data.position, data.weight, *self.event_columns().values()):
+                raise self.error(f"{where} is a label, position or weight column, which cannot be a feature.")
             if field.share and not any(other.name == field.share and not other.share for other in self.fields):
                 raise self.error(f'{where} shares with "{field.share}", which is not a feature with values of its own.')
             if field.side == "candidate" and data.events and not data.label:

@@ -1,5 +1,6 @@
 """/v1/users and /v1/items."""
 
+from collections import defaultdict
 from typing import Any, Literal
 
 import msgspec
@@ -10,7 +11,7 @@ from rankd.api.bodies import documented, engine_of, read, reply
 from rankd.clock import HOUR
 from rankd.errors import InvalidRequest, NotFound
 from rankd.features.parsing import BadValue, parse
-from rankd.features.schema import MAX_HISTORY
+from rankd.features.schema import CLICK
 from rankd.features.times import format_time
 from rankd.ranking.engine import Engine
 from rankd.ranking.messages import STRICT, Features, Id, Many, Moment, key_at
@@ -52,6 +53,7 @@ class Item(msgspec.Struct):
 
 class User(Item):
     history: list[str]
+    events: dict[str, list[str]]
 
 
 @router.put("/v1/items", openapi_extra=documented(WriteReceipt, Items), operation_id="put_items")
@@ -78,12 +80,15 @@ async def get_item(id: str, request: Request) -> Response:
 
 @router.get("/v1/users/{id:path}", openapi_extra=documented(User))
 async def get_user(id: str, request: Request) -> Response:
-    """The profile, and the history, oldest first."""
+    """The profile, the history of clicks, and that of each other type of event; oldest first."""
     key, store = key_at("id", id), engine_of(request).store
-    record, (features, history) = await store.record("user", key), await store.user(key, MAX_HISTORY)
-    if record is None and not history:
+    record, histories = await store.record("user", key), defaultdict(list)
+    for entry in sorted(await store.backend.clicks(key)):
+        histories[entry.type].append(entry.item)
+    if record is None and not histories:
         raise NotFound(f'There is no user "{key}".')
-    return reply(User(key, features, format_time(record.updated_at) if record else None, history[::-1]))
+    features, at = (record.features, format_time(record.updated_at)) if record else ({}, None)
+    return reply(User(key, features, at, histories.pop(CLICK, []), histories))
 
 
 @router.delete("/v1/items/{id:path}", status_code=204)

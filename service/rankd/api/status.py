@@ -22,6 +22,7 @@ class Model(msgspec.Struct):
     created_at: str
     pinned: bool
     probabilities: bool
+    labels: list[str]
     features: dict[str, dict[str, str]]
     metrics: dict[str, Any]
 
@@ -54,7 +55,8 @@ async def list_models(request: Request) -> Response:
             features.setdefault(field.side, {})[field.name] = field.type
         facts = manifest.type, bundle.precision, format_time(manifest.created_at)
         pinned = live.versions.pinned(name) == bundle.version
-        models.append(Model(name, bundle.version, *facts, pinned, manifest.probabilities, features, manifest.metrics))
+        labels, real = [head.name for head in model.schema.heads], manifest.probabilities
+        models.append(Model(name, bundle.version, *facts, pinned, real, labels, features, manifest.metrics))
     rejected = [Rejected(*key, why.reason) for key, why in live.rejected.items()]
     return reply(Models(models, rejected, read_training(live.versions.root)))
 

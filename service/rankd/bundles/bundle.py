@@ -3,26 +3,34 @@
 import logging
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from rankd.bundles.graph import Graph
+from rankd.bundles.graph import Graph, gap
 from rankd.bundles.manifest import (
     EMBEDDINGS,
     GRAPHS,
     PROBES,
+    ROW_STARTS,
     VOCABULARY,
     BrokenBundle,
     Precision,
     check_files,
     read_manifest,
 )
+from rankd.bundles.narrow import NarrowTable
 from rankd.features.encoder import Inputs, RequestEncoder
+from rankd.features.formula import Formula
 from rankd.features.vocabulary import Vocabulary
 
 log = logging.getLogger("rankd")
 
 TOLERANCE: dict[Precision, float] = {"float32": 1e-4, "int8": 0.01}
+
+
+def _mapped(path: Path) -> Any:
+    return np.asarray(np.load(path, mmap_mode="r"))
 
 
 class Bundle:
@@ -33,9 +41,14 @@ class Bundle:
         self.precision: Precision = self.manifest.precision if allow_int8 else "float32"
         try:
             check_files(folder, self.manifest)
-            ids, table = (np.asarray(np.load(folder / name, mmap_mode="r")) for name in (VOCABULARY, EMBEDDINGS))
+            ids, table = _mapped(folder / VOCABULARY), _mapped(folder / EMBEDDINGS)
+            rows = len(table)
+            if places := self.manifest.places:
+                table = NarrowTable(table, _mapped(folder / ROW_STARTS), np.array(places), self.schema.reserved_rows)
+                rows = len(table.starts) - 1
+            self.formula = Formula(self.manifest.formula, [head.name for head in self.schema.heads])
             self.vocabulary = Vocabulary(ids, self.schema.reserved_rows)
-            if len(table) != len(ids) + self.schema.reserved_rows:
+            if rows != len(ids) + self.schema.reserved_rows:
                 raise BrokenBundle(f"{folder}: the embeddings do not match the vocabulary and the schema.")
             self.graph = Graph(folder / GRAPHS[self.precision], table, threads)
             if self.precision == "int8" and not self._passes(folder):
@@ -59,7 +72,7 @@ class Bundle:
                 probe, name = key.split("/")
                 probes[probe][name] = array
         for probe in probes.values():
-            scores = self.graph.scores({name: array for name, array in probe.items() if name not in GRAPHS})
-            if not np.all(np.abs(scores - probe[self.precision]) <= TOLERANCE[self.precision]):  # false for NaN
+            heads = self.graph.heads({name: array for name, array in probe.items() if name not in GRAPHS})
+            if not gap(heads, probe[self.precision]) <= TOLERANCE[self.precision]:  # false for NaN
                 return False
         return bool(probes)

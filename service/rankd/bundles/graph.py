@@ -6,6 +6,7 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
+from rankd.bundles.narrow import NarrowTable
 from rankd.features.encoder import Inputs
 
 TABLE, SCORES = "table", "scores"
@@ -25,11 +26,21 @@ def open_session(source: Path | bytes, threads: int = 1) -> onnxruntime.Inferenc
 class Graph:
     """A network with its embedding table, which is an input: the graph reads the mapped file without a copy."""
 
-    def __init__(self, source: Path | bytes, table: NDArray[np.float32], threads: int = 1) -> None:
+    def __init__(self, source: Path | bytes, table: NDArray[np.float32] | NarrowTable, threads: int = 1) -> None:
         self._session = open_session(source, threads)
         self._table = table
 
+    def heads(self, inputs: Inputs) -> NDArray[np.float32]:
+        """[B, N, H]."""
+        table, inputs = self._table.local(inputs) if isinstance(self._table, NarrowTable) else (self._table, inputs)
+        heads: NDArray[np.float32] = self._session.run([SCORES], {TABLE: table, **inputs})[0]
+        return heads
+
     def scores(self, inputs: Inputs) -> NDArray[np.float32]:
-        """Scores [B, N]."""
-        scores: NDArray[np.float32] = self._session.run([SCORES], {TABLE: self._table, **inputs})[0]
-        return scores
+        """The main head's, [B, N]."""
+        return self.heads(inputs)[:, :, 0]
+
+
+def gap(found: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
+    """The largest difference of heads [B, N, H], relative for a head with values over 1. NaN if either has one."""
+    return float((np.abs(found - expected) / np.abs(expected).max(axis=(0, 1), initial=1)).max())

@@ -12,6 +12,7 @@ from rankd.features.schema import Schema
 FORMAT = 1
 MANIFEST = "manifest.json"
 EMBEDDINGS = "embeddings.npy"
+ROW_STARTS = "row_starts.npy"  # only with narrow rows
 VOCABULARY = "vocabulary.npy"
 PROBES = "probes.npz"  # "<probe>/<input name>" and "<probe>/<precision>", the scores
 
@@ -30,6 +31,8 @@ class Manifest(BaseModel):
     features: Schema
     precision: Precision  # what is served by default
     probabilities: bool  # false after training on drawn negatives
+    formula: str | None = None
+    places: list[int] | None = None  # with narrow rows: where each column is in a stored one
     learned_until: int | None = None  # the end of the journal's last period that it has learned
     learned_rows: int = 0
     settings: dict[str, Any]
@@ -59,6 +62,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def check_files(folder: Path, manifest: Manifest) -> None:
-    for name in {EMBEDDINGS, VOCABULARY, PROBES, GRAPHS["float32"], GRAPHS[manifest.precision]}:
+    narrow = [ROW_STARTS] if manifest.places else []
+    for name in {EMBEDDINGS, VOCABULARY, PROBES, GRAPHS["float32"], GRAPHS[manifest.precision], *narrow}:
         if not (folder / name).is_file() or file_hash(folder / name) != manifest.files.get(name):
             raise BrokenBundle(f"{folder / name} is missing or does not match the hash in its manifest.")

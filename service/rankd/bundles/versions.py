@@ -69,13 +69,15 @@ class ModelsStore:
         versions, pin = self.versions(name), self.pinned(name)
         return [version for version in reversed(versions) if pin is None or pin not in versions or version <= pin]
 
-    def live(self, name: str) -> str | None:
+    def open_live(self, name: str) -> Bundle | None:
         """The version that a worker starts with: the first preferred one that opens."""
         for version in self.preferred(name):
             with suppress(BrokenBundle):
-                self._check(name, version)
-                return version
+                return Bundle(self.path(name, version))
         return None
+
+    def live(self, name: str) -> str | None:
+        return bundle.version if (bundle := self.open_live(name)) else None
 
     def current(self, name: str) -> str:
         """The live version; if none opens, the preferred one, which will say what is wrong when it is opened."""

@@ -19,7 +19,10 @@ _MEASURES = {
     "auc": "AUC",
     "gauc": "GAUC",
     "request_auc": "request AUC",
+    "ndcg": "NDCG",
+    "mrr": "MRR",
     "log_loss": "log loss",
+    "rmse": "RMSE",
     "calibration": "calibration",
 }
 
@@ -40,8 +43,13 @@ def _cell(value: Any) -> str:
 
 
 def print_quality(metrics: dict[str, Any], probabilities: bool) -> None:
-    rows = ([_SLICES[name], found["rows"], *map(found.get, _MEASURES)] for name, found in metrics["test"].items())
-    print_table(["", "rows", *_MEASURES.values()], rows)
+    table = metrics["test"]
+    measures = [name for name in _MEASURES if any(found.get(name) is not None for found in table.values())]
+    rows = (
+        [_SLICES.get(name, name.replace(".", " ")), table[name]["rows"], *map(table[name].get, measures)]
+        for name in table
+    )
+    print_table(["", "rows", *map(_MEASURES.__getitem__, measures)], rows)
     if not probabilities:
         print("Negatives were drawn, so scores order the items but are not probabilities.")
     if (trial := metrics.get("int8")) and trial["auc_cost"] is not None:
@@ -88,11 +96,14 @@ def print_comparison(rows: list[dict[str, Any]]) -> None:
         "auc_interval": ("95% interval", "{0[0]:.4f} to {0[1]:.4f}"),
         "gauc": ("GAUC", "{:.4f}"),
         "log_loss": ("log loss", "{:.4f}"),
+        "rmse": ("RMSE", "{:.4f}"),
         "rela_impr": ("RelaImpr", "{:+.1%}"),
         "seconds": ("training s", "{:.0f}"),
         "bundle_mb": ("bundle MB", "{:.1f}"),
         "latency_ms": ("ms for 100", "{:.2f}"),
     }
+    if not any(row.get("rmse") for row in rows):
+        del columns["rmse"]
     cells = (
         [None if row.get(key) is None else layout.format(row[key]) for key, (_, layout) in columns.items()]
         for row in rows

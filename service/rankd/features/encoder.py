@@ -169,13 +169,15 @@ class RequestEncoder:
         """From users [B, 1, …] and their candidates [B, N, …]."""
         return self.user.inputs("user", user, now) | self.item.inputs("item", items, now)
 
-    def history_inputs(self, entries: Encoded, mask: NDArray[Any], times: NDArray[Any] | None = None) -> Inputs:
+    def history_inputs(
+        self, group: str, entries: Encoded, mask: NDArray[Any], times: NDArray[Any] | None = None
+    ) -> Inputs:
         """From entries [B, T, …], newest first, where `mask` [B, T] is false for padding.
 
         Entries without `times` are one session.
         """
-        inputs = self.history.inputs("history", entries, None) | {"history.mask": mask.astype(np.float32)}
-        if gap := self._schema.session_gap:
+        inputs = self.history.inputs(group, entries, None) | {f"{group}.mask": mask.astype(np.float32)}
+        if (gap := self._schema.session_gap) and group == "history":
             inputs["history.sessions"] = sessions = np.zeros(mask.shape, np.float32)
             if times is not None:
                 sessions[:, 1:] = (np.diff(times) < -gap).cumsum(axis=1)
@@ -191,7 +193,9 @@ class RequestEncoder:
         user, item, entry = (
             side.empty(1).take(np.zeros((1, 1), np.intp)) for side in (self.user, self.item, self.history)
         )
-        history = self.history_inputs(entry, np.zeros((1, 1))) if self.history.fields else {}
+        history: Inputs = {}
+        for group in self._schema.sequences:
+            history |= self.history_inputs(group, entry, np.zeros((1, 1)))
         states = np.tile(counters.EMPTY, (1, 1, self._schema.counters, 1))
         return (
             self.inputs(user, item, 0)

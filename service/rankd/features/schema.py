@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict
 Side = Literal["user", "context", "item", "candidate"]
 FieldType = Literal["category", "number", "tags", "text", "time", "vector"]
 
+CLICK = "click"
 MAX_HISTORY = 500  # the store keeps this many entries, so no model may read more
 
 # The first rows of the embedding table: padding, then an unknown and a missing row for each field.
@@ -43,6 +44,17 @@ class Field(BaseModel):
         return self.size if self.type == "vector" else 2 * self.dense
 
 
+class Head(BaseModel):
+    """One thing that a model predicts."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str = CLICK
+    regression: bool = False
+    after_click: bool = False  # it is predicted given a click, and multiplied by the click's chance
+    weight: float = 1.0  # in the loss
+
+
 class Schema(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -51,10 +63,12 @@ class Schema(BaseModel):
     item_id: str = "item_id"
     history_length: int = 0
     history_fields: tuple[str, ...] = ()
+    history_events: tuple[str, ...] = (CLICK,)  # a sequence for each
     session_gap: int = 0  # milliseconds between two entries that start a new session; 0 if the model reads none
     counters: int = 0  # for each candidate: none, or its own and one for each of these fields
     counter_fields: tuple[str, ...] = ()
     click_rate: float = 0.0  # fitted: what the counters' rates are smoothed towards
+    heads: tuple[Head, ...] = (Head(),)  # the main one first
 
     def side(self, side: Side) -> tuple[Field, ...]:
         return tuple(field for field in self.fields if field.side == side)
@@ -70,6 +84,12 @@ class Schema(BaseModel):
     @cached_property
     def per_history_entry(self) -> tuple[Field, ...]:
         return tuple(field for field in self.side("item") if field.name in self.history_fields)
+
+    @cached_property
+    def sequences(self) -> dict[str, str]:
+        """The event type of each history, by the prefix of its inputs."""
+        events = self.history_events if self.history_length else ()
+        return {f"history{k or ''}": event for k, event in enumerate(events)}
 
     @property
     def reserved_rows(self) -> int:

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 from rankd.clock import Clock, read_clock
@@ -96,29 +97,33 @@ class Engine:
     ) -> tuple[Ranking, Candidates]:
         length, failed = model.schema.history_length, False
         profile: Features = {}
-        history: list[str] = []
-        times: list[int] | None = [] if model.schema.session_gap else None
-        if key is not None and (model.reads_profile or (length and given is None)):
+        histories: list[list[str]] = [[] for _ in model.events]
+        times: list[int] | None = [] if model.schema.session_gap and given is None else None
+        if key is not None and (model.reads_profile or len(histories) > (given is not None)):
             try:
-                profile, history = await self.store.user(key, length if given is None else 0, times)
+                profile, histories = await self.store.user_with(key, model.events, length, times)
             except StoreUnavailable:
                 failed = True
+        if histories and given is not None:
+            histories[0] = given[:length]
         inline = {"user": request.user or {}, "context": request.context or {}}
         user = model.user(key, profile, inline)
-        candidates, found = await _look_up(request, model, history if given is None else given[:length])
+        candidates, found = await _look_up(request, model, list(chain.from_iterable(histories)))
         count, ranked, states, stale = len(candidates.keys), [], None, False
         if count:
-            items, entries = (
-                Encoded._make([a[part] for a in found.encoded]) for part in (slice(count), slice(count, None))
-            )
+            ends = pairwise(accumulate([0, count, *map(len, histories)]))
+            items, *entries = (Encoded._make([a[start:end] for a in found.encoded]) for start, end in ends)
             if candidates.inline:
                 model.override(items, candidates.inline)
             if model.schema.counters:
                 states, stale = await self.counters.states(found.counters[:count])
             now = at if request.timestamp is None else request.timestamp
-            scores = await model.scores(user, items, entries, times, states, now)
+            scores = model.bundle.formula(heads := await model.heads(user, items, entries, times, states, now))
             order = (-scores).argsort(kind="stable")[: request.top_k]
             ranked = list(map(Scored, map(candidates.ids.__getitem__, order.tolist()), scores[order].tolist()))
+            if model.head_names:
+                for item, values in zip(ranked, heads[order].tolist(), strict=True):
+                    item.scores = dict(zip(model.head_names, values, strict=True))
         ignored, missing = _unmatched(model, inline["user"] | inline["context"], candidates)
         degraded = ["store"] if failed or stale or found.failed else []
         return Ranking(id, model.name, model.bundle.version, degraded, ignored, missing, ranked), candidates

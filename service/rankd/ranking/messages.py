@@ -41,9 +41,10 @@ class RankRequest(BaseModel):
     timestamp: Moment | None = Field(None, description="The moment for ages. It does not rewind the store.")
 
 
-class Scored(msgspec.Struct, gc=False):
+class Scored(msgspec.Struct, gc=False, omit_defaults=True):
     id: Id
     score: float | None
+    scores: dict[str, float] | None = None  # each head's, where the score is not simply the only one
 
 
 class Ranking(msgspec.Struct):

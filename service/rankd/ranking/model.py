@@ -28,6 +28,9 @@ class ServedModel:
         self._profile_names = [field.name for field in self.schema.side("user")]
         self.context_names = [f.name for f in self.schema.side("context") if f.name != self.schema.user_id]
         self.candidate_names = [f.name for f in self.schema.side("candidate") if f.name != self.schema.item_id]
+        self.events = tuple(self.schema.sequences.values())
+        named = len(self.schema.heads) > 1 or bundle.manifest.formula
+        self.head_names = [head.name for head in self.schema.heads] if named else []
         self.reads_profile = any(name != self.schema.user_id for name in self._profile_names)
 
     def user(self, key: str | None, profile: Features, inline: dict[str, Features]) -> Encoded:
@@ -64,22 +67,22 @@ class ServedModel:
                     raise InvalidRequest(where, str(error)) from None
                 self._encoder.item.overwrite(items, [row for row, _, _ in given], k, parsed)
 
-    async def scores(
+    async def heads(
         self,
         user: Encoded,
         items: Encoded,
-        history: Encoded,
+        histories: list[Encoded],
         times: list[int] | None,
         counters: States | None,
         now: int,
     ) -> NDArray[np.float32]:
-        """Of items [n, …], for history entries [t, …] that are newest first."""
+        """[n, H] for items [n, …]. Each sequence's entries [t, …] are newest first; `times` are the first one's."""
         shared: dict[str, Any] = {}
-        if self.schema.history_length:
+        for group, history in zip(self.schema.sequences, histories, strict=True):
             length = len(history.rows)
             entries = self._encoder.as_history(history) if length else self._encoder.history.empty(1)
             mask, moments = np.full((1, length or 1), length > 0), np.array([times]) if times else None
-            shared = self._encoder.history_inputs(_batch(entries, slice(None)), mask, moments)
+            shared |= self._encoder.history_inputs(group, _batch(entries, slice(None)), mask, moments)
         count, parts = len(items.rows), []
         for start in range(0, count, _CHUNK):
             if start:
@@ -89,7 +92,7 @@ class ServedModel:
             inputs = self._encoder.inputs(user, _batch(items, chunk), now) | shared
             if counters is not None:
                 inputs |= self._encoder.counter_inputs(as_of(counters[None, chunk], now))
-            parts.append(self.bundle.graph.scores(inputs)[0, : count - start])
+            parts.append(self.bundle.graph.heads(inputs)[0, : count - start])
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 

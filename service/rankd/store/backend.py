@@ -40,7 +40,7 @@ def check_format(found: int | bytes) -> None:
 
 
 class Backend(ABC):
-    """Any method raises StoreUnavailable if it gets no answer. A history keeps its MAX_HISTORY latest entries."""
+    """Any method raises StoreUnavailable if it gets no answer. Each history keeps MAX_HISTORY entries."""
 
     @abstractmethod
     async def close(self) -> None: ...
@@ -50,12 +50,13 @@ class Backend(ABC):
 
     @abstractmethod
     async def read_user(
-        self, key: str, history_length: int, timed: bool
-    ) -> tuple[bytes | None, list[bytes], list[int]]:
-        """The record, the history newest first, and if `timed` its times."""
+        self, key: str, types: Sequence[str], length: int, timed: bool
+    ) -> tuple[bytes | None, list[list[bytes]], list[int]]:
+        """The record, the history of each type newest first, and if `timed` the first one's times."""
 
     @abstractmethod
-    async def clicks(self, user: str) -> list[Click]: ...
+    async def clicks(self, user: str) -> list[Click]:
+        """Of every type."""
 
     @abstractmethod
     def keys(self, space: Space | Literal["click"]) -> AsyncIterator[list[str]]:

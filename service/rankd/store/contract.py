@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from rankd.clock import DAY, Clock
-from rankd.features.schema import MAX_HISTORY
+from rankd.features.schema import CLICK, MAX_HISTORY
 from rankd.store import events
 from rankd.store.backend import Backend, Space, Swap
 from rankd.store.history import HISTORY_LIFE, Click, items_of
@@ -52,14 +52,19 @@ class Store:
     async def close(self) -> None:
         await self.backend.close()
 
-    async def user(
-        self, key: str, history_length: int, times: list[int] | None = None
-    ) -> tuple[dict[str, Any], list[str]]:
-        """A profile and the last items clicked, newest first, in one round trip. Their times are added to `times`."""
-        raw, entries, found = await self.backend.read_user(key, history_length, times is not None)
+    async def user(self, key: str, length: int) -> tuple[dict[str, Any], list[str]]:
+        """A profile and the last items clicked, newest first."""
+        profile, (history,) = await self.user_with(key, [CLICK], length)
+        return profile, history
+
+    async def user_with(
+        self, key: str, types: Sequence[str], length: int, times: list[int] | None = None
+    ) -> tuple[dict[str, Any], list[list[str]]]:
+        """With a history of each type, in one round trip. The first one's times are added to `times`."""
+        raw, histories, found = await self.backend.read_user(key, types if length else (), length, times is not None)
         if times is not None:
             times += found
-        return _features(raw), items_of(entries)
+        return _features(raw), list(map(items_of, histories)) if length else [[] for _ in types]
 
     async def items(self, keys: Sequence[str]) -> list[dict[str, Any]]:
         """Each item's features; none for an item that is not stored."""

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_digest, xxh3_128_hexdigest
 
 from rankd.clock import DAY
 from rankd.store.backend import Swap
-from rankd.store.history import click
+from rankd.store.history import NOT_KEPT, click
 from rankd.store.journal import Entry, encode_lines, stream_of
 
 RETRIES_KNOWN_FOR = DAY
@@ -59,9 +59,9 @@ def step(key: str, events: list[Event], old: bytes | None) -> tuple[Swap, int]:
                 positions = entry.positions and [entry.positions[k] for k in new]
                 entry = replace(entry, items=[entry.items[k] for k in new], positions=positions)
             seen.update(dict.fromkeys(marks))
-        if entry.type == "click" and user is not None and entry.items:
+        if entry.type and entry.type not in NOT_KEPT and user is not None and entry.items:
             at = entry.at if entry.timestamp is None else entry.timestamp
-            clicks += [click(user, item, at, entry.request, id) for item in entry.items]
+            clicks += [click(user, item, at, entry.request, id, entry.type) for item in entry.items]
             entry = replace(entry, data=clicks[-1].entry[-16:])
         entries.append(entry)
     lines = encode_lines(entries)

@@ -1,7 +1,8 @@
 """The store on Redis. A hash tag is a user's stream or "items", and keeps what one step changes on one node.
 
 rankd:{<tag>}:<space>:<key>    a value
-rankd:{<tag>}:click:<user>     a history: a sorted set scored by time
+rankd:{<tag>}:click:<user>     the types of a user's histories: a set
+rankd:{<tag>}:did:<type>:<user>   a history, with its type in hex: a sorted set scored by time
 rankd:{<tag>}:journal          a stream; an entry's id is the place where its lines end, which `…:end` also holds
 rankd:{items}:feed             the same for the feed
 rankd:{items}:meta             format and epoch
@@ -47,11 +48,17 @@ local function finish(result)
   end
   return result
 end
-local function click(key, time, entry)
+local function history(types, type) return (string.gsub(types, ':click:', ':did:' .. type .. ':', 1)) end
+local function click(types, type, time, entry)
+  local key = history(types, type)
   local added = redis.call('ZADD', key, 'NX', time, entry) == 1
   if added then
     redis.call('ZREMRANGEBYRANK', key, 0, -{MAX_HISTORY + 1})
-    redis.call('PEXPIRE', key, '{HISTORY_LIFE}')
+    redis.call('SADD', types, type)
+    for _, other in ipairs(redis.call('SMEMBERS', types)) do
+      redis.call('PEXPIRE', history(types, other), '{HISTORY_LIFE}')
+    end
+    redis.call('PEXPIRE', types, '{HISTORY_LIFE}')
   end
   return added
 end
@@ -69,22 +76,26 @@ for k = 2, #KEYS, 3 do
     if ARGV[a + 2] == '0' then redis.call('SET', KEYS[k], ARGV[a + 1])
     else redis.call('SET', KEYS[k], ARGV[a + 1], 'PX', ARGV[a + 2]) end
     note(KEYS[k + 1], ARGV[a + 3], ARGV[a + 4])
-    if clicks < 0 then redis.call('DEL', KEYS[k + 2]) end
-    for c = 1, clicks do click(KEYS[k + 2], ARGV[a + 4 + 2 * c], ARGV[a + 5 + 2 * c]) end
+    if clicks < 0 then
+      for _, type in ipairs(redis.call('SMEMBERS', KEYS[k + 2])) do redis.call('DEL', history(KEYS[k + 2], type)) end
+      redis.call('DEL', KEYS[k + 2])
+    end
+    for c = a + 6, a + 3 + 3 * clicks, 3 do click(KEYS[k + 2], ARGV[c], ARGV[c + 1], ARGV[c + 2]) end
   end
-  a = a + 6 + 2 * math.max(0, clicks)
+  a = a + 6 + 3 * math.max(0, clicks)
 end
 note(KEYS[1], ARGV[1], ARGV[2])
 return finish(lost)
 """
 
-# KEYS: each click's history and stream. ARGV: each click's time, entry, limit and line.
+# KEYS: each click's history and stream. ARGV: each click's type, time, entry, limit and line.
 _ADD_CLICKS = f"""{_WRITING}
 local added = 0
 for k = 1, #KEYS, 2 do
-  if click(KEYS[k], ARGV[2 * k - 1], ARGV[2 * k]) then
+  local a = (k - 1) / 2 * 5
+  if click(KEYS[k], ARGV[a + 1], ARGV[a + 2], ARGV[a + 3]) then
     added = added + 1
-    note(KEYS[k + 1], ARGV[2 * k + 1], ARGV[2 * k + 2])
+    note(KEYS[k + 1], ARGV[a + 4], ARGV[a + 5])
   end
 end
 return finish(added)
@@ -129,6 +140,10 @@ for k = 2, #KEYS do redis.call('XTRIM', KEYS[k], 'MINID', ARGV[k]) end
 
 def _key(space: str, key: str, tag: str | None = None) -> str:
     return f"rankd:{{{tag or stream_of(key)}}}:{space}:{key}"
+
+
+def _hex(type: str) -> str:
+    return type.encode().hex()  # so that no type and user can spell another's key
 
 
 def _keys(space: Space, keys: Sequence[str]) -> list[str]:
@@ -198,18 +213,26 @@ class RedisBackend(Backend):
         return list((await self._call(("MGET", *_keys(space, keys))))[0]) if keys else []
 
     async def read_user(
-        self, key: str, history_length: int, timed: bool
-    ) -> tuple[bytes | None, list[bytes], list[int]]:
-        commands: list[Command] = [("GET", _key("user", key))]
-        if history_length:
-            commands.append(("ZREVRANGE", _key("click", key), 0, history_length - 1, *["WITHSCORES"] * timed))
-        replies = await self._call_together(commands)
-        found = replies[1] if history_length else []
-        return (replies[0], found[::2], [int(float(at)) for at in found[1::2]]) if timed else (replies[0], found, [])
+        self, key: str, types: Sequence[str], length: int, timed: bool
+    ) -> tuple[bytes | None, list[list[bytes]], list[int]]:
+        tag = stream_of(key)
+        commands: list[Command] = [("GET", _key("user", key, tag))]
+        commands += [("ZREVRANGE", _key(f"did:{_hex(type)}", key, tag), 0, length - 1) for type in types]
+        if timed := timed and bool(types):
+            commands[1] += ("WITHSCORES",)
+        raw, *found = await self._call_together(commands)
+        if timed:
+            return raw, [found[0][::2], *found[1:]], [int(float(at)) for at in found[0][1::2]]
+        return raw, found, []
 
     async def clicks(self, user: str) -> list[Click]:
-        (flat,) = await self._call(("ZRANGE", _key("click", user), 0, -1, "WITHSCORES"))
-        return [Click(user, int(float(at)), entry.decode()) for entry, at in zip(flat[::2], flat[1::2], strict=True)]
+        types = [name.decode() for name in (await self._call(("SMEMBERS", _key("click", user))))[0]]
+        found = await self._call(*(("ZRANGE", _key(f"did:{type}", user), 0, -1, "WITHSCORES") for type in types))
+        return [
+            Click(user, int(float(at)), entry.decode(), bytes.fromhex(type).decode())
+            for type, flat in zip(types, found, strict=True)
+            for entry, at in zip(flat[::2], flat[1::2], strict=True)
+        ]
 
     async def keys(self, space: Space | Literal["click"]) -> AsyncIterator[list[str]]:
         place = b""
@@ -224,15 +247,15 @@ class RedisBackend(Backend):
             keys += _key(space, key, stream), _STREAM[stream], _key("click", user, stream)
             arguments += old or b"", new, life, self._limit[stream], lines, -1 if forget else len(clicks)
             for click in clicks:
-                arguments += click.timestamp, click.entry
+                arguments += _hex(click.type), click.timestamp, click.entry
         return {swaps[index].key: found for index, found in await self._script(_SWAP, keys, arguments)}
 
     async def add_clicks(self, clicks: Sequence[Click], lines: Sequence[bytes]) -> int:
         keys: list[str] = []
         arguments: list[Any] = []
-        for (user, timestamp, entry), line in zip(clicks, lines, strict=True):
+        for (user, timestamp, entry, type), line in zip(clicks, lines, strict=True):
             keys += _key("click", user, stream := stream_of(user)), _STREAM[stream]
-            arguments += timestamp, entry, self._limit[stream], line
+            arguments += _hex(type), timestamp, entry, self._limit[stream], line
         return int(await self._script(_ADD_CLICKS, keys, arguments))
 
     async def commit_counts(self, cursor: Swap, keys: Sequence[str], states: bytes, feed: bytes) -> bool:

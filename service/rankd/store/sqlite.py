@@ -27,16 +27,18 @@ CREATE TABLE IF NOT EXISTS meta (one INTEGER PRIMARY KEY, format INTEGER, epoch 
 CREATE TABLE IF NOT EXISTS records (space TEXT, id TEXT, value BLOB, expires INTEGER, PRIMARY KEY (space, id))
     WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS expiring ON records (expires) WHERE expires IS NOT NULL;
-CREATE TABLE IF NOT EXISTS clicks (user TEXT, at INTEGER, entry BLOB, PRIMARY KEY (user, at, entry)) WITHOUT ROWID;
-CREATE UNIQUE INDEX IF NOT EXISTS click_identities ON clicks (user, entry);
+CREATE TABLE IF NOT EXISTS histories (user TEXT, type TEXT, at INTEGER, entry BLOB, PRIMARY KEY (user, type, at, entry))
+    WITHOUT ROWID;
+CREATE UNIQUE INDEX IF NOT EXISTS identities ON histories (user, type, entry);
 CREATE TABLE IF NOT EXISTS streams (name TEXT PRIMARY KEY, last INTEGER) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS journal (stream TEXT, last INTEGER, lines BLOB, UNIQUE (stream, last));
 """
-_NEWEST = "FROM clicks WHERE user = ?1 ORDER BY at DESC, entry DESC"
-_TRIM = f"DELETE FROM clicks WHERE user = ?1 AND (at, entry) <= (SELECT at, entry {_NEWEST} LIMIT 1 OFFSET ?2)"
+_HISTORY = "FROM histories WHERE user = ?1 AND type = ?2"
+_NEWEST = f"{_HISTORY} ORDER BY at DESC, entry DESC"
+_TRIM = f"DELETE {_HISTORY} AND (at, entry) <= (SELECT at, entry {_NEWEST} LIMIT 1 OFFSET ?3)"
 _PUT = "INSERT INTO records VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET value = ?3, expires = ?4"
 _EXPIRED = "SELECT id FROM records INDEXED BY expiring WHERE expires < ? AND space = 'click'"
-_FORGET_IDLE = f"DELETE FROM clicks WHERE user IN ({_EXPIRED})"
+_FORGET_IDLE = f"DELETE FROM histories WHERE user IN ({_EXPIRED})"
 _GROW = "INSERT INTO streams VALUES (?1, ?2) ON CONFLICT DO UPDATE SET last = last + ?2 RETURNING last"
 _KEYS_PER_QUERY = 500
 
@@ -105,14 +107,15 @@ class SqliteBackend(Backend):
         return [found.get(key) for key in keys]
 
     async def read_user(
-        self, key: str, history_length: int, timed: bool
-    ) -> tuple[bytes | None, list[bytes], list[int]]:
+        self, key: str, types: Sequence[str], length: int, timed: bool
+    ) -> tuple[bytes | None, list[list[bytes]], list[int]]:
         (raw,) = await self.read("user", [key])
-        rows = self._query(f"SELECT entry, at {_NEWEST} LIMIT ?2", key, history_length) if history_length else []
-        return raw, [entry for entry, _ in rows], [at for _, at in rows] if timed else []
+        found = [self._query(f"SELECT entry, at {_NEWEST} LIMIT ?3", key, type, length) for type in types]
+        return raw, [[entry for entry, _ in rows] for rows in found], [at for rows in found[:timed] for _, at in rows]
 
     async def clicks(self, user: str) -> list[Click]:
-        return [Click(user, at, entry.decode()) for at, entry in self._query(f"SELECT at, entry {_NEWEST}", user)]
+        rows = self._query("SELECT at, entry, type FROM histories WHERE user = ?", user)
+        return [Click(user, at, entry.decode(), type) for at, entry, type in rows]
 
     async def keys(self, space: Space | Literal["click"]) -> AsyncIterator[list[str]]:
         after = ""
@@ -128,7 +131,7 @@ class SqliteBackend(Backend):
             db.execute("DELETE FROM records WHERE expires < ?", (now,))
             lost = {swap.key: found for swap in swaps if (found := _swap(db, space, swap)) is not None}
             won = [swap for swap in swaps if swap.key not in lost]
-            db.executemany("DELETE FROM clicks WHERE user = ?", [(swap.user,) for swap in won if swap.forget])
+            db.executemany("DELETE FROM histories WHERE user = ?", [(swap.user,) for swap in won if swap.forget])
             db.executemany("DELETE FROM records WHERE space = 'click' AND id = ?", [(s.user,) for s in won if s.forget])
             _add_clicks(db, [click for swap in won for click in swap.clicks])
             self._append(db, [(FEED, feed), *((swap.stream, swap.lines) for swap in won)])
@@ -201,9 +204,11 @@ def _swap(db: sqlite3.Connection, space: Space, swap: Swap) -> bytes | None:
 
 def _add_clicks(db: sqlite3.Connection, clicks: Sequence[Click]) -> list[int]:
     """Returns the indices of those that are new."""
-    sql = "INSERT OR IGNORE INTO clicks VALUES (?, ?, ?)"
-    added = [k for k, (user, at, entry) in enumerate(clicks) if db.execute(sql, (user, at, entry.encode())).rowcount]
+    sql = "INSERT OR IGNORE INTO histories VALUES (?, ?, ?, ?)"
+    added = [
+        k for k, c in enumerate(clicks) if db.execute(sql, (c.user, c.type, c.timestamp, c.entry.encode())).rowcount
+    ]
     users, expires = {clicks[k].user for k in added}, system_clock() + HISTORY_LIFE
-    db.executemany(_TRIM, [(user, MAX_HISTORY) for user in users])
+    db.executemany(_TRIM, {(clicks[k].user, clicks[k].type, MAX_HISTORY) for k in added})
     db.executemany(_PUT, [("click", user, b"", expires) for user in users])
     return added

@@ -45,28 +45,29 @@ class Batches:
         self._encoder = RequestEncoder(schema, vocabulary)
         self._distinct = {f: _Distinct(Encoder([f], schema, vocabulary), samples.of(f).parsed) for f in schema.fields}
 
-    def of(self, groups: Index, size: int, random: np.random.Generator | None = None) -> Iterator[Batch]:
-        """Batches of about `size` rows; shuffled if `random` is given.
+    def of(
+        self, groups: Index, size: int, random: np.random.Generator | None = None, keep: NDArray[np.bool_] | None = None
+    ) -> Iterator[Batch]:
+        """Batches of about `size` rows; shuffled if `random` is given. `keep` chooses among the groups' rows.
 
         Requests are cut into pieces of one width, so that every batch is a fair sample and little of it is padding.
         """
-        if not len(groups):
+        chosen, sizes = self.samples.rows_of(groups), self.samples.sizes[groups]
+        if keep is not None:
+            chosen, sizes = chosen[keep], np.bincount(np.arange(len(groups)).repeat(sizes)[keep], minlength=len(groups))
+        if not len(chosen):
             return
         for field, distinct in self._distinct.items():  # at once is quicker than batch by batch
             distinct.prepare(self.samples.codes(field, groups))
-        sizes = self.samples.sizes[groups]
         width = _piece_width(sizes, size)
         counts = -(-sizes // width)
-        group = np.repeat(groups, counts)
-        first = (
-            self.samples.starts[group] + (np.arange(len(group)) - np.repeat(counts.cumsum() - counts, counts)) * width
-        )
-        order = np.arange(len(group)) if random is None else random.permutation(len(group))
-        for pieces in np.array_split(order, min(len(order), -(-sizes.sum() // size))):
-            rows, end = first[pieces, None] + np.arange(width), self.samples.starts[group[pieces] + 1, None]
-            mask = rows < end
-            rows = np.minimum(rows, end - 1)
-            yield Batch(self.inputs(group[pieces], rows), rows, mask)
+        owner, ends = np.arange(len(groups)).repeat(counts), sizes.cumsum()
+        first = (ends - sizes)[owner] + (np.arange(len(owner)) - (counts.cumsum() - counts)[owner]) * width
+        order = np.arange(len(owner)) if random is None else random.permutation(len(owner))
+        for pieces in np.array_split(order, min(len(order), -(-len(chosen) // size))):
+            places, end = first[pieces, None] + np.arange(width), ends[owner[pieces], None]
+            rows = chosen[np.minimum(places, end - 1)]
+            yield Batch(self.inputs(groups[owner[pieces]], rows), rows, places < end)
 
     def inputs(self, groups: Index, rows: Index) -> Inputs:
         """For the users of `groups` [B] and the items of `rows` [B, N]."""
@@ -76,21 +77,19 @@ class Batches:
         inputs = self._encoder.inputs(user, items, samples.moments[groups, None, None])
         if schema.counters:
             inputs |= self._encoder.counter_inputs(samples.counters[:, rows])
-        if schema.history_length:
-            clicked, moments, mask = samples.histories.recent(groups, schema.history_length)
-            history = self._gather(
-                schema.per_history_entry, lambda field: samples.of(field).at(clicked, times[:, None])
-            )
-            inputs |= self._encoder.history_inputs(history, mask, moments)
+        for group, event in schema.sequences.items():
+            clicked, moments, mask = samples.sequences[event].recent(groups, schema.history_length)
+            codes = {field: samples.of(field).at(clicked, times[:, None]) for field in schema.per_history_entry}
+            history = self._gather(schema.per_history_entry, codes.__getitem__)
+            inputs |= self._encoder.history_inputs(group, history, mask, moments)
         return inputs
 
-    def score(
+    def heads(
         self, groups: Index, scorer: Callable[[Inputs], NDArray[np.float32]], size: int = 1024
     ) -> NDArray[np.float32]:
-        """The result for each of `samples.rows_of(groups)`."""
-        return np.concatenate(
-            [np.zeros(0, np.float32), *(scorer(batch.inputs)[batch.mask] for batch in self.of(groups, size))]
-        )
+        """[rows, H] for `samples.rows_of(groups)`."""
+        found = (scorer(batch.inputs)[batch.mask] for batch in self.of(groups, size))
+        return np.concatenate([np.zeros((0, len(self.schema.heads)), np.float32), *found])
 
     def unknown_rate(self, field: Field, groups: Index) -> float:
         """The share of the field's values in the groups' rows that the vocabulary lacks."""

@@ -39,10 +39,10 @@ NO_COUNTS = Counts(np.zeros(0, np.uint64), np.zeros(0, np.int64), np.zeros((0, W
 class Facts(ABC):
     """A row sees what arrived before its `time`. Other times are the senders'."""
 
-    # row and part; and those that apply of: user, item, time, request, label, position, weight,
+    # row and part; and those that apply of: user, item, time, request, position, weight, the labels as in `Events`,
     # now (the moment for ages, if not `time`), history (the request's own, newest first) and page (of its request)
     rows: pl.DataFrame
-    clicks: pl.DataFrame  # user, item, time, arrival
+    clicks: pl.DataFrame  # user, item, time, arrival, type: the entries of histories
     tallies: pl.DataFrame  # item, time, arrival, clicked: the impressions and clicks that counters count
     counts: Counts = NO_COUNTS  # what else they hold
     only_clicks: bool  # the rows need drawn negatives

@@ -28,7 +28,16 @@ class FileFacts(Facts):
         self.rows, self.only_clicks = events.roles, not data.label and events is log.events
         if self.only_clicks and "item" not in events:
             raise RankdError(f"{events.table.sources[0].path} has no item id to draw negatives from; set data.label.")
-        self.clicks = log.clicks(events).with_columns(arrival=pl.col("time") + data.delay)
+        delays = {name: label.delay for name, label in log.config.labels.items()}
+        delay = (
+            pl.col("type").replace_strict(delays, default=data.delay, return_dtype=pl.Int64) if delays else data.delay
+        )
+        self.clicks = log.clicks(events).with_columns(arrival=pl.col("time") + delay)
+        for name in (name for late in log.config.late_windows().values() for name in late):
+            if "time" in events and (column := f"label.{name}") in events:
+                # The file was made before these rows' windows closed: its ones are only the early ones.
+                closed = pl.col("time") + log.config.windows[name] <= pl.max("time")
+                self.rows = self.rows.with_columns(pl.when(closed).then(column))
         self.tallies = log.tallies(events)
 
     def counted_since(self, name: str) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from rankd.errors import RankdError
-from rankd.features.schema import Field
+from rankd.features.schema import CLICK, Field
 from rankd.store.records import Kind
 from rankd_training.config import Config
 from rankd_training.data import columns
@@ -20,19 +20,24 @@ EVENTS, VALIDATION, TEST = range(3)
 @dataclass(frozen=True)
 class Events:
     table: Table
-    roles: pl.DataFrame  # row, part, and those that apply of: user, item, time, request, label, position, weight
+    roles: pl.DataFrame  # row, part, and those that apply of: user, item, time, request, position, weight,
+    # label (a click), amount (the main label, if it is a regression) and label.<name> for each further one
 
     def __contains__(self, role: str) -> bool:
         return role in self.roles.schema
 
     def clicks(self) -> pl.DataFrame:
-        """user, item, time, request."""
-        if not all(role in self for role in ("user", "item", "time", "label")):
-            return pl.DataFrame(schema={"user": pl.String, "item": pl.String, "time": pl.Int64, "request": pl.String})
-        clicks = self.roles.filter(pl.col("label") == 1).drop_nulls(["user", "item"])
-        return clicks.select("user", "item", "time", request=pl.col("request") if "request" in self else _NO_TEXT)
+        """user, item, time, request, type: the clicks, and the events that the other label columns tell of."""
+        found = [pl.DataFrame(schema=dict.fromkeys(_CLICKS, pl.String) | {"time": pl.Int64})]
+        if all(role in self for role in ("user", "item", "time")):
+            request = pl.col("request") if "request" in self else _NO_TEXT
+            for column in self.roles.select(pl.selectors.starts_with("label")).columns:
+                rows = self.roles.filter(pl.col(column) > 0).drop_nulls(["user", "item"])
+                found.append(rows.with_columns(request=request, type=pl.lit(column[6:] or CLICK)).select(_CLICKS))
+        return pl.concat(found)
 
 
+_CLICKS = "user", "item", "time", "request", "type"
 _NO_TEXT = pl.lit(None, pl.String)
 
 
@@ -58,8 +63,8 @@ class Log:
         if not parts:
             return Events(Table(pl.DataFrame(), []), pl.DataFrame()).clicks()
         bare, clicks = pl.col("request").is_null(), pl.concat(parts).sort("time", maintain_order=True)
-        identity = pl.struct("user", "item", "request", pl.when(bare).then("time"))
-        return clicks.filter(identity.is_first_distinct(), ~bare | bare.all().over("user", "item", "time"))
+        identity = pl.struct("user", "item", "request", "type", pl.when(bare).then("time"))
+        return clicks.filter(identity.is_first_distinct(), ~bare | bare.all().over("user", "item", "time", "type"))
 
     def tallies(self, *others: Events) -> pl.DataFrame:
         """item, time, arrival, clicked. With a label, a row is an impression and perhaps a click."""
@@ -90,10 +95,12 @@ class Log:
 def column_names(config: Config) -> set[str]:
     data = config.data
     roles = data.user_id, data.item_id, data.timestamp, data.request_id, data.label, data.position, data.weight
-    return {name for name in (*roles, UPDATED_AT, *(field.name for field in config.fields)) if name}
+    names = *roles, UPDATED_AT, *config.event_columns().values(), *(field.name for field in config.fields)
+    return {name for name in names if name}
 
 
-def read_log(config: Config) -> Log:
+def read_log(config: Config, *, lenient: bool = False) -> Log:
+    """If `lenient`, a further label that the files lack is left to the journal."""
     data, names = config.data, column_names(config)
 
     def read(pattern: str) -> Table:
@@ -104,14 +111,16 @@ def read_log(config: Config) -> Log:
     if tables := {part: read(pattern) for part, pattern in files.items() if pattern}:
         parts = np.repeat(list(tables), [len(table) for table in tables.values()])
         table = concatenate(list(tables.values()))
+        for name, column in () if lenient else config.event_columns().items():
+            table.require(column, f"labels.{name}" if name in config.labels else "history.events")
         roles = read_roles(config, table) | _outcomes(config, table) | {"part": pl.Series(parts)}
         events = Events(table, pl.DataFrame(roles))
     if data.history:
         table = read(data.history)
         for name in (data.user_id, data.item_id, data.timestamp):
             table.require(name, "a history")
-        label = columns.labels(table, data.label, blank=1) if data.label and data.label in table else 1
-        past = Events(table, pl.DataFrame(read_roles(config, table)).with_columns(label=label)) if len(table) else None
+        roles = read_roles(config, table) | {"label": pl.ones(len(table), pl.Int8, eager=True)}
+        past = Events(table, pl.DataFrame(roles | read_labels(config, table, blank=1))) if len(table) else None
     sides: dict[Kind, tuple[str | None, str]] = {"user": (data.users, data.user_id), "item": (data.items, data.item_id)}
     catalogues = {kind: _catalogue(config, read(file), key) for kind, (file, key) in sides.items() if file}
     return Log(config, events, past, catalogues)
@@ -129,6 +138,23 @@ def read_roles(config: Config, table: Table) -> dict[str, pl.Series]:
     return roles
 
 
+def read_labels(config: Config, table: Table, blank: int | None = None) -> dict[str, pl.Series]:
+    """Those that the table has. An empty further label is not known; an empty main one is `blank`, or an error."""
+    found, main = {}, config.data.label
+    if main and main in table and config.heads[0].regression:
+        found["amount"] = amount = columns.numbers(table, main).fill_null(pl.Series([blank], dtype=pl.Float64))
+        columns.refuse(table, main, amount.is_null(), "every row needs its label")
+        found["label"] = (amount > 0).cast(pl.Int8)
+    elif main and main in table:
+        found["label"] = columns.labels(table, main, blank)
+    for name, column in config.event_columns().items():
+        if column in table and name in config.labels and config.labels[name].type == "regression":
+            found[f"label.{name}"] = columns.numbers(table, column)
+        elif column in table:
+            found[f"label.{name}"] = columns.labels(table, column, blank=-1).cast(pl.Float64).replace(-1, None)
+    return found
+
+
 def _outcomes(config: Config, table: Table) -> dict[str, pl.Series]:
     data = config.data
     if not len(table):
@@ -136,7 +162,7 @@ def _outcomes(config: Config, table: Table) -> dict[str, pl.Series]:
     for setting in ("user_id", "item_id", "request_id", "timestamp", "label", "position", "weight"):
         if setting in data.model_fields_set:
             table.require(getattr(data, setting), f"data.{setting}")
-    found = {"label": columns.labels(table, data.label) if data.label else pl.ones(len(table), pl.Int8, eager=True)}
+    found = {"label": pl.ones(len(table), pl.Int8, eager=True)} | read_labels(config, table)
     for role, name in (("position", data.position), ("weight", data.weight)):
         if name:
             found[role] = columns.numbers(table, name)

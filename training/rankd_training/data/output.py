@@ -1,6 +1,7 @@
 """Writing scored rows. The file's extension gives its format."""
 
 import gzip
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 
 from rankd.durable import replacing
 from rankd.errors import RankdError
+from rankd.features.formula import Formula
+from rankd.features.schema import Schema
 from rankd_training.config import Config
 from rankd_training.data.columns import Index
 from rankd_training.data.files import as_text, file_format
@@ -37,8 +40,15 @@ def with_column(rows: pl.DataFrame, column: pl.Series) -> pl.DataFrame:
     return rows.rename({column.name: name}, strict=False).with_columns(column)
 
 
-def write_scores(path: Path, rows: pl.DataFrame, scores: NDArray[np.float32]) -> None:
-    frame = with_column(rows, pl.Series("score", scores))
+def score_columns(heads: NDArray[np.float32], schema: Schema, formula: str | None) -> pl.DataFrame:
+    """`score`, and `score_<label>` for each head where the score is not simply the only one."""
+    names = [head.name for head in schema.heads]
+    own = {f"score_{name}": heads[:, k] for k, name in enumerate(names)} if len(names) > 1 or formula else {}
+    return pl.DataFrame({"score": Formula(formula, names)(heads), **own})
+
+
+def write_scores(path: Path, rows: pl.DataFrame, scores: pl.DataFrame) -> None:
+    frame = reduce(with_column, scores, rows)
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with replacing(path) as draft, opener(draft, "wb") as file:
@@ -73,14 +83,14 @@ def _typed(column: pl.Series) -> pl.Series:
 
 
 def write_predictions(
-    path: Path, config: Config, events: Events, samples: Samples, groups: Index, scores: NDArray[np.float32]
+    path: Path, config: Config, events: Events, samples: Samples, groups: Index, scores: pl.DataFrame
 ) -> None:
     """In the order of the file. Drawn negatives follow their click, with their own item and a `label` of 0."""
-    rows = samples.rows[samples.rows_of(groups)].with_columns(score=scores).sort("row", maintain_order=True)
+    rows = samples.rows[samples.rows_of(groups)].with_columns(scores).sort("row", maintain_order=True)
     frame = events.table.frame[rows["row"]]
     if not config.data.label:
         of_items = {field.name for field in config.fields if field.side == "item"} & set(frame.columns)
         frame = frame.with_columns(pl.when(~rows["drawn"]).then(pl.col(name)) for name in of_items)
         frame = frame.with_columns(samples.item_ids.gather(rows["item"]).alias(config.data.item_id))
         frame = with_column(frame, rows["label"])
-    write_scores(path, events.table.as_named(frame), rows["score"].to_numpy())
+    write_scores(path, events.table.as_named(frame), rows.select(scores.columns))

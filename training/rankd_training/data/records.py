@@ -67,11 +67,12 @@ def writes(records: pl.DataFrame) -> Iterator[Write]:
 def latest_clicks(log: Log) -> pl.DataFrame:
     """Those that a store would keep."""
     clicks = log.clicks().sort("user", "time", pl.col("item") + ITEM_END)
-    return clicks.filter(pl.int_range(pl.len()).reverse().over("user") < MAX_HISTORY)
+    return clicks.filter(pl.int_range(pl.len()).reverse().over("user", "type") < MAX_HISTORY)
 
 
 def entries(clicks: pl.DataFrame) -> Iterator[Click]:
-    return (click(*row) for row in clicks.select("user", "item", "time", "request").iter_rows())
+    rows = clicks.select("user", "item", "time", "request", "type").iter_rows()
+    return (click(user, item, time, request, type=type) for user, item, time, request, type in rows)
 
 
 def counter_states(log: Log, now: int) -> tuple[Ids, States]:

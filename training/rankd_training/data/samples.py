@@ -1,6 +1,7 @@
 """Event rows as samples: grouped by request, each holding only what was known before it."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from rankd.features import counters
 from rankd.features.parsing import parse
-from rankd.features.schema import Field, Schema
+from rankd.features.schema import Field, Head, Schema
 from rankd.store.records import Kind
 from rankd_training.data import negatives
 from rankd_training.data.columns import Index
@@ -42,7 +43,8 @@ class Samples:
     starts: Index  # each group's first row, and then the number of rows
     values: dict[tuple[str, str], Values]  # by side and name
     item_ids: pl.Series
-    histories: Histories  # of each group
+    sequences: dict[str, Histories]  # of each group, by event type
+    heads: tuple[Head, ...]
     counters: NDArray[np.float32]  # [·, rows, counters], from `counters.as_of`
     timed: bool
     has_requests: bool
@@ -75,6 +77,21 @@ class Samples:
         return self.column("label").astype(np.float32)
 
     @cached_property
+    def targets(self) -> NDArray[np.float32]:
+        """[rows, heads], NaN where a label is not known."""
+        names = ["amount" if self.heads[0].regression else "label", *(f"label.{head.name}" for head in self.heads[1:])]
+        blank = np.full(len(self.rows), np.nan, np.float32)
+        return np.stack([self.column(name) if name in self.rows else blank for name in names], 1, dtype=np.float32)
+
+    def without(self, labels: Collection[str]) -> "Samples":
+        """As they are before these labels are known."""
+        return replace(self, rows=self.rows.drop([f"label.{name}" for name in labels], strict=False))
+
+    @property
+    def histories(self) -> Histories:
+        return next(iter(self.sequences.values()))
+
+    @cached_property
     def weights(self) -> NDArray[np.float32]:
         return self.column("weight").astype(np.float32) if "weight" in self.rows else np.ones_like(self.labels)
 
@@ -105,7 +122,7 @@ def build_samples(facts: Facts, schema: Schema, negatives_a_click: int, now: int
     """Rows without a time take place `now`."""
     ids = facts.ids()
     rows = _requests(facts.rows, ids, now)
-    if facts.only_clicks:
+    if facts.only_clicks and not schema.heads[0].regression:
         rows = _with_negatives(rows, "time" in facts.rows, negatives_a_click)
     rows = rows.with_row_index("serial")
     source, times = rows["row"].to_numpy(), rows["time"].to_numpy()
@@ -136,9 +153,12 @@ def build_samples(facts: Facts, schema: Schema, negatives_a_click: int, now: int
         values[field.side, field.name] = unsorted._replace(codes=unsorted.codes[take])
     counts = _counters(facts, ids, rows, schema)[:, order]
     rows, length = rows[order], schema.history_length
-    past = histories(facts.clicks if length else facts.clicks.clear(), ids, rows[starts[:-1]], length)
+    past, requests = {}, rows[starts[:-1]]
+    for event in schema.history_events:
+        past[event] = histories(facts.clicks.filter(bool(length), type=event), ids, requests, length)
+        requests = requests.drop("history", strict=False)  # a request's own history replaces the first alone
     has_requests = "request" in facts.rows or facts.only_clicks
-    return Samples(rows, starts, values, ids["item"], past, counts, "time" in facts.rows, has_requests)
+    return Samples(rows, starts, values, ids["item"], past, schema.heads, counts, "time" in facts.rows, has_requests)
 
 
 def _requests(given: pl.DataFrame, ids: dict[Kind, pl.Series], now: int) -> pl.DataFrame:
@@ -173,6 +193,7 @@ def _with_negatives(rows: pl.DataFrame, timed: bool, count: int) -> pl.DataFrame
     drawn, drawable = negatives.draw(items, requests, count, timed, np.random.default_rng(0))
     others = rows[np.repeat(np.arange(len(rows)), count)].with_columns(item=drawn.ravel(), label=pl.lit(0, pl.Int8))
     others = others.filter(pl.col("item") != 0).with_columns(drawn=True, counted="item")
+    others = others.with_columns(pl.selectors.starts_with("label.") * 0)
     return pl.concat([rows.with_columns(counted=np.where(drawable | (drawn[:, 0] == 0), items, drawn[:, 0])), others])
 
 

@@ -28,12 +28,25 @@ def model_schema(
             raise config.error(f'the events have no column "{column}", which is a feature.')
     lacks = {role: f'the events have no column "{column}"' for role, column in columns.items() if role not in roles}
     schema: dict[str, object] = {"fields": config.fields, "user_id": data.user_id, "item_id": data.item_id}
+    schema["heads"] = config.heads
     lack = lacks.get("item") or lacks.get("time")
     if lack and config.counters.enabled and config.counters.model_fields_set:
         raise config.error(f"counters are on, but {lack}.")
     if config.counters.enabled and not lack:
         schema |= {"counters": 1 + len(config.counters.fields), "counter_fields": config.counters.fields}
+    if name:
+        _check_centres(config, name)
     return Schema.model_validate(schema | (_history(config, name, list(lacks.values())) if name else {}) | overrides)
+
+
+def _check_centres(config: Config, name: str) -> None:
+    settings, id = config.models[name], config.data.item_id
+    items = [f.name for f in config.fields if f.side == "item" and f.type in ("category", "tags", "text")]
+    if settings.res_embedding and (id not in items or not settings.dim):
+        raise config.error(f'models.{name}.res_embedding needs an embedding of the item feature "{id}".')
+    for field in (field for field in settings.res_embedding if field not in items or field == id):
+        others = ", ".join(other for other in items if other != id) or "(there is none)"
+        raise config.error(f'models.{name}.res_embedding has "{field}"; expected an item field of: {others}.')
 
 
 def _history(config: Config, name: str, lacks: list[str]) -> dict[str, object]:
@@ -45,8 +58,10 @@ def _history(config: Config, name: str, lacks: list[str]) -> dict[str, object]:
         raise config.error(f"models.{name} is to read a history, but {lacks[0]}.")
     if lacks or wanted is False:
         return {}
+    centres = config.models[name].res_embedding if config.data.item_id in fields else ()
     return {
         "history_length": history.length,
-        "history_fields": fields,
+        "history_fields": tuple(dict.fromkeys([*fields, *centres])),
+        "history_events": tuple(dict.fromkeys(history.events)),
         "session_gap": config.models[name].session_gap(),
     }

@@ -35,6 +35,9 @@ def split(samples: Samples) -> Split:
     train, validation, test = (np.flatnonzero(part == k) for k in (EVENTS, VALIDATION, TEST))
     if not (len(train) and len(validation) and len(test)):
         raise RankdError(f"{len(rows)} requests are too few to split into training, validation and test rows.")
-    if len(np.unique(labels := samples.column("label")[samples.rows_of(train)])) < 2:
-        raise RankdError(f"Every training row has the label {labels[0]}; a ranker needs clicked and unclicked rows.")
+    if len(np.unique(labels := samples.targets[samples.rows_of(train), 0])) < 2:
+        raise RankdError(f"Every training row has the label {labels[0]:g}; a ranker needs rows that differ in it.")
+    for k, head in enumerate(samples.heads):
+        if f"label.{head.name}" in samples.rows and np.isnan(samples.targets[samples.rows_of(train), k]).all():
+            raise RankdError(f'No training row has the label "{head.name}": it is empty, or its window never closes.')
     return Split(train, validation, test, events[part[events] != EVENTS] if samples.timed else events[:0])

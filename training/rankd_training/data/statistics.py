@@ -1,6 +1,7 @@
 """What is fitted to the training rows before any network: the schema's bucket edges, and the ids' frequencies."""
 
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -98,9 +99,9 @@ def _numbers(field: Field, samples: Samples, groups: Index) -> NDArray[np.float6
 
 
 def _history_codes(field: Field, schema: Schema, samples: Samples, groups: Index) -> Iterator[tuple[Index, Index]]:
-    for start in range(0, len(groups), _GROUPS_AT_ONCE):
+    for start, histories in product(range(0, len(groups), _GROUPS_AT_ONCE), samples.sequences.values()):
         part = groups[start : start + _GROUPS_AT_ONCE]
-        items, _, mask = samples.histories.recent(part, schema.history_length)
+        items, _, mask = histories.recent(part, schema.history_length)
         group = part[mask.nonzero()[0]]
         yield samples.of(field).at(items[mask], samples.times[group]), samples.sizes[group]
 

@@ -11,12 +11,22 @@ import torch
 from numpy.typing import NDArray
 
 from rankd.bundles.bundle import Bundle
-from rankd.bundles.graph import Graph
-from rankd.bundles.manifest import EMBEDDINGS, GRAPHS, MANIFEST, PROBES, VOCABULARY, Manifest, Precision, file_hash
+from rankd.bundles.graph import Graph, gap
+from rankd.bundles.manifest import (
+    EMBEDDINGS,
+    GRAPHS,
+    MANIFEST,
+    PROBES,
+    ROW_STARTS,
+    VOCABULARY,
+    Manifest,
+    Precision,
+    file_hash,
+)
 from rankd.errors import RankdError
 from rankd.features.encoder import Inputs
 from rankd_training.data.columns import Index
-from rankd_training.evaluate.metrics import auc
+from rankd_training.evaluate.metrics import quality
 from rankd_training.export.int8 import quantise
 from rankd_training.export.onnx_graph import to_onnx
 from rankd_training.export.probes import probe_requests
@@ -46,31 +56,48 @@ def write_bundle(trainer: Trainer, validation: Index, folder: Path, facts: dict[
     if not all(np.isfinite(array).all() for array in (table, *expected["float32"])):
         raise Diverged("The model gives NaN scores; nothing was published.")
     for probe, scores in zip(probes, expected["float32"], strict=True):
-        if not (gap := np.abs(exact.scores(probe) - scores).max()) <= EXPORT_TOLERANCE:
+        if not (found := gap(exact.heads(probe), scores)) <= EXPORT_TOLERANCE:
             raise RankdError(
-                f"The ONNX graph differs from torch by {gap:.2g} at shape {scores.shape}; nothing was published."
+                f"The ONNX graph differs from torch by {found:.2g} at shape {scores.shape[:2]}; nothing was published."
             )
     trial = None
     if small := quantise(graphs["float32"], table, _range_batches(trainer, validation)):
         quick = _open(small, table)
         trial = _judge(trainer, validation, exact, quick)
         if trial["served"]:
-            graphs["int8"], expected["int8"] = small, [quick.scores(probe) for probe in probes]
+            graphs["int8"], expected["int8"] = small, [quick.heads(probe) for probe in probes]
     for precision, graph in graphs.items():
         onnx.save(graph, folder / GRAPHS[precision])
-    np.save(folder / EMBEDDINGS, table)
+    places = _write_table(folder, table, trainer)
     np.save(folder / VOCABULARY, trainer.table.vocabulary.ids)
     _write_probes(folder, probes, expected)
     manifest = Manifest(
         type=trainer.config.type,
         features=trainer.schema,
         precision="int8" if "int8" in graphs else "float32",
+        formula=trainer.config.score,
+        places=places,
         settings=trainer.config.model_dump(),
         files={path.name: file_hash(path) for path in sorted(folder.iterdir())},
         **facts | {"metrics": facts["metrics"] | {"int8": trial}},
     )
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
     return Bundle(folder, threads=torch.get_num_threads())
+
+
+def _write_table(folder: Path, table: NDArray[np.float32], trainer: Trainer) -> list[int] | None:
+    """If some rows are narrow, each is stored up to its depth, and the result is each column's place in such a row."""
+    depths = np.pad(trainer.table.depths, (0, table.shape[1] - len(trainer.table.depths)), constant_values=-1)
+    widths = np.pad(trainer.table.widths.numpy(), ((trainer.schema.reserved_rows, 0), (0, 0)), constant_values=np.inf)
+    if widths.min() > depths.max():
+        np.save(folder / EMBEDDINGS, table)
+        return None
+    order = np.argsort(depths, kind="stable")
+    kept = depths[order] < widths
+    starts = np.append(0, kept.sum(axis=1).cumsum())
+    np.save(folder / EMBEDDINGS, table[:, order][kept])
+    np.save(folder / ROW_STARTS, starts.astype(np.min_scalar_type(starts[-1])))
+    return list(np.argsort(order).tolist())
 
 
 def _open(graph: onnx.ModelProto, table: NDArray[np.float32]) -> Graph:
@@ -89,10 +116,10 @@ def _range_batches(trainer: Trainer, groups: Index) -> Iterator[Inputs]:
 
 def _judge(trainer: Trainer, groups: Index, exact: Graph, quick: Graph) -> Int8Trial:
     groups = groups[:: 1 + int(trainer.samples.sizes[groups].sum()) // _JUDGED_ROWS]
-    labels = trainer.samples.labels[trainer.samples.rows_of(groups)]
-    full, rounded = (trainer.batches.score(groups, graph.scores, 256) for graph in (exact, quick))
-    before, after = auc(labels, full), auc(labels, rounded)
-    cost = None if before is None or after is None else before - after
+    labels = trainer.samples.targets[trainer.samples.rows_of(groups)]
+    full, rounded = (trainer.batches.heads(groups, graph.heads, 256) for graph in (exact, quick))
+    before, after = (quality(trainer.schema.heads, labels, heads) for heads in (full, rounded))
+    cost = max((before[name] - after[name] for name in before), default=None)
     change = float(np.abs(full - rounded).mean())
     return Int8Trial(auc_cost=cost, mean_score_change=change, served=cost is not None and cost <= INT8_AUC_COST)
 

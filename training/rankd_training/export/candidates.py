@@ -11,7 +11,7 @@ from rankd.features.schema import Schema
 from rankd_training.data.batches import Batches
 from rankd_training.data.columns import Index
 from rankd_training.data.samples import Samples
-from rankd_training.evaluate.metrics import measure
+from rankd_training.evaluate.report import measure_heads
 from rankd_training.export.bundle import write_bundle
 from rankd_training.fit.gate import Scores
 from rankd_training.fit.loop import Period
@@ -39,17 +39,18 @@ class AsBundles:
             return _scores(live, samples, groups)
         own, wanted = self._samples_for(live.schema), samples.column("serial")[samples.rows_of(groups)]
         theirs = np.flatnonzero(np.logical_or.reduceat(np.isin(own.column("serial"), wanted), own.starts[:-1]))
-        scores = np.zeros(len(own.rows), np.float32)
-        scores[own.column("serial")[own.rows_of(theirs)]] = _scores(live, own, theirs)
-        return scores.take(wanted)
+        heads = np.full((len(own.rows), len(own.heads) + 1), np.nan, np.float32)  # the last for a head that it lacks
+        heads[own.column("serial")[own.rows_of(theirs)], :-1] = _scores(live, own, theirs)
+        kinds = [(head.name, head.regression) for head in own.heads]
+        columns = [kinds.index(kind) if (kind := (h.name, h.regression)) in kinds else -1 for h in samples.heads]
+        return heads.take(wanted, 0).take(columns, 1)
 
     def candidate(self, trainer: Trainer, period: Period, gate: Index) -> Scores:
         samples = period.samples
-        rows = samples.rows[samples.rows_of(gate)].with_columns(score=np.nan_to_num(trainer.scores(gate)))
-        metrics = {"test": {"all": measure(rows, requests=True)}}
+        metrics = {"test": measure_heads(samples, samples.rows_of(gate), np.nan_to_num(trainer.heads(gate)))}
         facts = self._facts | {"metrics": metrics, "probabilities": not samples.column("drawn").any()}
         return _scores(write_bundle(trainer, period.new, self._draft, facts), samples, gate)
 
 
 def _scores(bundle: Bundle, samples: Samples, groups: Index) -> Scores:
-    return Batches(samples, bundle.schema, bundle.vocabulary).score(groups, bundle.graph.scores, 256)
+    return Batches(samples, bundle.schema, bundle.vocabulary).heads(groups, bundle.graph.heads, 256)

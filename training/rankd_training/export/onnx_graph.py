@@ -13,7 +13,7 @@ from rankd.bundles.graph import SCORES, TABLE
 from rankd.features.encoder import Inputs
 from rankd_training.models.scorer import Scorer
 
-_SECOND_AXIS = {"user": {}, "item": {1: "N"}, "history": {1: "T"}}
+_SECOND_AXIS = {"user": {}, "item": {1: "N"}}  # a history's is named after it
 
 
 class _Positional(nn.Module):
@@ -29,7 +29,8 @@ class _Positional(nn.Module):
 def to_onnx(scorer: Scorer, example: Inputs) -> onnx.ModelProto:
     """Only the example's names, types and fixed sizes matter."""
     axes = {
-        name: {0: "B", **_SECOND_AXIS[name.split(".")[0]], **({2: name} if ".list" in name else {})} for name in example
+        name: {0: "B", **_SECOND_AXIS.get(group, {1: group}), **({2: name} if ".list" in name else {})}
+        for name, group in ((name, name.split(".")[0]) for name in example)
     }
     # No free axis has size 1 while tracing, so that nothing can be specialised to it.
     inputs = [

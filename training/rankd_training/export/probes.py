@@ -16,9 +16,9 @@ def probe_requests(trainer: Trainer, groups: Index) -> list[Inputs]:
     for requests, candidates, entries in _SHAPES:
         rows = random.choice(samples.rows_of(groups), (requests, candidates))
         inputs = trainer.dropout(trainer.batches.inputs(np.resize(longest, requests), rows), random)
-        for name in [name for name in inputs if name.startswith("history.")]:
+        for name in [name for name in inputs if name.startswith("history")]:
             inputs[name] = np.ascontiguousarray(inputs[name][:, : max(entries, 1)]) * (
-                entries > 0 or name != "history.mask"
+                entries > 0 or not name.endswith(".mask")
             )
         probes.append(inputs)
     return probes

@@ -47,3 +47,13 @@ def calibrate(
         if np.abs(step).max() < 1e-7:
             break
     return float(theta[0]), float(theta[1])
+
+
+def rescale(
+    outputs: NDArray[Any], labels: NDArray[Any], weights: NDArray[Any], present: Sequence[float], inertia: float = 0
+) -> tuple[float, float]:
+    """For a regression, by least squares. The present slope and offset count for some rows, as in `calibrate`."""
+    x, prior = np.stack([outputs.astype(np.float64), np.ones(len(outputs))], axis=1), _PRIOR + inertia
+    gram, moment = (x.T * weights) @ x + prior * np.eye(2), (x.T * weights) @ labels + prior * np.array(present)
+    slope = max(np.linalg.solve(gram, moment)[0], _FLATTEST * present[0])
+    return float(slope), float((moment[1] - gram[1, 0] * slope) / gram[1, 1])

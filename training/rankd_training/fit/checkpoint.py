@@ -18,7 +18,7 @@ from rankd_training.fit.states import restore_trainer, trainer_state
 from rankd_training.models.network import NetworkConfig
 
 FORMAT = 1
-_SCHEDULE = set(NetworkConfig.model_fields) - {"type", "dim"}  # settings that a trained model can take on as it is
+_SCHEDULE = set(NetworkConfig.model_fields) - {"type", "dim", "res_embedding"}  # a trained model can take these on
 
 
 class Place(BaseModel):
@@ -94,6 +94,7 @@ class Checkpoint:
         return {
             "fields": {f"{field.side}.{field.name}": dump(field) for field in config.fields},
             "data": dump(config.data, include={"user_id", "item_id", "label"}),
+            "labels": [dump(head) for head in config.heads],
             "history": dump(config.history),
             "counters": dump(config.counters),
             "model": dump(config.models[self._name], exclude=_SCHEDULE),

@@ -18,7 +18,8 @@ class Dropout:
 
     def __call__(self, inputs: Inputs, random: np.random.Generator) -> Inputs:
         schema, inputs = self._schema, dict(inputs)
-        groups = {"user": schema.per_request, "item": schema.per_candidate, "history": schema.per_history_entry}
+        groups = {"user": schema.per_request, "item": schema.per_candidate}
+        groups |= dict.fromkeys(schema.sequences, schema.per_history_entry)
         for group, fields in groups.items():
             single = [field for field in fields if not field.multi_valued and not field.dense]
             lists = [field for field in fields if field.multi_valued]
@@ -26,11 +27,12 @@ class Dropout:
             for name, owners in columns.items():
                 if owners:
                     inputs[name] = self._hide(inputs[name], owners, random)
-        if (mask := inputs.get("history.mask")) is not None:
+        for name in (f"{group}.mask" for group in schema.sequences):
+            mask = inputs[name]
             # A cut history is empty half of the time, and otherwise keeps some of its newest entries.
             kept = (random.uniform(-1, 1, len(mask)) * mask.sum(axis=1))[:, None]
             cut = random.random((len(mask), 1)) < self._history_rate
-            inputs["history.mask"] = mask * ~(cut & (np.arange(mask.shape[1]) >= kept))
+            inputs[name] = mask * ~(cut & (np.arange(mask.shape[1]) >= kept))
         if (counts := inputs.get("item.counters")) is not None:
             inputs["item.counters"] = _hide_counters(counts, random)
         return inputs

@@ -21,8 +21,8 @@ class Frozen:
         self._schema, self._vocabulary = trainer.schema, trainer.table.vocabulary
         self._scorer, self._table = deepcopy(trainer.scorer).double().eval(), trainer.whole_table().double()
 
-    def scores(self, samples: Samples, groups: Index) -> NDArray[np.float32]:
-        return Batches(samples, self._schema, self._vocabulary).score(groups, self._score, 256)
+    def heads(self, samples: Samples, groups: Index) -> NDArray[np.float32]:
+        return Batches(samples, self._schema, self._vocabulary).heads(groups, self._score, 256)
 
     @torch.no_grad()
     def _score(self, inputs: Inputs) -> NDArray[np.float32]:

@@ -5,9 +5,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rankd.features.schema import Head
 from rankd_training.data.columns import Index
 from rankd_training.data.samples import Samples
-from rankd_training.evaluate.metrics import log_losses
+from rankd_training.evaluate.metrics import losses
 
 Outcome = Literal["published", "rejected", "set_aside", "empty", "caught_up", "failed"]
 Scores = NDArray[np.float32]
@@ -23,7 +24,9 @@ class Verdict(NamedTuple):
     reason: str
 
 
-def can_tell(labels: NDArray[Any]) -> bool:
+def can_tell(head: Head, labels: NDArray[Any]) -> bool:
+    if head.regression:
+        return bool(np.count_nonzero(labels) >= 2 * FEWEST_CLICKS)
     return bool(FEWEST_CLICKS <= labels.sum() <= len(labels) - FEWEST_CLICKS)
 
 
@@ -37,9 +40,21 @@ def rate_is_absurd(labels: NDArray[Any], normal: float, normal_rows: float) -> b
 
 
 def judge(samples: Samples, groups: Index, candidate: Scores, live: Scores | None) -> Verdict:
-    """From each model's scores on the groups' rows, which neither has learned."""
-    rows = samples.rows_of(groups)
-    labels, weights = samples.labels[rows], samples.weights[rows]
+    """From each model's heads [rows, H] on the groups' rows, which neither has learned. Any head can reject it."""
+    if not np.isfinite(candidate).all():
+        return Verdict("rejected", "it gives NaN scores")
+    if live is None:
+        return Verdict("published", "there was no live model to compare it with")
+    rows, verdicts = samples.rows_of(groups), []
+    for k, head in enumerate(samples.heads):
+        known = ~np.isnan(samples.targets[rows, k] + live[:, k])
+        verdict = _judge_head(samples, rows[known], k, candidate[known, k], live[known, k])
+        verdicts.append(verdict._replace(reason=f"for {head.name}, {verdict.reason}") if k else verdict)
+    return next((verdict for verdict in verdicts if verdict.outcome == "rejected"), verdicts[0])
+
+
+def _judge_head(samples: Samples, rows: Index, k: int, candidate: Scores, live: Scores) -> Verdict:
+    head, labels, weights = samples.heads[k], samples.targets[rows, k], samples.weights[rows]
     requests = np.unique(samples.column("request")[rows], return_inverse=True)[1]
 
     def errors(differences: NDArray[Any]) -> float:
@@ -47,18 +62,15 @@ def judge(samples: Samples, groups: Index, candidate: Scores, live: Scores | Non
         sums = np.bincount(requests, differences * weights)
         return float(sums.mean() * np.sqrt(len(sums)) / (sums.std() + 1e-12))
 
-    if not np.isfinite(candidate).all():
-        return Verdict("rejected", "it gives NaN scores")
-    if live is None:
-        return Verdict("published", "there was no live model to compare it with")
-    if not can_tell(labels):
-        return Verdict("published", f"{labels.sum():.0f} clicks in the gate's {len(labels)} rows are too few to tell")
+    if not can_tell(head, labels):
+        clicks = np.count_nonzero(labels)
+        return Verdict("published", f"{clicks} clicks in the gate's {len(labels)} rows are too few to tell")
     ratio = float(weights @ candidate) / max(float(weights @ labels), 1e-12)
-    if not 1 / _CALIBRATION < ratio < _CALIBRATION and abs(errors(candidate - labels)) > _NOISE:
+    if not (head.regression or 1 / _CALIBRATION < ratio < _CALIBRATION) and abs(errors(candidate - labels)) > _NOISE:
         return Verdict("rejected", f"its calibration is broken: it expects {ratio:.2f} times the clicks that came")
-    new, old = log_losses(labels, candidate), log_losses(labels, live)
-    reason = "its log loss is {:.4f} and the live model's {:.4f}".format(
-        *(np.average(x, None, weights) for x in (new, old))
+    new, old = losses(head, labels, candidate), losses(head, labels, live)
+    reason = "its {} is {:.4f} and the live model's {:.4f}".format(
+        "squared error" if head.regression else "log loss", *(np.average(x, None, weights) for x in (new, old))
     )
     return (
         Verdict("rejected", f"{reason}, a fall beyond noise")

@@ -1,6 +1,6 @@
 """The hourly loop, one period at a time: check the rows, learn them, and judge the result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -10,12 +10,12 @@ from rankd.features.schema import Schema
 from rankd_training.data.columns import Index
 from rankd_training.data.samples import Samples
 from rankd_training.data.statistics import fit_schema, keep_numbers
-from rankd_training.evaluate.metrics import log_loss
+from rankd_training.evaluate.metrics import losses
 from rankd_training.fit.frozen import Frozen
 from rankd_training.fit.gate import Scores, Verdict, can_tell, judge, rate_is_absurd
 from rankd_training.fit.states import restore_trainer, trainer_state
 from rankd_training.fit.trainer import Diverged, Trainer
-from rankd_training.fit.two_stages import learn_period, split_stages
+from rankd_training.fit.two_stages import Late, learn_late, learn_period, split_stages
 from rankd_training.models.network import NetworkConfig
 
 _SETTLING_PERIODS, _SETTLED_GAIN = 12, 0.002
@@ -29,6 +29,7 @@ class Period(NamedTuple):
     samples: Samples
     new: Index
     carried: Index  # the gate's groups of the period before
+    late: Sequence[Late] = ()
 
 
 class Release(Protocol):
@@ -44,11 +45,11 @@ class InMemory:
         self.model = self._candidate = model
 
     def live(self, samples: Samples, groups: Index) -> Scores | None:
-        return self.model.scores(samples, groups) if self.model else None
+        return self.model.heads(samples, groups) if self.model else None
 
     def candidate(self, trainer: Trainer, period: Period, gate: Index) -> Scores:
         self._candidate = Frozen(trainer)
-        return self._candidate.scores(period.samples, gate)
+        return self._candidate.heads(period.samples, gate)
 
     def accept(self) -> None:
         self.model = self._candidate
@@ -95,14 +96,20 @@ class Loop:
         held &= not held.all()
         gate, groups = new[held], np.concatenate([carried, new[~held]])
         standing.carry = False
-        if refusal and not len(groups):
+        late = [part for part in period.late if len(part.groups)]
+        if refusal and not len(groups) and not (late and self.trainer):
             return refusal
         before = trainer_state(self.trainer) if self.trainer else None, standing.model_copy(deep=True)
         try:
-            trainer = self._learn(samples, groups, advance)
+            trainer = self._learn(samples, groups, advance) if len(groups) else self.trainer
+            assert trainer is not None
+            if not len(groups):
+                trainer.use(samples)
+            for part in late:
+                learn_late(trainer, part, _CALIBRATION_INERTIA)
             if refusal:
                 return refusal
-            if can_tell(samples.labels[samples.rows_of(gate)]):
+            if can_tell(samples.heads[0], samples.targets[samples.rows_of(gate), 0]):
                 trainer.calibrate(gate, trainer.logits(gate), _CALIBRATION_INERTIA)
             verdict = judge(samples, gate, release.candidate(trainer, period, gate), release.live(samples, gate))
         except Diverged:
@@ -118,9 +125,9 @@ class Loop:
         standing, rows = self.standing, samples.rows_of(groups)
         labels, drawn = samples.labels[rows], bool(samples.column("drawn")[rows].any())
         normal = None if standing.drawn and not drawn else standing.normal_rate
-        if normal is None and labels.min() == labels.max():
-            return Verdict("set_aside", f"all {len(labels)} rows have the label {labels[0]:.0f}")
-        if normal is not None:
+        if normal is None and (main := samples.targets[rows, 0]).min() == main.max():
+            return Verdict("set_aside", f"all {len(labels)} rows have the label {main[0]:g}")
+        if normal is not None and not (samples.heads[0].regression and normal > 0.9 and labels.all()):  # as ratings are
             lost_impressions = not standing.drawn and (drawn or labels.all())
             if lost_impressions or rate_is_absurd(labels, normal, standing.normal_rows):
                 standing.set_aside += 1
@@ -145,9 +152,10 @@ class Loop:
         standing.rows += int(samples.sizes[groups].sum())
         if trainer and standing.warming:
             trainer.use(samples)
-            labels = samples.labels[samples.rows_of(groups)]
-            guess = np.full(len(labels), standing.normal_rate)
-            standing.losses.append(log_loss(labels, trainer.scores(groups)) / log_loss(labels, guess))
+            main, labels = schema.heads[0], samples.targets[samples.rows_of(groups), 0]
+            guess = np.full(len(labels), labels.mean() if main.regression else standing.normal_rate)
+            own, plain = (losses(main, labels, scores).mean() for scores in (trainer.scores(groups), guess))
+            standing.losses.append(float(own / plain) if plain else 1.0)
         trainer = self.trainer = trainer or Trainer(schema, self.config)
         trainer.schema = schema
         trainer.use(samples)

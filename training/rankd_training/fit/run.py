@@ -9,9 +9,8 @@ from rankd_training.data.columns import Index
 from rankd_training.data.samples import Samples
 from rankd_training.data.splits import Split
 from rankd_training.data.statistics import fit_schema
-from rankd_training.evaluate.metrics import auc, log_loss
+from rankd_training.evaluate.metrics import log_loss, quality
 from rankd_training.fit.averaging import WeightAverage, assign
-from rankd_training.fit.calibration import sigmoid
 from rankd_training.fit.trainer import Trainer
 from rankd_training.fit.two_stages import learn_period, split_stages
 from rankd_training.models import network_of
@@ -41,23 +40,34 @@ def fit(
         start, _ = fit(samples, split, schema, network_of(str(first["type"])).Config.model_validate(first), progress)
         trainer.table.weights.copy_(start.table.weights)
         trainer.scorer.embedding.load_state_dict(start.scorer.embedding.state_dict())
-    average, labels = WeightAverage(trainer.learned(), rows), samples.labels[samples.rows_of(split.validation)]
+        trainer.table.narrow(trainer.table.widths[:, 0].int().numpy())
+    trainer.prepare(split.train)
+    average, labels = WeightAverage(trainer.learned(), rows), samples.targets[samples.rows_of(split.validation)]
     epochs: list[Epoch] = []
-    best, best_epoch = -np.inf, 0
+    best, best_epoch, main = -np.inf, 0, schema.heads[0]
     while len(epochs) < min(config.epochs, best_epoch + _PATIENCE):
         with progress.bar(f"Epoch {len(epochs) + 1}", rows) as advance:
             loss = trainer.learn(trainer.second, split.train, batch_size, listeners=[advance, average.advance])
         with average.applied():
             logits = trainer.logits(split.validation)
-            placed = logits + trainer.position_terms(split.validation)
-            epochs.append(Epoch(loss=loss, validation_auc=(found := auc(labels, placed))))
-            if (quality := -log_loss(labels, sigmoid(placed)) if found is None else found) > best:
-                best, best_epoch, best_logits = quality, len(epochs), logits
+            found = quality(schema.heads, labels, placed := trainer.placed(split.validation, logits))
+            epochs.append(Epoch(loss=loss, validation_auc=None if main.regression else found.get(main.name)))
+            overall = float(np.mean(list(found.values()))) if found else -log_loss(labels[:, 0], placed[:, 0])
+            if overall > best or not best_epoch:
+                best, best_epoch, best_logits = overall, len(epochs), logits
                 best_weights = [tensor.clone() for tensor in trainer.learned()]
-        progress.say(f"Epoch {len(epochs)}: loss {loss:.4f}" + (f", validation AUC {found:.4f}" if found else ""))
+        progress.say(f"Epoch {len(epochs)}: loss {loss:.4f}{_described(schema, found)}")
     assign(trainer.learned(), best_weights)
     trainer.calibrate(split.validation, best_logits)
     return trainer, epochs
+
+
+def _described(schema: Schema, found: dict[str, float]) -> str:
+    parts = []
+    for head in (head for head in schema.heads if head.name in found):
+        value = f"R² {2 * found[head.name] - 1:.4f}" if head.regression else f"AUC {found[head.name]:.4f}"
+        parts.append(f", validation {value}" + f" for {head.name}" * (len(schema.heads) > 1))
+    return "".join(parts)
 
 
 def catch_up(trainer: Trainer, groups: Index, progress: Progress) -> None:

@@ -1,8 +1,11 @@
 """A network in training, with its optimiser."""
 
+import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
@@ -10,7 +13,7 @@ from rankd.features.encoder import Inputs
 from rankd.features.schema import Schema
 from rankd_training.layers.mlp import MLP
 from rankd_training.models.network import NetworkConfig
-from rankd_training.models.scorer import Scorer
+from rankd_training.models.scorer import Scorer, logit_of_both
 
 POSITIONS = 100  # later positions share the last term
 _HAS_BFLOAT16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
@@ -18,12 +21,11 @@ _BFLOAT16_FROM = 50_000  # activations in a batch's first layer; with fewer, the
 
 
 class Targets(NamedTuple):
-    """Each [B, N]."""
-
-    labels: Tensor
-    weights: Tensor
-    mask: Tensor
-    positions: Tensor | None  # POSITIONS for a row without one
+    labels: Tensor  # [B, N, H]
+    weights: Tensor  # [B, N, H], 0 for padding and for a label that is not known
+    mask: Tensor  # [B, N]
+    positions: Tensor | None  # [B, N], POSITIONS for a row without one
+    shift: float = 0  # what dropping negatives has added to a click's logit
 
 
 def tensors(inputs: Inputs) -> dict[str, Tensor]:
@@ -31,30 +33,61 @@ def tensors(inputs: Inputs) -> dict[str, Tensor]:
 
 
 class Stage(nn.Module):
+    units: Tensor  # [H]: each label's standard deviation; 0 until it has been met
+
     def __init__(self, schema: Schema, config: NetworkConfig) -> None:
         super().__init__()
         self.scorer = Scorer(schema, config)
-        self.bfloat16 = config.bfloat16
-        self.position_bias = nn.Parameter(torch.zeros(POSITIONS + 1))  # what a slot adds to a click
+        self.position_bias = nn.Parameter(torch.zeros(POSITIONS + 1, len(schema.heads)))  # what a slot adds
+        self.register_buffer("units", torch.zeros(len(schema.heads)))
         fast = [self.scorer.embedding.unknown, self.scorer.embedding.missing, self.position_bias]
         slow = [p for p in self.scorer.parameters() if not any(p is q for q in fast)]
         self.optimiser = torch.optim.Adam([{"params": slow}, {"params": fast}], fused=True)
+
+    def meet(self, head: int, labels: NDArray[np.float32]) -> None:
+        """A head's first labels give it its units, and its start at their mean."""
+        if self.units[head] or len(labels) < 2 or labels.min() == labels.max():
+            return
+        self.units[head], mean = float(labels.std(dtype=np.float64)), float(labels.mean(dtype=np.float64))
+        if self.scorer.heads[head].regression:
+            self.scorer.calibration[:, head] = torch.tensor([self.units[head], mean])
+        elif head:
+            self.scorer.calibration[1, head] = math.log(mean / (1 - mean))
+
+    def begin(self, batch_size: int, bfloat16: bool | None, *, late: bool) -> None:
+        """A `late` pass has only labels of long ago, and so it leaves all but the further heads as they are."""
+        learning = (self.scorer.further if late else None) or self
+        self.eval().requires_grad_(False)
+        learning.train().requires_grad_(True)
+        for mlp in (module for module in self.modules() if isinstance(module, MLP)):
+            gains = _HAS_BFLOAT16 and batch_size * len(mlp.weights[0]) >= _BFLOAT16_FROM
+            mlp.halved = gains if bfloat16 is None else bfloat16
 
     def step(self, rows: Tensor, inputs: Inputs, targets: Targets, rates: tuple[float, float]) -> float:
         """Learn one batch, whose ids have these rows. `rates` are the network's and the embeddings'."""
         table = torch.cat([self.scorer.embedding.reserved_rows(), rows])
         penalties: list[Tensor] = []
-        for mlp in (module for module in self.modules() if isinstance(module, MLP)):
-            gains = _HAS_BFLOAT16 and targets.mask.numel() * len(mlp.weights[0]) >= _BFLOAT16_FROM
-            mlp.bfloat16 = gains if self.bfloat16 is None else self.bfloat16
         logits = self.scorer.calibrated(self.scorer.logits(table, tensors(inputs), targets.mask, penalties))
-        if targets.positions is not None:  # less its mean: serving leaves it out, and should score the average slot
-            bias = self.position_bias[targets.positions]
-            logits = logits + bias - (bias * targets.mask).sum() / targets.mask.sum()
-        loss = binary_cross_entropy_with_logits(logits, targets.labels, targets.weights, reduction="sum")
+        if targets.positions is not None:
+            logits = logits + self.position_terms(targets.positions, targets.mask)
+        loss = sum((self._loss(k, logits, targets) for k in range(logits.shape[2])), logits.new_zeros(()))
         self.optimiser.zero_grad()
         (loss + sum(penalties) * targets.mask.sum()).backward()
         for parameters, rate in zip(self.optimiser.param_groups, rates, strict=True):
             parameters["lr"] = rate
         self.optimiser.step()
         return loss.item() / float(targets.mask.sum())
+
+    def position_terms(self, positions: Tensor, mask: Tensor) -> Tensor:
+        """[·, H], less their mean: serving leaves them out, and should score the average slot."""
+        regression = torch.tensor([head.regression for head in self.scorer.heads])
+        bias = self.position_bias[positions] * torch.where(regression, self.units, 1)
+        return bias - (bias * mask.unsqueeze(-1)).flatten(0, -2).sum(0) / mask.sum()
+
+    def _loss(self, k: int, logits: Tensor, targets: Targets) -> Tensor:
+        head, own, click = self.scorer.heads[k], logits[:, :, k], logits[:, :, 0] + targets.shift
+        labels, weights = targets.labels[:, :, k], targets.weights[:, :, k]
+        if head.regression:
+            return (weights * ((own - labels) / (float(self.units[k]) or math.inf)).square()).sum() / 2
+        own = logit_of_both(click, own) if head.after_click else own if k else click
+        return binary_cross_entropy_with_logits(own, labels, weights, reduction="sum")

@@ -1,5 +1,6 @@
 """The embedding table in training. A step touches only its batch's rows, however large the vocabulary."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,29 +10,31 @@ from torch import Tensor
 
 from rankd.features.encoder import Inputs
 from rankd.features.vocabulary import Vocabulary
+from rankd_training.layers.trees import KEYS
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _SPREAD = 0.01
-_KEYS = np.uint64(2**18)  # a float32 holds the sum of 64 such keys exactly
-_NAMES = "weights", "counts", "moments", "steps", "seen"
+_NAMES = "weights", "counts", "moments", "steps", "seen", "widths"
 _WAITING = np.dtype([("id", np.uint64), ("count", np.float64), ("seen", np.int64)])
 
 
 class EmbeddingTable:
     """Rows in the vocabulary's order, each with its frequency, its Adam state and the period when it was last seen."""
 
-    def __init__(self, first_row: int, width: int) -> None:
+    def __init__(self, first_row: int, depths: Sequence[int]) -> None:
+        """`depths` are the columns' places within an embedding, or -1 for those that even the narrowest row has."""
+        self.depths, width = torch.tensor(depths), len(depths)
         self.vocabulary = Vocabulary(np.zeros(0, np.uint64), first_row)
-        shapes = (width,), (1,), (2, width), (1,), ()
+        shapes = (width,), (1,), (2, width), (1,), (), (1,)
         self._set(self.vocabulary.ids, [torch.zeros(0, *shape) for shape in shapes])
         self._waiting = np.zeros(0, _WAITING)  # ids that are still too rare for a row
 
     def _rows(self) -> list[Tensor]:
-        return [self.weights, self.counts, self._moments, self._steps, self._seen]
+        return [self.weights, self.counts, self._moments, self._steps, self._seen, self.widths]
 
     def _set(self, ids: NDArray[np.uint64], rows: list[Tensor]) -> None:
         self.vocabulary = Vocabulary(ids, self.vocabulary.first_row)
-        self.weights, self.counts, self._moments, self._steps, self._seen = rows
+        self.weights, self.counts, self._moments, self._steps, self._seen, self.widths = rows
         self._local = np.arange(self.vocabulary.first_row + len(ids), dtype=np.int32)
 
     def state(self) -> dict[str, NDArray[Any]]:
@@ -53,6 +56,7 @@ class EmbeddingTable:
             merged.searchsorted(old),
         )
         grown[0].normal_(0, _SPREAD)
+        grown[-1].fill_(len(self.depths))
         for new, tensor in zip(grown, self._rows(), strict=True):
             new[places] = tensor
         self._set(merged, grown)
@@ -64,6 +68,12 @@ class EmbeddingTable:
         waiting = np.concatenate([np.delete(self._waiting, earlier[earlier >= 0]), rare])
         self._waiting = waiting[np.argsort(waiting["id"])]
 
+    def narrow(self, widths: NDArray[np.int32] | None) -> None:
+        """Give each row's embeddings this many entries, or all. The others are zero and stay so."""
+        self.widths[:, 0] = len(self.depths) if widths is None else torch.from_numpy(widths)
+        if widths is not None:
+            self.weights *= self.depths < self.widths
+
     def evict(self, period: int) -> int:
         """Remove the ids that were last seen in this period or before, and count them."""
         self._waiting = self._waiting[self._waiting["seen"] > period]
@@ -74,7 +84,7 @@ class EmbeddingTable:
     def with_keys(self, rows: Tensor, index: Tensor | slice) -> Tensor:
         """These rows, each followed by a key from its id, which stays when the vocabulary changes."""
         ids = self.vocabulary.ids[index if isinstance(index, slice) else index.numpy()]
-        return torch.cat([rows, torch.from_numpy((ids % _KEYS).astype(np.float32)).unsqueeze(1)], 1)
+        return torch.cat([rows, torch.from_numpy((ids % np.uint64(KEYS)).astype(np.float32)).unsqueeze(1)], 1)
 
     def localise(self, inputs: Inputs) -> tuple[Inputs, Tensor]:
         """The inputs with their rows renumbered for a table of just those in use, and which those are."""
@@ -92,10 +102,10 @@ class EmbeddingTable:
         """Mini-batch-aware L2 (Zhou et al. 2018): `λ·w_j / n_j`, once for each distinct id of a batch."""
         return l2 * self.weights[index] / self.counts[index]
 
-    def step(self, index: Tensor, gradient: Tensor, learning_rate: float) -> None:
+    def step(self, index: Tensor, gradient: Tensor, learning_rate: float, columns: slice = slice(None)) -> None:
         """Adam, where each row counts its own steps."""
-        moments, steps = self._moments[index], self._steps[index] + 1
+        moments, steps, gradient = self._moments[index, :, columns], self._steps[index] + 1, gradient[:, columns]
         mean, square = moments[:, 0].lerp_(gradient, 1 - _BETAS[0]), moments[:, 1].lerp_(gradient**2, 1 - _BETAS[1])
         update = (mean / (1 - _BETAS[0] ** steps)) / ((square / (1 - _BETAS[1] ** steps)).sqrt() + _EPSILON)
-        self._moments[index], self._steps[index] = moments, steps
-        self.weights[index] -= learning_rate * update
+        self._moments[index, :, columns], self._steps[index] = moments, steps
+        self.weights[index, columns] -= learning_rate * update * (self.depths[columns] < self.widths[index])

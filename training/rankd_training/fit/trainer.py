@@ -1,6 +1,6 @@
 """A model in training: its networks, its embedding table, and one pass over some rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +10,17 @@ from torch import Tensor
 
 from rankd.errors import RankdError
 from rankd.features.schema import Schema
-from rankd_training.data.batches import Batch, Batches
+from rankd_training.data.batches import Batches
 from rankd_training.data.columns import Index
 from rankd_training.data.samples import Samples
 from rankd_training.data.statistics import count_ids
-from rankd_training.fit.calibration import calibrate
+from rankd_training.fit.calibration import calibrate, rescale
 from rankd_training.fit.dropout import Dropout
-from rankd_training.fit.stage import POSITIONS, Stage, Targets, tensors
+from rankd_training.fit.lesson import Lesson, own_rows, slots
+from rankd_training.fit.stage import Stage, tensors
 from rankd_training.fit.table import EmbeddingTable
+from rankd_training.fit.widths import choose_widths
+from rankd_training.layers.fields import Fields
 from rankd_training.models.network import NetworkConfig
 from rankd_training.models.scorer import Scorer
 
@@ -49,7 +52,7 @@ class Trainer:
         self.seed()
         self.second, self.dropout = Stage(schema, config), Dropout(schema, {}, config.history_dropout)
         self.first: Stage | None = None
-        self.table = EmbeddingTable(schema.reserved_rows, self.scorer.embedding.width)
+        self.table = EmbeddingTable(schema.reserved_rows, self.scorer.depths)
 
     @property
     def scorer(self) -> Scorer:
@@ -70,6 +73,9 @@ class Trainer:
 
     def admit(self, groups: Index) -> None:
         self.table.admit(*count_ids(self.schema, self.samples, groups), self.config.min_count, self.periods)
+        depths, budget = [*self.scorer.depths, *[-1] * self.scorer.embedding.keyed], self.config.embedding_mb
+        widths = choose_widths(self.table.counts[:, 0].numpy(), depths, self.schema.reserved_rows, budget)
+        self.table.narrow(widths)
         self.use(self.samples)
 
     def set_dropout(self, unseen: Index) -> None:
@@ -81,6 +87,21 @@ class Trainer:
                 rates[field] = met if config.id_dropout is None else config.id_dropout
         self.dropout = Dropout(self.schema, rates, config.history_dropout)
 
+    @torch.no_grad()
+    def prepare(self, groups: Index) -> None:
+        """Let stage 2's network fit what gradients cannot."""
+        stage, lesson = self.second, Lesson(self.samples, groups, 1, self.random)
+        lesson.introduce(stage)
+
+        def batches() -> Iterator[tuple[Fields, Tensor, Tensor]]:
+            table, (slope, offset) = self.whole_table(), stage.scorer.calibration[:, 0]
+            for batch in self.batches.of(groups, 4096):
+                labels, weights = (x[:, :, 0] for x in lesson.targets(batch)[:2])
+                labels = (labels - offset) / slope if self.schema.heads[0].regression else labels
+                yield stage.scorer.embedding(table, tensors(batch.inputs)), labels, weights
+
+        stage.scorer.network.prepare(lesson.rows, batches(), self.schema.heads[0].regression)
+
     def learn(
         self,
         stage: Stage,
@@ -88,82 +109,86 @@ class Trainer:
         batch_size: int,
         pace: Pace = _AS_SET,
         listeners: Sequence[Callable[[int], None]] = (),
+        late: Collection[str] = (),
     ) -> float:
-        """One shuffled pass. Returns the mean loss.
+        """One shuffled pass, for all heads or only for the `late` ones. Returns the mean loss.
 
-        After each step, the listeners are told how many rows it had.
+        After each step, the listeners are told how many rows it stood for.
         """
-        rates = self.config.learning_rate * pace.network, self.config.embedding_learning_rate * pace.embeddings
-        dropout = self.dropout if stage is self.second else Dropout(self.schema, {}, self.config.history_dropout)
-        unit, losses = np.float32(self.samples.weights[self.samples.rows_of(groups)].mean() or 1), []
-        stage.train()
-        for batch in self.batches.of(groups, batch_size, self.random):
+        config, losses = self.config, []
+        rates = config.learning_rate * pace.network, config.embedding_learning_rate * pace.embeddings
+        dropout = self.dropout if stage is self.second else Dropout(self.schema, {}, config.history_dropout)
+        lesson = Lesson(self.samples, groups, config.keep_negatives, self.random, late)
+        lesson.introduce(stage)
+        columns = slice(config.dim, config.dim + len(self.schema.heads) - 1) if late else slice(None)
+        stage.begin(batch_size, config.bfloat16, late=bool(late))
+        for batch in self.batches.of(groups, batch_size, self.random, lesson.keep):
             inputs, index = self.table.localise(dropout(batch.inputs, self.random))
             rows = self.table.weights[index].requires_grad_(stage is self.second)
-            losses.append(stage.step(self._served(rows, index), inputs, self._targets(batch, unit), rates))
+            losses.append(stage.step(self._served(rows, index), inputs, lesson.targets(batch), rates))
             if not np.isfinite(losses[-1]):
                 raise Diverged(
                     "Training diverged: the loss is not finite. Lower learning_rate in the model's settings."
                 )
             if rows.grad is not None:
-                self.table.step(
-                    index, rows.grad + self.table.penalty_gradient(index, self.config.l2 * pace.l2), rates[1]
-                )
+                gradient = rows.grad + self.table.penalty_gradient(index, config.l2 * pace.l2)
+                self.table.step(index, gradient, rates[1], columns)
             for listener in listeners:
-                listener(int(batch.mask.sum()))
+                listener(round(batch.mask.sum() / lesson.keep.mean() if lesson.keep is not None else batch.mask.sum()))
         stage.eval()
-        return float(np.mean(losses))
+        return float(np.mean(losses or 0))
 
     def _served(self, rows: Tensor, index: Tensor | slice) -> Tensor:
         return self.table.with_keys(rows, index) if self.scorer.embedding.keyed else rows
 
-    def _targets(self, batch: Batch, unit_weight: np.float32) -> Targets:
-        samples, mask = self.samples, batch.mask.astype(np.float32)
-        arrays = samples.labels[batch.rows], samples.weights[batch.rows] * mask / unit_weight, mask
-        labels, weights, real = map(torch.from_numpy, arrays)
-        return Targets(labels, weights, real, self._slots(batch.rows))
-
-    def _slots(self, rows: Index) -> Tensor | None:
-        if (positions := self.samples.positions) is None:
-            return None
-        return torch.from_numpy(np.nan_to_num(positions[rows].clip(0, POSITIONS - 1), nan=POSITIONS)).long()
-
-    def position_terms(self, groups: Index) -> NDArray[np.float32]:
-        """What their slots add to these rows' logits. Judged without it, a model gains by taking it for quality."""
-        if (slots := self._slots(rows := self.samples.rows_of(groups))) is None:
-            return np.zeros(len(rows), np.float32)
-        terms = (self.first or self.second).position_bias.detach()[slots]
-        return (terms - terms.mean()).numpy()
+    @torch.no_grad()
+    def placed(self, groups: Index, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The heads in these rows' own slots. Judged without them, a model gains by taking a slot for quality."""
+        stage = self.first or self.second
+        found = stage.scorer.calibrated(torch.from_numpy(logits))
+        if (positions := slots(self.samples, self.samples.rows_of(groups))) is not None:
+            found += stage.position_terms(positions, torch.ones(len(positions)))
+        return stage.scorer.values(found).numpy()
 
     @torch.no_grad()
     def whole_table(self) -> Tensor:
         return torch.cat([self.scorer.embedding.reserved_rows(), self._served(self.table.weights, slice(None))])
 
     def logits(self, groups: Index) -> NDArray[np.float32]:
-        """Before calibration."""
+        """[rows, H], before calibration."""
         return self._run(self.scorer.eval().logits, groups)
 
-    def scores(self, groups: Index) -> NDArray[np.float32]:
+    def heads(self, groups: Index) -> NDArray[np.float32]:
         return self._run(self.scorer.eval(), groups)
+
+    def scores(self, groups: Index) -> NDArray[np.float32]:
+        """The main head's."""
+        return self.heads(groups)[:, 0]
 
     @torch.no_grad()
     def _run(self, network: Callable[..., Any], groups: Index) -> NDArray[np.float32]:
         table = self.whole_table()
-        return self.batches.score(groups, lambda inputs: network(table, tensors(inputs)).numpy())
+        return self.batches.heads(groups, lambda inputs: network(table, tensors(inputs)).numpy())
 
-    def calibrate(self, groups: Index, logits: NDArray[np.float32], inertia: float = 0) -> None:
+    def calibrate(
+        self, groups: Index, logits: NDArray[np.float32], inertia: float = 0, only: Collection[str] = ()
+    ) -> None:
         """On logits that the model gave these groups before it had learned from them.
 
         The present calibration counts for about `inertia` clicks.
         """
         if not np.isfinite(logits).all():
             raise Diverged("The model gives NaN scores; nothing was published.")
-        rows = self.samples.rows_of(groups)
-        weights = self.samples.weights[rows] / (self.samples.weights[rows].mean() or 1.0)
-        present = self.scorer.calibration.tolist() if inertia else (1.0, 0.0)
-        found = calibrate(logits, self.samples.labels[rows], weights, present, inertia)
-        self.scorer.calibration.copy_(torch.tensor(found))
+        stage, rows = self.first or self.second, self.samples.rows_of(groups)
+        for k, head in enumerate(self.schema.heads):
+            known = own_rows(self.samples, rows, k)
+            if stage.units[k] and known.any() and (head.name in only or not only):
+                weights, present = self.samples.weights[rows[known]], stage.scorer.calibration[:, k]
+                data = logits[known, k], self.samples.targets[rows[known], k], weights / (weights.mean() or 1)
+                present.copy_(
+                    torch.tensor((rescale if head.regression else calibrate)(*data, present.tolist(), inertia))
+                )
 
     def learned(self) -> list[Tensor]:
         """Stage 2's weights and statistics themselves, not copies. Admitting ids replaces the table's."""
-        return [*self.second.state_dict().values(), self.table.weights]
+        return [*filter(Tensor.is_floating_point, self.second.state_dict().values()), self.table.weights]

@@ -32,11 +32,15 @@ def tree_scores(samples: Samples, split: Split, schema: Schema) -> NDArray[np.fl
     def data(groups: Index) -> lightgbm.Dataset:
         (features, categories), rows = table(groups), samples.rows_of(groups)
         return lightgbm.Dataset(
-            features, samples.labels[rows], weight=samples.weights[rows], categorical_feature=list(range(categories))
+            features,
+            samples.targets[rows, 0],
+            weight=samples.weights[rows],
+            categorical_feature=list(range(categories)),
         )
 
+    task = {"objective": "l2", "metric": "l2"} if schema.heads[0].regression else {}
     stop = lightgbm.early_stopping(50, verbose=False)
-    trees = lightgbm.train(_SETTINGS, data(split.train), 2000, [data(split.validation)], callbacks=[stop])
+    trees = lightgbm.train(_SETTINGS | task, data(split.train), 2000, [data(split.validation)], callbacks=[stop])
     return np.asarray(trees.predict(table(split.test)[0]), np.float32)
 
 

@@ -6,10 +6,12 @@ rate. Stage 2 then admits the new ids and trains the embeddings, with a network 
 
 from collections.abc import Callable
 from copy import deepcopy
+from typing import NamedTuple
 
 import numpy as np
 
 from rankd_training.data.columns import Index
+from rankd_training.data.samples import Samples
 from rankd_training.fit.trainer import Pace, Trainer
 
 # A period's rows are seen once, so they need less L2 than epochs do; and a new id has few steps to find its place.
@@ -18,19 +20,41 @@ SMALLEST_BATCH = 128
 _FIRST_STEPS, _MOST_PASSES = 100, 8
 
 
+class Late(NamedTuple):
+    """Rows of an earlier period, whose window for some further labels has just closed."""
+
+    samples: Samples
+    groups: Index
+    labels: list[str]
+
+
 def split_stages(trainer: Trainer) -> None:
     trainer.first = deepcopy(trainer.second)
 
 
+def _batch_size(trainer: Trainer, rows: int) -> int:
+    return trainer.config.batch_size or int(np.clip(rows // 200, min(SMALLEST_BATCH, max(32, rows // 4)), 1024))
+
+
+def learn_late(trainer: Trainer, late: Late, inertia: float) -> None:
+    present, size = trainer.samples, _batch_size(trainer, int(late.samples.sizes[late.groups].sum()))
+    trainer.use(late.samples)
+    trainer.calibrate(late.groups, trainer.logits(late.groups), inertia, late.labels)
+    for stage in filter(None, (trainer.second, trainer.first)):
+        trainer.learn(stage, late.groups, size, WARM_PACE, late=late.labels)
+    trainer.use(present)
+
+
 def learn_period(trainer: Trainer, groups: Index, advance: Callable[[int], None], *, warming: bool = False) -> None:
-    rows = int(trainer.samples.sizes[groups].sum())
-    size = trainer.config.batch_size or int(np.clip(rows // 200, min(SMALLEST_BATCH, max(32, rows // 4)), 1024))
+    size = _batch_size(trainer, rows := int(trainer.samples.sizes[groups].sum()))
     trainer.periods += 1
     trainer.seed()
     if trainer.first:
         trainer.learn(trainer.first, groups, size, FIRST_PACE)
     trainer.set_dropout(groups[:0] if trainer.first else groups)  # stage 1 has no need of stage 2's strangers
     trainer.admit(groups)
+    if warming:
+        trainer.prepare(groups)
     # A network that starts from nothing needs some steps, however few rows there are.
     passes = int(np.clip(_FIRST_STEPS * size // rows, 1, _MOST_PASSES)) if warming and trainer.periods == 1 else 1
     for _ in range(passes):

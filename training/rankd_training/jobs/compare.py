@@ -22,7 +22,8 @@ from rankd_training.data.log import read_log
 from rankd_training.data.samples import Samples, build_samples
 from rankd_training.data.schemas import model_schema
 from rankd_training.data.splits import Split, split
-from rankd_training.evaluate.metrics import auc_interval, measure
+from rankd_training.evaluate.metrics import auc_interval
+from rankd_training.evaluate.report import measure_head, scored
 from rankd_training.export.bundle import write_bundle
 from rankd_training.fit.run import fit
 from rankd_training.fit.trees import tree_scores
@@ -54,7 +55,7 @@ def compare(
         samples, parts = prepared(schema := model_schema(config, name, roles))
         start = perf_counter()
         trainer, _ = fit(samples, parts, schema, config.models[name], progress)
-        found = {"seconds": perf_counter() - start} | _quality(samples, parts, trainer.scores(parts.test))
+        found = {"seconds": perf_counter() - start} | _quality(samples, parts, trainer.heads(parts.test))
         with TemporaryDirectory() as folder:
             write_bundle(
                 trainer, parts.validation, Path(folder), {"created_at": now, "probabilities": True, "metrics": {}}
@@ -72,7 +73,9 @@ def compare(
     def trees() -> Row:
         samples, parts = prepared(schema := model_schema(config, None, roles))
         start = perf_counter()
-        return _quality(samples, parts, tree_scores(samples, parts, schema)) | {"seconds": perf_counter() - start}
+        return _quality(samples, parts, tree_scores(samples, parts, schema)[:, None]) | {
+            "seconds": perf_counter() - start
+        }
 
     def attempt(name: str, kind: str, work: Callable[[], Row]) -> Row:
         progress.say(f"{name}:")
@@ -92,27 +95,32 @@ def compare(
         row["rela_impr"] = (row["auc"] - 0.5) / (reference["auc"] - 0.5) - 1 if known else None
     if plot:
         _draw(rows, reference, plot)
-    return sorted(rows, key=lambda row: -(row.get("auc") or 0))
+    return sorted(rows, key=lambda row: (-(row.get("auc") or 0), row.get("rmse") or np.inf))
 
 
-def _quality(samples: Samples, parts: Split, scores: NDArray[np.float32]) -> Row:
-    rows = samples.rows[samples.rows_of(parts.test)].with_columns(score=scores)
-    clusters = np.where(rows["user"] != 0, rows["user"], -1 - rows["request"])
-    interval = auc_interval(rows["label"].to_numpy(), scores, clusters)
-    return {**measure(rows, requests=samples.has_requests), "auc_interval": interval}
+def _quality(samples: Samples, parts: Split, heads: NDArray[np.float32]) -> Row:
+    """The main head's measures, and each further one's under `labels`."""
+    found = []
+    for k, head in enumerate(samples.heads[: heads.shape[1]]):
+        rows = scored(samples, samples.rows_of(parts.test), heads, k)
+        clusters = np.where(rows["user"] != 0, rows["user"], -1 - rows["request"])
+        interval = (
+            None if head.regression else auc_interval(rows["label"].to_numpy(), rows["score"].to_numpy(), clusters)
+        )
+        found.append((head.name, {**measure_head(samples, rows, k), "auc_interval": interval}))
+    return found[0][1] | {"labels": dict(found[1:])}
 
 
 def _draw(rows: list[Row], reference: Row, path: Path) -> None:
     axes = (figure := Figure(figsize=(9, 6), layout="constrained")).subplots()
-    for row in (row for row in rows if row.get("latency_ms") and row["auc"] is not None):
-        point = row["latency_ms"], row["auc"]
-        axes.vlines(point[0], *row["auc_interval"], color="0.8")
+    measure, title = ("rmse", "test RMSE") if reference.get("rmse") else ("auc", "test AUC, with its 95% interval")
+    for row in (row for row in rows if row.get("latency_ms") and row[measure] is not None):
+        point = row["latency_ms"], row[measure]
+        axes.vlines(point[0], *row["auc_interval"] or (point[1],) * 2, color="0.8")
         axes.plot(*point, "o", color="C0")
         axes.annotate(row["model"], point, xytext=(5, 3), textcoords="offset points")
-    if reference.get("auc"):
-        axes.axhline(reference["auc"], color="C1", linestyle="--", label="LightGBM")
+    if reference.get(measure):
+        axes.axhline(reference[measure], color="C1", linestyle="--", label="LightGBM")
         axes.legend()
-    axes.set(
-        xscale="log", xlabel=f"ms in the network for {_CANDIDATES} candidates", ylabel="test AUC, with its 95% interval"
-    )
+    axes.set(xscale="log", xlabel=f"ms in the network for {_CANDIDATES} candidates", ylabel=title)
     figure.savefig(path)

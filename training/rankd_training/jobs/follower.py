@@ -1,12 +1,13 @@
 """One model on its way through the journal: each period is learned, judged, and committed exactly once."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from rankd.bundles.bundle import Bundle
 from rankd.bundles.manifest import BrokenBundle, read_manifest
 from rankd.bundles.training import Training, write_training
 from rankd.bundles.versions import ModelsStore
@@ -21,9 +22,10 @@ from rankd_training.export.candidates import AsBundles
 from rankd_training.fit.checkpoint import Checkpoint, Place
 from rankd_training.fit.gate import Verdict
 from rankd_training.fit.loop import InMemory, Loop, Period
+from rankd_training.fit.two_stages import Late
 from rankd_training.jobs.train import fit_files
 from rankd_training.journal.files import JournalFiles
-from rankd_training.journal.join import CARRIED, NEW, Span
+from rankd_training.journal.join import CARRIED, NEW, Label, Span
 from rankd_training.journal.reader import Reader, vector_size
 from rankd_training.progress import Progress
 
@@ -47,6 +49,9 @@ class Follower:
         self._config, self._name, self._checkpoint, self._files = config, name, checkpoint, files
         self._models, self._clock, self._progress = models, clock, progress
         self._reader, self._in_memory, self.place = Reader(files), InMemory(), Place()
+        self._late_readers = {window: Reader(files) for window in config.late_windows()}
+        regression = {head.name: head.regression for head in config.heads}
+        self._labels = [Label(name, window, regression[name]) for name, window in config.windows.items()]
 
     def follow(self, every: int, limit: int) -> Iterator[Report]:
         """Learn what was shown before `limit`, and report on each period once it is committed."""
@@ -63,7 +68,8 @@ class Follower:
         while span := self._next_span(every, limit):
             yield self._learn(loop, span)
             reported = True
-        self._reader.save()
+        for reader in (self._reader, *self._late_readers.values()):
+            reader.save()
         if not reported:
             yield self.report(Verdict("empty", "no event is waiting whose label window has closed"))
 
@@ -118,14 +124,15 @@ class Follower:
 
     def _learn(self, loop: Loop, span: Span) -> Report:
         with self._progress.bar("Joining"):
-            facts, outcomes = self._reader.facts(span)
+            facts, outcomes = self._reader.facts(span, [label for label in self._labels if label.window <= span.window])
 
             def samples_for(schema: Schema) -> Samples:
                 return build_samples(facts, schema, self._config.negatives.count)
 
             samples = samples_for(schema := loop.trainer.schema if loop.trainer else loop.schema)
+            late = [part for window in self._late_readers for part in self._late(span, window, schema, outcomes)]
         parts = samples.column("part")[samples.starts[:-1]]
-        period = Period(samples, np.flatnonzero(parts == NEW), np.flatnonzero(parts == CARRIED))
+        period = Period(samples, np.flatnonzero(parts == NEW), np.flatnonzero(parts == CARRIED), late)
         rows, version = int(samples.sizes[period.new].sum()), None
         with self._models.draft(self._name) as draft, self._progress.bar("Learning", rows) as advance:
             if reason := self._behind(span, loop.standing.rows + rows):
@@ -139,7 +146,9 @@ class Follower:
                     "learned_until": span.end,
                     "learned_rows": loop.standing.rows + rows,
                 }
-                verdict = loop.step(period, AsBundles(self._live(), draft, about, samples_for, schema), advance)
+                verdict = loop.step(
+                    period, AsBundles(self._models.open_live(self._name), draft, about, samples_for, schema), advance
+                )
             place = self.place.model_copy(update={"until": span.end, "carried_from": span.start}, deep=True)
             place.periods[verdict.outcome] += 1
             place.events.update(outcomes)
@@ -152,6 +161,18 @@ class Follower:
         times = {"start": format_time(span.start), "end": format_time(span.end)}
         return self.report(verdict, version=version, rows=rows, events=dict(outcomes), **times)
 
+    def _late(self, span: Span, window: int, schema: Schema, outcomes: Counter[str]) -> Iterator[Late]:
+        """The rows for which this longer window closed while the span's own windows did."""
+        labels, state = [label for label in self._labels if label.window == window], self._files.state
+        start, end = max(span.start + span.window - window, state.start), span.end + span.window - window
+        for first, last in pairwise([start, *(at for at in state.resets if start < at < end), end]):
+            if self._files.first_event(first, last) is not None:
+                facts, found = self._late_readers[window].facts(Span(first, first, last, span.window), labels)
+                names = [label.name for label in labels]
+                outcomes.update({key: count for key, count in found.items() if key.rpartition("_")[0] in names})
+                samples = build_samples(facts, schema, self._config.negatives.count)
+                yield Late(samples, np.flatnonzero(samples.column("part")[samples.starts[:-1]] == NEW), names)
+
     def _behind(self, span: Span, rows: int) -> str | None:
         """Why a refit is no candidate yet. The gate cannot tell on a quiet period, and would let it through."""
         for version in self._models.versions(self._name)[-1:]:
@@ -162,7 +183,3 @@ class Follower:
                 if rows < min(newest.learned_rows // 2, _ENOUGH_ROWS):
                     return f"it has learned {rows:,} rows, and the live model {newest.learned_rows:,}"
         return None
-
-    def _live(self) -> Bundle | None:
-        version = self._models.live(self._name)
-        return Bundle(self._models.path(self._name, version)) if version else None

@@ -29,7 +29,7 @@ def load(
 
 async def _load(config: Config, location: str, progress: Progress, clock: Clock, journal_mb: float) -> dict[str, int]:
     with progress.bar("Reading"):
-        log = read_log(config)
+        log = read_log(config, lenient=True)
         records, clicks = {kind: current_records(log, kind, clock()) for kind in _KINDS}, latest_clicks(log)
         ids, states = counter_states(log, clock())
     counts = {"items": 0, "users": 0, "superseded": 0, "clicks": len(clicks), "new_clicks": 0, "counters": len(ids)}

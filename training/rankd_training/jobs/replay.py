@@ -12,11 +12,12 @@ from rankd.errors import RankdError
 from rankd_training.config import Config
 from rankd_training.data.file_facts import FileFacts
 from rankd_training.data.log import read_log
-from rankd_training.data.output import check_output, write_predictions
+from rankd_training.data.output import check_output, score_columns, write_predictions
 from rankd_training.data.samples import Samples, build_samples
 from rankd_training.data.schemas import model_schema
 from rankd_training.evaluate.report import replay_report
 from rankd_training.fit.loop import InMemory, Loop, Period
+from rankd_training.fit.two_stages import Late
 from rankd_training.progress import Progress
 
 _NO_HISTORY = {"history_length": 0, "history_fields": ()}
@@ -56,31 +57,34 @@ def replay(
     loop = Loop(
         schema, settings.model_copy(update=changes), two_stages="two-stages" not in without, gate="gate" not in without
     )
-    scores, outcomes = _run(loop, samples, every, data.label_window, learn_until, progress)
-    scored = np.flatnonzero(~np.isnan(scores[samples.starts[:-1]]))
+    scores, outcomes = _run(loop, samples, every, config, learn_until, progress)
+    scored = np.flatnonzero(~np.isnan(scores[samples.starts[:-1], 0]))
     if not len(scored):
         raise RankdError(
             "No row had a model to score it: the events end before a period's labels are in. Lower --every."
         )
     if predictions:
-        write_predictions(predictions, config, log.events, samples, scored, scores[samples.rows_of(scored)])
+        columns = score_columns(scores[samples.rows_of(scored)], schema, settings.score)
+        write_predictions(predictions, config, log.events, samples, scored, columns)
     report = replay_report(samples, scores, every, report_from)
     result = {"model": name, "type": settings.type, "probabilities": bool(data.label), "periods": outcomes}
     return result | {"test": report, "seconds": round(perf_counter() - start, 1)}
 
 
 def _run(
-    loop: Loop, samples: Samples, every: int, window: int, learn_until: int | None, progress: Progress
+    loop: Loop, samples: Samples, every: int, config: Config, learn_until: int | None, progress: Progress
 ) -> tuple[Any, dict[str, int]]:
     """At the start of each period, learn the rows whose label window has closed since the last one."""
-    scores, release, outcomes = np.full(len(samples.rows), np.nan, np.float32), InMemory(), Counter[str]()
-    serving, closing = samples.times // every, (samples.times + window) // every + 1
-    carried = np.zeros(0, np.intp)
+    scores, release, outcomes = np.full(samples.targets.shape, np.nan, np.float32), InMemory(), Counter[str]()
+    late, carried = config.late_windows(), np.zeros(0, np.intp)
+    serving, early = samples.times // every, samples.without([name for names in late.values() for name in names])
+    closing = [(samples.times + window) // every + 1 for window in (config.data.label_window, *late)]
     with progress.bar("Replaying", len(samples.rows)) as advance:
-        for tick in np.union1d(serving, closing[closing <= serving[-1]]).tolist():
-            closed, shown = (np.arange(*ticks.searchsorted([tick, tick + 1])) for ticks in (closing, serving))
-            if len(closed) and (learn_until is None or tick * every <= learn_until):
-                verdict = loop.step(Period(samples, closed, carried), release)
+        for tick in np.unique(np.concatenate([serving, *closing]).clip(max=serving[-1])).tolist():
+            shown, closed, *aged = (np.arange(*ticks.searchsorted([tick, tick + 1])) for ticks in (serving, *closing))
+            parts = [Late(samples, *part) for part in zip(aged, late.values(), strict=True) if len(part[0])]
+            if (len(closed) or parts) and (learn_until is None or tick * every <= learn_until):
+                verdict = loop.step(Period(early, closed, carried, parts), release)
                 carried = closed[samples.held(closed)]
                 outcomes[verdict.outcome] += 1
                 if verdict.outcome == "published":

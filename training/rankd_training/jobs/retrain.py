@@ -107,9 +107,12 @@ def _run(
                 yield follower.report(Verdict("failed", reason_of(error)))
         needed = min(needed, follower.place.carried_from)
     # By the entries' own time, so that a trainer whose clock is ahead removes nothing.
-    oldest = min(files.newest() - config.retrain.keep_journal, earliest_needed(limit - (every or HOUR), window))
+    lags = [0, *(late - window for late in config.late_windows())]
+    oldest = min(
+        files.newest() - config.retrain.keep_journal, earliest_needed(limit - (every or HOUR) - lags[-1], window)
+    )
     with _naming_damage(files):
-        expire(files, oldest, earliest_needed(needed, window))
+        expire(files, oldest, *(earliest_needed(needed - lag, window) for lag in lags))
 
 
 async def _drain(

@@ -12,12 +12,11 @@ from rankd.clock import Clock, system_clock
 from rankd.errors import RankdError
 from rankd.settings import Settings
 from rankd_training.config import Config
-from rankd_training.data import columns
 from rankd_training.data.batches import Batches
 from rankd_training.data.file_facts import FileFacts
 from rankd_training.data.files import read_table
-from rankd_training.data.log import Events, column_names, read_log, read_roles
-from rankd_training.data.output import check_output, write_scores
+from rankd_training.data.log import Events, column_names, read_labels, read_log, read_roles
+from rankd_training.data.output import check_output, score_columns, write_scores
 from rankd_training.data.samples import build_samples
 from rankd_training.progress import Progress
 
@@ -38,22 +37,20 @@ def score(
     bundle = Bundle(store.path(name, version), allow_int8=settings.precision == "auto", threads=settings.threads)
     with progress.bar("Reading"):
         table = read_table(Path(), str(file), column_names(config) | {field.name for field in bundle.schema.fields})
-        log = read_log(config)
+        log = read_log(config, lenient=True)
         check_output(output, [source.path for source in table.sources] + log.paths())
         if not len(table):
             raise RankdError(f"{file} has no rows.")
-        roles = pl.DataFrame(read_roles(config, table)).with_columns(part=0)
-        if (label := config.data.label) and label in table:
-            roles = roles.with_columns(label=columns.labels(table, label, blank=0))
+        roles = pl.DataFrame(read_roles(config, table) | read_labels(config, table, blank=0)).with_columns(part=0)
         for field in bundle.schema.fields:
             if field.name in (bundle.schema.user_id, bundle.schema.item_id):
                 table.require(field.name, f"features.{field.side}")
         samples = build_samples(FileFacts(log, Events(table, roles)), bundle.schema, 0, clock())
-    scores = np.zeros(len(table), np.float32)
+    scores = np.zeros((len(table), len(bundle.schema.heads)), np.float32)
     source = samples.column("row")
     with progress.bar("Scoring", len(table)) as advance:
         for batch in Batches(samples, bundle.schema, bundle.vocabulary).of(np.arange(len(samples)), 256):
-            scores[source[batch.rows[batch.mask]]] = bundle.graph.scores(batch.inputs)[batch.mask]
+            scores[source[batch.rows[batch.mask]]] = bundle.graph.heads(batch.inputs)[batch.mask]
             advance(int(batch.mask.sum()))
-    write_scores(output, table.as_named(table.frame), scores)
+    write_scores(output, table.as_named(table.frame), score_columns(scores, bundle.schema, bundle.manifest.formula))
     return {"model": name, "version": version, "precision": bundle.precision, "rows": len(table), "output": str(output)}

@@ -14,7 +14,7 @@ from rankd_training.config import Config
 from rankd_training.data.columns import Index
 from rankd_training.data.file_facts import FileFacts
 from rankd_training.data.log import UPDATED_AT, Log, read_log
-from rankd_training.data.output import check_output, write_predictions
+from rankd_training.data.output import check_output, score_columns, write_predictions
 from rankd_training.data.samples import Samples, build_samples
 from rankd_training.data.schemas import model_schema
 from rankd_training.data.splits import split
@@ -75,7 +75,7 @@ def fit_files(
 ) -> Fitted:
     """With `sized`, which gives a vector its length, a feature that the files lack is left to the journal."""
     with progress.bar("Reading"):
-        log = read_log(config)
+        log = read_log(config, lenient=bool(sized))
         assert log.events is not None
         if predictions:
             check_output(predictions, log.paths())
@@ -87,9 +87,10 @@ def fit_files(
     rows = {part: int(samples.sizes[getattr(parts, part)].sum()) for part in ("train", "validation", "test")}
     progress.say("Rows: {train:,} to train on, {validation:,} to validate, {test:,} to test.".format(**rows))
     trainer, epochs = fit(samples, parts, schema, config.models[name], progress)
-    scores = trainer.scores(parts.test)
-    metrics = {"rows": rows, "test": report(samples, parts, scores), "epochs": epochs}
+    heads = trainer.heads(parts.test)
+    metrics = {"rows": rows, "test": report(samples, parts, heads), "epochs": epochs}
     if predictions:
+        scores = score_columns(heads, schema, trainer.config.score)
         write_predictions(predictions, config, log.events, samples, parts.test, scores)
     catch_up(trainer, parts.later, progress)
     facts = {"created_at": clock(), "probabilities": bool(config.data.label), "metrics": metrics}

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from rankd.features.counters import WIDTH
 from rankd.features.parsing import parse
-from rankd.features.schema import Field
+from rankd.features.schema import CLICK, Field
+from rankd.store.history import NOT_KEPT
 from rankd.store.journal import Inline
 from rankd.store.records import Kind
 from rankd_training.data.columns import Index
@@ -33,11 +34,12 @@ def read_inline(text: str | None) -> Inline:
 
 
 def history_entries(frame: pl.DataFrame) -> pl.DataFrame:
-    """user, item, time, arrival, and `data`, the click's identity. A click that came twice counts from the first."""
-    clicked = (pl.col("kind") == "history") | ((pl.col("kind") == "event") & (pl.col("type") == "click"))
+    """user, item, time, arrival, type, and `data`, the identity. An entry that came twice counts from the first."""
+    clicked = (pl.col("kind") == "history") | ((pl.col("kind") == "event") & ~pl.col("type").is_in(NOT_KEPT))
     found = frame.filter(clicked, pl.col("data").is_not_null())
-    found = found.select("user", "data", item="items", time=pl.coalesce("timestamp", "at"), arrival="at")
-    return found.explode("item").unique(["user", "item", "data"], keep="first", maintain_order=True)
+    found = found.with_columns(pl.col("type").fill_null(CLICK))
+    found = found.select("user", "data", "type", item="items", time=pl.coalesce("timestamp", "at"), arrival="at")
+    return found.explode("item").unique(["user", "item", "data", "type"], keep="first", maintain_order=True)
 
 
 class JournalFacts(Facts):

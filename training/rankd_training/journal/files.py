@@ -3,7 +3,7 @@
 A file counts only once `state.json` has its batch, so a drain that is killed leaves nothing half done.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -125,10 +125,11 @@ class JournalFiles:
             except pl.exceptions.PolarsError:
                 raise RankdError(f"{path} is damaged; restore it, or remove it and lose its entries.") from None
 
-    def remove_old(self, needed: int) -> None:
-        """Keep the snapshot at the start, the last one up to `needed`, and the entries since the start."""
+    def remove_old(self, needed: Iterable[int]) -> None:
+        """Keep the snapshot at the start, the last one up to each `needed` moment, and the entries since the start."""
         moments = self.snapshots()
-        for moment in set(moments) - {self.state.start, max((m for m in moments if m <= needed), default=0)}:
+        kept = {max((moment for moment in moments if moment <= limit), default=0) for limit in needed}
+        for moment in set(moments) - kept - {self.state.start}:
             self.snapshot(moment).unlink()
         for hour, _, path in self._parts():
             if hour + HOUR <= self.state.start:

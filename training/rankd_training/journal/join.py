@@ -1,6 +1,7 @@
 """Events as rows: each shown item with the ranking that it came from, and whether it was clicked."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import polars as pl
@@ -11,6 +12,8 @@ from rankd_training.data.samples import is_held
 NEW, CARRIED, EARLIER = range(3)  # a row's part
 _FEWEST_LONE_CLICKS = 20  # fewer are stragglers, not a backend that sends no impressions
 _OVERTAKING = MINUTE  # how far a click without a request id may be ahead of its impression
+_COUNTS = pl.col("outcome").is_in(["joined", "early"])
+_AMOUNT = pl.col("value").fill_null(1).clip(-1e15, 1e15)  # its square must fit a float32
 
 
 class Span(NamedTuple):
@@ -22,13 +25,24 @@ class Span(NamedTuple):
     window: int
 
 
+class Label(NamedTuple):
+    """A further one."""
+
+    name: str
+    window: int
+    regression: bool
+
+
+Labels = Sequence[Label]
+
+
 class Joined(NamedTuple):
     rows: pl.DataFrame  # as `Facts.rows`, with `inline`: the ranking's data
     only_clicks: bool
     outcomes: Counter[str]  # of the items in the period's events
 
 
-def join(events: pl.DataFrame, rankings: pl.DataFrame, span: Span) -> Joined:
+def join(events: pl.DataFrame, rankings: pl.DataFrame, span: Span, labels: Labels = ()) -> Joined:
     """Both frames are entries in the order of arrival, from well before the span until its last window has closed."""
     aliases = dict(events.filter(type="identify").select("data", "user").iter_rows())
     events = events.filter(pl.col("type") != "identify").with_columns(
@@ -37,24 +51,35 @@ def join(events: pl.DataFrame, rankings: pl.DataFrame, span: Span) -> Joined:
     events = _with_rankings(events, rankings)
     shown, clicks = (_items(events.filter(type=kind)) for kind in ("impression", "click"))
     in_period = pl.col("at").is_between(span.start, span.end, "left")
-    others = events.filter(in_period, ~pl.col("type").is_in(["impression", "click"]))
+    others = events.filter(in_period, ~pl.col("type").is_in(["impression", "click", *(label.name for label in labels)]))
     outcomes = Counter(other_label=int(others["items"].list.len().sum()))
-    only_clicks = len(clicks) >= max(_FEWEST_LONE_CLICKS, 2 * len(shown))
+    timely = pl.col("at") < span.end + span.window
+    only_clicks = len(clicks.filter(timely)) >= max(_FEWEST_LONE_CLICKS, 2 * len(shown.filter(timely)))
     kind, rows = ("click", clicks) if only_clicks else ("impression", shown)
     first = pl.struct("name", "viewer", "item").is_first_distinct()
     outcome = pl.when(~first).then(pl.lit("repeated")).when(pl.col("ranked").is_null()).then(pl.lit("without_ranking"))
     outcomes.update(_count(rows.with_columns(outcome=outcome.otherwise(pl.lit("joined"))).filter(in_period), kind))
-    rows = rows.filter(first).with_row_index("row")
+    rows = rows.filter(first).with_row_index("row").with_columns(first_at="at")
     if only_clicks:
-        rows = rows.with_columns(clicked_at="at")
+        rows = rows.with_columns(clicked_at="at", amount=_AMOUNT)
         outcomes["impression_stray"] = len(shown.filter(in_period))
     else:
         clicks = _with_rows(clicks, rows, span.window)
         outcomes.update(_count(clicks.filter(in_period), "click"))
-        labels = (
-            clicks.filter(pl.col("outcome").is_in(["joined", "early"])).group_by("row").agg(clicked_at=pl.min("at"))
+        found = clicks.filter(_COUNTS).group_by("row").agg(clicked_at=pl.min("at"), amount=_AMOUNT.sum())
+        rows = rows.join(found, "row", "left", maintain_order="left")
+    for name, window, regression in labels:
+        matched = _with_rows(_items(events.filter(type=name)), rows, window)
+        outcomes.update(
+            _count(
+                matched.filter(pl.col("shown").fill_null(pl.col("at")).is_between(span.start, span.end, "left")), name
+            )
         )
-        rows = rows.join(labels, "row", "left", maintain_order="left")
+        value = (_AMOUNT.sum() if regression else pl.lit(1.0)).alias(column := f"label.{name}")
+        found = matched.filter(_COUNTS).group_by("row").agg(value, done_at=pl.min("at"))
+        rows = rows.join(found, "row", "left", maintain_order="left")
+        rows = rows.with_columns(pl.col(column).fill_null(0), first_at=pl.min_horizontal("first_at", "done_at"))
+        rows = rows.drop("done_at")
     return Joined(_finished(rows, span, only_clicks), only_clicks, +outcomes)
 
 
@@ -105,7 +130,9 @@ def _with_rows(clicks: pl.DataFrame, rows: pl.DataFrame, window: int) -> pl.Data
     overtook = (ahead["sent"] - clicks["sent"] <= _OVERTAKING) & (ahead["ranked"] <= clicks["at"]).fill_null(True)
     unnamed = pl.coalesce(pl.when(overtook & (ahead["ranked"].is_not_null() | last.is_null())).then(following), last)
     row = pl.when(pl.col("request").is_null()).then(unnamed).otherwise(own.fill_null(anyones))
-    clicks = clicks.select("at", row=row).join(rows.select("row", shown="at"), "row", "left", maintain_order="left")
+    clicks = clicks.select("at", "value", row=row).join(
+        rows.select("row", shown="at"), "row", "left", maintain_order="left"
+    )
     wait, outcome = pl.col("at") - pl.col("shown"), pl.lit("joined")
     for name, case in {"early": wait < 0, "late": wait > window, "unmatched": wait.is_null()}.items():
         outcome = pl.when(case).then(pl.lit(name)).otherwise(outcome)
@@ -118,7 +145,7 @@ def _count(items: pl.DataFrame, kind: str) -> dict[str, int]:
 
 def _finished(rows: pl.DataFrame, span: Span, keep_earlier: bool) -> pl.DataFrame:
     """A row is at its ranking, and no later than the first of its request's events, so it sees none of them."""
-    at, first = pl.col("at"), pl.min_horizontal("at", "clicked_at").min().over("name", "viewer", "match")
+    at, first = pl.col("at"), pl.min_horizontal("first_at", "clicked_at").min().over("name", "viewer", "match")
     before = rows.filter(at.is_between(span.carried_from, span.start, "left"))["name"].unique()
     carried = (at >= span.carried_from) & pl.col("name").is_in([name for name in before if is_held(name)])
     rows = rows.with_columns(
@@ -132,6 +159,8 @@ def _finished(rows: pl.DataFrame, span: Span, keep_earlier: bool) -> pl.DataFram
             "time",
             "inline",
             *["position"] * bool(not keep_earlier and rows["position"].count()),
+            pl.selectors.starts_with("label."),
+            pl.col("amount").fill_null(0),
             user="viewer",
             request="name",
             page="match",

@@ -9,12 +9,12 @@ import polars as pl
 from rankd.clock import DAY, HOUR
 from rankd.features import counters
 from rankd.features.parsing import parse
-from rankd.features.schema import MAX_HISTORY, Field
+from rankd.features.schema import CLICK, MAX_HISTORY, Field
 from rankd.store.history import HISTORY_LIFE, ITEM_END
 from rankd_training.data.counts import CounterIds
 from rankd_training.journal.facts import JournalFacts, history_entries, read_inline
 from rankd_training.journal.files import NOTHING, JournalFiles, entries, write
-from rankd_training.journal.join import Span, join
+from rankd_training.journal.join import Labels, Span, join
 
 _NO_RANKING = pl.col("kind") != "ranking"
 
@@ -30,7 +30,7 @@ class Reader:
     def __init__(self, files: JournalFiles) -> None:
         self._files, self._moment, self._contents = files, 0, NOTHING
 
-    def facts(self, span: Span) -> tuple[JournalFacts, Counter[str]]:
+    def facts(self, span: Span, labels: Labels = ()) -> tuple[JournalFacts, Counter[str]]:
         """And what became of the period's events. No reset may lie inside the period."""
         files, end = self._files, span.end + span.window
         reset = max((at for at in files.state.resets if at <= span.start), default=0)
@@ -42,9 +42,18 @@ class Reader:
             users
         )
         rankings = files.scan(self._moment, end).filter(~_NO_RANKING, wanted).collect()
-        joined = join(events, rankings.sort("at", maintain_order=True), span)
+        if (last := span.end + max((label.window for label in labels), default=0)) > end:
+            events = pl.concat([events, self._later(end, last, [label.name for label in labels])])
+        joined = join(events, rankings.sort("at", maintain_order=True), span, labels)
         frame = pl.concat([self._contents, recent.filter(pl.col("at") < span.end)])
         return JournalFacts(frame, files.state.counted, joined), joined.outcomes
+
+    def _later(self, start: int, end: int, types: list[str]) -> pl.DataFrame:
+        """These types' events, and what their users saw later: one without a request id goes to the last impression."""
+        events, labelled = self._files.scan(start, end).filter(kind="event"), pl.col("type").is_in(types)
+        users = events.filter(labelled, pl.col("request").is_null()).select("user").unique().collect()["user"]
+        found = events.filter(labelled | pl.col("user").is_in(users.drop_nulls().implode())).collect()
+        return found.sort("at", maintain_order=True)
 
     def move_to(self, moment: int) -> None:
         files = self._files
@@ -67,7 +76,7 @@ class Reader:
         return self._files.scan(start, end).filter(_NO_RANKING).collect().sort("at", maintain_order=True)
 
 
-def expire(files: JournalFiles, before: int, needed: int) -> None:
+def expire(files: JournalFiles, before: int, *needed: int) -> None:
     """Fold the entries from before a moment into the oldest snapshot, a day's at a time, and remove what is spare."""
     state, start = files.state, before // DAY * DAY
     if start > state.start and any(files.hours(state.start, start)):
@@ -103,10 +112,10 @@ def _fold(frame: pl.DataFrame, counted: dict[str, int], now: int) -> pl.DataFram
     records = records.filter(pl.struct("user", item=pl.col("items").list.first()).is_last_distinct()).drop_nulls("data")
     clicks = history_entries(frame).filter(pl.max("arrival").over("user") > now - HISTORY_LIFE)
     if len(clicks) and clicks["user"].unique_counts().max() > MAX_HISTORY:  # type: ignore[operator]
-        place = pl.int_range(pl.len()).reverse().over("user", order_by=["time", pl.col("item") + ITEM_END])
+        place = pl.int_range(pl.len()).reverse().over("user", "type", order_by=["time", pl.col("item") + ITEM_END])
         clicks = clicks.filter(place < MAX_HISTORY)
-    histories = clicks.select(
-        "user", "data", kind=pl.lit("history"), at="arrival", timestamp="time", items=pl.concat_list("item")
+    histories = clicks.with_columns(pl.col("type").replace(CLICK, None)).select(
+        "type", "user", "data", kind=pl.lit("history"), at="arrival", timestamp="time", items=pl.concat_list("item")
     )
     facts = JournalFacts(frame, counted)
     added = CounterIds(facts, facts.ids(), tuple(counted)).counts()

@@ -10,6 +10,7 @@ from torch.nn.functional import embedding, pad
 
 from rankd.features.counters import FEATURES
 from rankd.features.schema import PADDING_ROW, Field, Schema
+from rankd_training.layers.centres import Centres
 from rankd_training.layers.shapes import join
 
 
@@ -31,6 +32,8 @@ class Fields(NamedTuple):
     history: History | None
     mask: Tensor | None  # [B, N], 0 for padding; only training needs it
     penalties: list[Tensor] | None  # in training, a network may add terms for each row's loss
+    sequences: tuple[History, ...] = ()  # those of the further event types
+    further: Tensor | None = None  # [B, N, ·]: for each further head, the sum of the values' own weights
 
 
 class Sizes(NamedTuple):
@@ -98,19 +101,26 @@ class GroupEmbedding(nn.Module):
 class FieldEmbedding(nn.Module):
     """The table is an argument: training passes the rows of one batch, and serving the mapped file."""
 
-    def __init__(self, schema: Schema, dim: int, width: int, *, keyed: bool = False) -> None:
-        """If `keyed`, a row has one more entry after those that are learned: a whole number from its FeatureID."""
+    def __init__(
+        self, schema: Schema, dim: int, width: int, *, keyed: bool = False, centres: Sequence[str] = ()
+    ) -> None:
+        """A row holds an embedding, a weight for each further head, and the network's extras.
+
+        If `keyed`, one more entry follows: a whole number from its FeatureID. `centres` are Res-embedding's fields.
+        """
         super().__init__()
-        self.dim, self.width, self.keyed = dim, width, keyed
+        self.dim, self.width, self.keyed, self.further = dim, width, keyed, len(schema.heads) - 1
         self.user = GroupEmbedding("user", schema.per_request, schema, width)
         self.item = GroupEmbedding("item", schema.per_candidate, schema, width)
-        self.history = GroupEmbedding("history", schema.per_history_entry, schema, width)
-        self.query = [self.item.fields.index(field) for field in self.history.fields]
+        self.histories = [GroupEmbedding(group, schema.per_history_entry, schema, width) for group in schema.sequences]
+        self.owned = nn.ModuleList(self.histories)
+        self.query = [self.item.fields.index(field) for history in self.histories[:1] for field in history.fields]
+        self.centres = Centres(schema.item_id, centres, dim) if centres else None
         self.unknown = nn.Parameter(torch.randn(len(schema.fields), width) * 0.01)
         # Missing is learned as an offset from unknown, which is the best guess until it has been seen.
         self.missing = nn.Parameter(torch.zeros(len(schema.fields), width))
         self.everyone = None if self.user.fields else nn.Parameter(torch.randn(1, 1, 1, width) * 0.1)
-        history = self.history.counts + 1 if self.query else 0
+        history = sum(history.counts + 1 for history in self.histories)
         self.sizes = Sizes(
             dim=dim,
             user=max(1, len(self.user.fields)),
@@ -141,24 +151,27 @@ class FieldEmbedding(nn.Module):
         else:  # a schema with no user side gets one constant field, so that no model needs a special case
             user_counts = item_counts[:, :1, :1] * 0
             user = pad(self.everyone, (0, int(self.keyed))) + user_counts.unsqueeze(3)
-        user, user_extra = self._split(user)
-        item, item_extra = self._split(item)
-        history = None
-        if self.query:
-            keys, counts = self.history(table, inputs)
-            present = inputs["history.mask"]
+        own = slice(self.dim, self.dim + self.further)
+        further = user[:, :, :, own].sum(2) + item[:, :, :, own].sum(2) if self.further else None
+        user_extra, item_extra = user[:, :, :, own.stop :], item[:, :, :, own.stop :]
+        user, item, histories = self._embeddings(user), self._embeddings(item, self.item), []
+        for entries in self.histories:
+            keys, counts = entries(table, inputs)
+            present, sessions = inputs[f"{entries.group}.mask"], inputs.get(f"{entries.group}.sessions")
             totals = [present.unsqueeze(1) @ counts, present.unsqueeze(1).sum(2, keepdim=True)]
             user_counts = torch.cat([user_counts, *totals], 2)
-            history = History(
-                self._split(keys)[0], item[:, :, self.query], present, mask, inputs.get("history.sessions")
-            )
+            histories.append(History(self._embeddings(keys, entries), item[:, :, self.query], present, mask, sessions))
         user_dense = join([_scaled(user_counts), *self.user.dense_numbers(inputs)], 2)
         counters = [inputs["item.counters"]] if "item.counters" in inputs else []
         item_dense = join([_scaled(item_counts), *self.item.dense_numbers(inputs), *counters], 2)
-        return Fields(user, item, user_dense, item_dense, user_extra, item_extra, history, mask, penalties)
+        first, others = next(iter(histories), None), tuple(histories[1:])
+        return Fields(
+            user, item, user_dense, item_dense, user_extra, item_extra, first, mask, penalties, others, further
+        )
 
-    def _split(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        return rows[:, :, :, : self.dim] if self.width + self.keyed > self.dim else rows, rows[:, :, :, self.dim :]
+    def _embeddings(self, rows: Tensor, items: GroupEmbedding | None = None) -> Tensor:
+        found = rows[:, :, :, : self.dim] if self.width + self.keyed > self.dim else rows
+        return self.centres.added(found, items.fields) if self.centres and items else found
 
 
 def _scaled(counts: Tensor) -> Tensor:

@@ -59,12 +59,14 @@ class MLP(nn.Module):
         self.layers = nn.ModuleList(layer(width) for width in hidden)
         self.weights = nn.ParameterList(weights(a, b, fan_in=a) for a, b in pairwise([*hidden, 1]))
         self.bias, self.dropout = nn.Parameter(torch.zeros(1)), Dropout(dropout)
-        self.bfloat16 = False  # in training; the weights stay in float32
+        self.top = nn.Identity()  # further heads listen here
+        self.halved = False  # bfloat16 in training; the weights stay in float32
 
     def forward(self, terms: Terms, mask: Tensor | None) -> Tensor:
         """Logits [B, N]."""
-        with torch.autocast(self.bias.device.type, torch.bfloat16, enabled=self.training and self.bfloat16):
+        with torch.autocast(self.bias.device.type, torch.bfloat16, enabled=self.training and self.halved):
             for layer, weight in zip(self.layers, self.weights, strict=True):
                 terms = Terms(item=(Term(self.dropout(layer(terms, mask)), weight),))
         ((x, weight),) = terms.item
-        return (x.to(weight.dtype) @ weight).squeeze(2) + self.bias
+        logits: Tensor = (self.top(x.to(weight.dtype) if self.training else x) @ weight).squeeze(2) + self.bias
+        return logits

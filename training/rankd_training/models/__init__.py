@@ -15,6 +15,7 @@ from rankd_training.models.ffm import FFM
 from rankd_training.models.fibinet import FiBiNET
 from rankd_training.models.fm import FM
 from rankd_training.models.fnn import FNN
+from rankd_training.models.gbdt_lr import GbdtLR
 from rankd_training.models.lr import LR
 from rankd_training.models.mind import MIND
 from rankd_training.models.mlp import BaseMLP
@@ -30,6 +31,7 @@ from rankd_training.models.xdeepfm import XDeepFM
 NETWORKS: dict[str, type[Network]] = {
     "lr": LR,
     "poly2": Poly2,
+    "gbdt_lr": GbdtLR,
     "fm": FM,
     "ffm": FFM,
     "mlp": BaseMLP,

@@ -8,14 +8,11 @@ from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.pairs import Block, FieldPairs, elementwise, tiled
 from rankd_training.layers.shapes import join
 from rankd_training.layers.terms import weights
-from rankd_training.models.network import (
-    FieldsConfig,
-    OverFields,
-)
+from rankd_training.models.network import OverFields, ShallowConfig
 
 
 class AFM(OverFields):
-    class Config(FieldsConfig):
+    class Config(ShallowConfig):
         pair_attention: PositiveInt = 16
 
     def __init__(self, sizes: Sizes, config: Config) -> None:

@@ -8,10 +8,7 @@ from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.pairs import tiled
 from rankd_training.layers.shapes import reshape
 from rankd_training.layers.terms import weights
-from rankd_training.models.network import (
-    DeepOnlyConfig,
-    OverFields,
-)
+from rankd_training.models.network import DeepOnlyConfig, OverFields
 
 
 class SelfAttention(nn.Module):

@@ -10,10 +10,7 @@ from torch import Tensor, nn
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.pairs import Block, FieldPairs, elementwise, inner, through
 from rankd_training.layers.terms import weights
-from rankd_training.models.network import (
-    DeepConfig,
-    OverFields,
-)
+from rankd_training.models.network import DeepConfig, OverFields
 
 Product = Literal["inner", "bilinear", "tensor", "field_aware", "elementwise", "elementwise_tensor"]
 

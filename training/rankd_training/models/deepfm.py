@@ -4,10 +4,7 @@ from torch import Tensor
 
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.pairs import pooled_pairs
-from rankd_training.models.network import (
-    DeepConfig,
-    OverFields,
-)
+from rankd_training.models.network import DeepConfig, OverFields
 
 
 class DeepFM(OverFields):

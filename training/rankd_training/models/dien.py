@@ -10,10 +10,7 @@ from rankd_training.layers.history import full_length, masked_softmax
 from rankd_training.layers.recurrent import GatedRecurrence
 from rankd_training.layers.shapes import reshape
 from rankd_training.layers.tower import Tower
-from rankd_training.models.network import (
-    Network,
-    SequenceConfig,
-)
+from rankd_training.models.network import Network, SequenceConfig
 
 
 class DIEN(Network):

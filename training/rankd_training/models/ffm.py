@@ -1,17 +1,16 @@
 """FFM (Juan et al. 2016): an FM in which a value has an embedding for each partner field."""
 
+from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from rankd_training.layers.field_aware import FieldAware
 from rankd_training.layers.fields import Fields, Sizes
-from rankd_training.models.network import (
-    FieldAwareConfig,
-    OverFields,
-)
+from rankd_training.models.network import FieldAwareConfig, OverFields
 
 
 class FFM(OverFields):
-    Config = FieldAwareConfig
+    class Config(FieldAwareConfig):
+        l2: NonNegativeFloat = 5
 
     def __init__(self, sizes: Sizes, config: FieldAwareConfig) -> None:
         super().__init__(sizes, config)

@@ -4,14 +4,11 @@ from torch import Tensor
 
 from rankd_training.layers.fields import Fields
 from rankd_training.layers.pairs import pooled_pairs
-from rankd_training.models.network import (
-    FieldsConfig,
-    OverFields,
-)
+from rankd_training.models.network import OverFields, ShallowConfig
 
 
 class FM(OverFields):
-    Config = FieldsConfig
+    Config = ShallowConfig
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
         return pooled_pairs(user, item).sum(2)

@@ -3,17 +3,13 @@
 from torch import Tensor
 
 from rankd_training.layers.fields import Fields, Sizes
-from rankd_training.models.network import (
-    DeepConfig,
-    FieldsConfig,
-    OverFields,
-)
+from rankd_training.models.network import DeepConfig, FieldsConfig, OverFields
 
 
 class FNN(OverFields):
     class Config(DeepConfig):
         def first_phase(self) -> dict[str, object]:
-            return self.model_dump(include=set(FieldsConfig.model_fields)) | {"type": "fm"}
+            return self.model_dump(include=set(FieldsConfig.model_fields) - {"l2"}) | {"type": "fm"}
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)

@@ -2,20 +2,18 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.linear import LinearTerm
-from rankd_training.models.network import (
-    Network,
-    NetworkConfig,
-)
+from rankd_training.models.network import Network, NetworkConfig
 
 
 class LR(Network):
     class Config(NetworkConfig):
         dim: Annotated[int, Field(ge=0, le=0)] = 0
+        l2: NonNegativeFloat = 5
 
         def extra(self, fields: int) -> int:
             return 1

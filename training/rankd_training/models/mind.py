@@ -7,10 +7,7 @@ from torch import Tensor, nn
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.shapes import reshape
 from rankd_training.layers.tower import Tower
-from rankd_training.models.network import (
-    Network,
-    SequenceConfig,
-)
+from rankd_training.models.network import Network, SequenceConfig
 
 
 class Routing(nn.Module):

@@ -3,11 +3,7 @@
 from torch import Tensor
 
 from rankd_training.layers.fields import Fields, Sizes
-from rankd_training.models.network import (
-    DeepConfig,
-    DeepOnlyConfig,
-    OverFields,
-)
+from rankd_training.models.network import DeepConfig, DeepOnlyConfig, OverFields
 
 
 class BaseMLP(OverFields):

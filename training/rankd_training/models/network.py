@@ -1,5 +1,6 @@
 """What every model has in common."""
 
+from collections.abc import Iterable
 from typing import Annotated, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -30,6 +31,10 @@ class NetworkConfig(BaseModel):
     stale_after: PositiveInt = 720
     id_dropout: Rate | None = None
     history_dropout: Rate = 0.1
+    keep_negatives: Annotated[float, Field(gt=0, le=1)] = 1
+    score: str | None = None
+    res_embedding: tuple[str, ...] = ()
+    embedding_mb: PositiveFloat | None = None
     bfloat16: bool | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
@@ -44,6 +49,10 @@ class NetworkConfig(BaseModel):
     def extra(self, fields: int) -> int:
         """How many entries a table row has after its embedding, with at most this many fields."""
         return 0
+
+    def depths(self, fields: int) -> list[int]:
+        """For each of those entries, its place within an embedding, or -1. A narrow row ends at some depth."""
+        return [-1] * self.extra(fields)
 
     def keyed(self) -> bool:
         """Whether a row ends in a key to hash."""
@@ -68,6 +77,12 @@ class FieldsConfig(NetworkConfig):
         return 1  # the linear weight
 
 
+class ShallowConfig(FieldsConfig):
+    """Of a model without an MLP. Nothing can scale its embeddings back up, so they bear less L2."""
+
+    l2: NonNegativeFloat = 10
+
+
 class DeepConfig(FieldsConfig):
     hidden: Widths = (400, 400, 400)
     dropout: Rate = 0.3
@@ -88,6 +103,9 @@ class FieldAwareConfig(FieldsConfig):
     def extra(self, fields: int) -> int:
         return 1 + (fields + 1) * self.dim
 
+    def depths(self, fields: int) -> list[int]:
+        return [-1, *list(range(self.dim)) * (fields + 1)]
+
 
 class SequenceConfig(NetworkConfig):
     hidden: Widths = (200, 80)
@@ -106,6 +124,9 @@ class Network(nn.Module):
     def forward(self, fields: Fields) -> Tensor:
         """Logits [B, N]."""
         raise NotImplementedError
+
+    def prepare(self, rows: int, batches: Iterable[tuple[Fields, Tensor, Tensor]], regression: bool) -> None:
+        """Before the first steps, fit what gradients cannot to batches of fields, main labels and weights."""
 
 
 class OverFields(Network):

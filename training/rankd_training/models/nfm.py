@@ -7,10 +7,7 @@ from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.normalisation import BatchNorm
 from rankd_training.layers.pairs import pooled_pairs
 from rankd_training.layers.tower import Tower
-from rankd_training.models.network import (
-    DeepConfig,
-    OverFields,
-)
+from rankd_training.models.network import DeepConfig, OverFields
 
 
 class NFM(OverFields):

@@ -6,11 +6,7 @@ from rankd_training.layers.field_aware import FieldAware
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.normalisation import BatchNorm
 from rankd_training.layers.shapes import join, reshape
-from rankd_training.models.network import (
-    DeepConfig,
-    FieldAwareConfig,
-    OverFields,
-)
+from rankd_training.models.network import DeepConfig, FieldAwareConfig, OverFields
 
 
 class ONN(OverFields):

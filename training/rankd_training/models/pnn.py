@@ -6,10 +6,7 @@ from torch import Tensor
 
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.pairs import FieldPairs, inner
-from rankd_training.models.network import (
-    DeepOnlyConfig,
-    OverFields,
-)
+from rankd_training.models.network import DeepOnlyConfig, OverFields
 
 
 class PNN(OverFields):

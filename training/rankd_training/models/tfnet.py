@@ -7,10 +7,7 @@ from torch import Tensor, nn
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.pairs import Block, FieldPairs, through
 from rankd_training.layers.terms import weights
-from rankd_training.models.network import (
-    DeepConfig,
-    OverFields,
-)
+from rankd_training.models.network import DeepConfig, OverFields
 
 
 class TFNet(OverFields):

@@ -6,10 +6,7 @@ from torch import Tensor
 from rankd.errors import RankdError, suggest
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.hashed import HashedPairs
-from rankd_training.models.network import (
-    DeepConfig,
-    OverFields,
-)
+from rankd_training.models.network import DeepConfig, OverFields
 
 
 class WideDeep(OverFields):

@@ -8,11 +8,7 @@ from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.pairs import tiled
 from rankd_training.layers.shapes import join, reshape
 from rankd_training.layers.terms import weights
-from rankd_training.models.network import (
-    DeepConfig,
-    OverFields,
-    Widths,
-)
+from rankd_training.models.network import DeepConfig, OverFields, Widths
 
 
 class CIN(nn.Module):

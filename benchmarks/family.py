@@ -1,0 +1,143 @@
+"""The family's tables on real data. Each fit is kept in DATA/results, so a run can be stopped and taken up again."""
+
+import argparse
+import hashlib
+import tomllib
+from pathlib import Path
+from time import process_time
+from types import SimpleNamespace
+
+import numpy as np
+from filelock import FileLock
+
+from rankd_training.config import Config
+from rankd_training.data.file_facts import FileFacts
+from rankd_training.data.log import read_log
+from rankd_training.data.samples import build_samples
+from rankd_training.data.schemas import model_schema
+from rankd_training.data.splits import split
+from rankd_training.evaluate.metrics import auc, auc_interval
+from rankd_training.fit.run import fit
+from rankd_training.fit.trees import tree_scores
+from rankd_training.models import NETWORKS
+from rankd_training.models.network import FieldsConfig, SequenceConfig
+from rankd_training.progress import Progress
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+SETS = "frappe", "movielens", "ebnerd"
+PUBLISHED = {"lr": 0.9356, "fm": 0.9671, "ffm": 0.9786, "afm": 0.9697, "nfm": 0.9804, "mlp": 0.9833, "pnn": 0.9841}
+PUBLISHED |= {"wide_deep": 0.9841, "deepfm": 0.9842, "dcn_1": 0.9839, "dcn": 0.9845, "xdeepfm": 0.9845}
+PUBLISHED |= {"autoint": 0.9831, "main": 0.9832}
+READ = '[labels.read]\nafter = "click"\n'
+
+
+def result(data, kind, more="", label=None, **settings):
+    """Test labels and heads [rows, H], with each row's user and how many training rows had its item."""
+    text = (EXAMPLES / f"{data}.toml").read_text().split("[models.")[0] + more
+    text = text.replace('"clicked"', f'"{label}"') if label else text
+    if data == "ebnerd" and kind in NETWORKS:  # five times the rows, and a history of ids alone that adds nothing
+        settings = {"epochs": 4} | settings
+        settings |= {"history": "sum"} if issubclass(NETWORKS[kind].Config, FieldsConfig) else {}
+    model = NETWORKS[kind].Config(type=kind, **settings) if kind in NETWORKS else None
+    key = hashlib.sha256(f"{text}{model and model.model_dump_json()}".encode()).hexdigest()[:12]
+    (path := DATA / "results" / f"{data}.{kind}.{key}.npz").parent.mkdir(exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            (file := DATA / data / f".{key}.toml").write_text(text)
+            config = Config(file)
+            file.unlink()
+            np.savez(path, **fitted(config, model))
+    return SimpleNamespace(**np.load(path))
+
+
+def fitted(config, model):
+    log, config.models["main"] = read_log(config), model
+    schema = model_schema(config, model and "main", log.events.roles.columns)
+    parts, start = split(samples := build_samples(FileFacts(log), schema, 0)), process_time()
+    if model:
+        trainer, epochs = fit(samples, parts, schema, model, Progress(quiet=True))
+        table = trainer.table
+        found = {"heads": trainer.heads(parts.test), "epochs": len(epochs), "full": table.weights.nbytes}
+        found["narrow"] = 4 * int((table.depths < table.widths).sum() + len(table.widths))
+    else:
+        found = {"heads": tree_scores(samples, parts, schema)[:, None]}
+    rows, items = samples.rows_of(parts.test), samples.column("item")
+    seen = np.bincount(items[samples.rows_of(parts.train)], minlength=items.max() + 1)[items[rows]]
+    about = {"labels": samples.targets[rows], "users": samples.column("user")[rows], "seen": seen}
+    return found | about | {"seconds": process_time() - start}
+
+
+def cell(run, base=None, head=0, base_head=None, rows=slice(None)):
+    """The AUC, or its gain over a base on the same rows, with half the width of its 95% interval."""
+    other = base and base.heads[rows, head if base_head is None else base_head]
+    low, high = auc_interval(run.labels[rows, head], run.heads[rows, head], run.users[rows], other)
+    return f"{(low + high) / 2:{'+' * bool(base)}.4f} ± {(high - low) / 2:.4f}"
+
+
+def line(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def family(sets):
+    line("type", *sets)
+    for kind in ["lightgbm", *NETWORKS]:
+        timed = kind in NETWORKS and issubclass(NETWORKS[kind].Config, SequenceConfig)
+        line(kind, *("" if timed and data == "frappe" else cell(result(data, kind)) for data in sets))
+
+
+def published(_):
+    line("model", "AUC", "published", "difference")
+    for name, settings in tomllib.loads((EXAMPLES / "frappe.toml").read_text())["models"].items():
+        run = result("frappe", settings.pop("type"), **settings)
+        found = auc(run.labels[:, 0], run.heads[:, 0])
+        line(name, cell(run), *([PUBLISHED[name], f"{found - PUBLISHED[name]:+.4f}"] if name in PUBLISHED else []))
+
+
+def cross(sets):
+    """Each variant's gain over the one that the claim compares it with."""
+    claims = [(("user_item", "inner"), ("none", "inner")), (("triangle", "inner"), ("all", "inner"))]
+    claims += [(("user_item", "inner"), ("triangle", "inner"))]
+    products = "bilinear", "tensor", "field_aware", "elementwise", "elementwise_tensor"
+    claims += [(("user_item", product), ("user_item", "inner")) for product in products]
+    line("variant", "over", *sets, *["ebnerd, read"] * ("ebnerd" in sets))
+    for claim in claims:
+        cells = []
+        for data in sets:
+            runs = [result(data, "cross", READ * (data == "ebnerd"), pairs=a, product=b) for a, b in claim]
+            cells += [cell(*runs, head) for head in range(runs[0].heads.shape[1])]
+        line(*map(", ".join, claim), *cells)
+
+
+def heads(_):
+    line("EB-NeRD, DeepFM", "clicked", "read")
+    alone = result("ebnerd", "deepfm"), result("ebnerd", "deepfm", label="read")
+    line("two models", *map(cell, alone))
+    for name, more in {"two heads, as a product": READ, "two heads": "[labels.read]\n"}.items():
+        run = result("ebnerd", "deepfm", more)
+        line(name, *(cell(run, alone[k], k, 0) for k in range(2)))
+
+
+def embeddings(sets):
+    line("DeepFM", "MB", "MB, narrow", "gain")
+    for data in sets:
+        full = result(data, "deepfm")
+        narrow = result(data, "deepfm", embedding_mb=float(full.full) / 2e6)
+        line(data, f"{full.full / 1e6:.3f}", f"{narrow.narrow / 1e6:.3f}", cell(narrow, full))
+    line("Res-embedding on movielens", "all items", "1 to 20 training rows", "new items")
+    for kind in ("din", "deepfm") * ("movielens" in sets):
+        plain, centred = result("movielens", kind), result("movielens", kind, res_embedding=("genres", "year"))
+        slices = slice(None), (plain.seen > 0) & (plain.seen <= 20), plain.seen == 0
+        line(kind, *(f"{cell(centred, plain, rows=rows)} on {len(plain.seen[rows]):,}" for rows in slices))
+
+
+if __name__ == "__main__":
+    tables = {table.__name__: table for table in (family, published, cross, heads, embeddings)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="holds a folder for each data set, laid out as examples/README.md says")
+    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
+    options = parser.parse_args()
+    DATA = options.data
+    for name in options.tables:
+        tables[name](options.sets)
+        print()

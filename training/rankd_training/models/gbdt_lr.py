@@ -1,0 +1,64 @@
+"""GBDT + LR (He et al. 2014): logistic regression over the leaves of LightGBM's trees, and over the values."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+
+from rankd_training.layers.fields import Fields, Sizes
+from rankd_training.layers.pairs import tiled
+from rankd_training.layers.trees import Forest
+from rankd_training.models.lr import LR
+
+
+class GbdtLR(LR):
+    grown_on: Tensor  # rows
+
+    class Config(LR.Config):
+        trees: PositiveInt = 100
+        leaves: Annotated[int, Field(ge=2, le=1024)] = 63
+        depth: PositiveInt = 10
+
+        def keyed(self) -> bool:
+            return True
+
+    def __init__(self, sizes: Sizes, config: Config) -> None:
+        super().__init__(sizes, config)
+        self.config, self.forest = config, Forest(config.trees, config.leaves, config.depth, sizes.user + sizes.item)
+        self.leaf = nn.Parameter(torch.zeros(len(self.forest.feature)))
+        self.register_buffer("grown_on", torch.zeros(()))
+
+    def forward(self, fields: Fields) -> Tensor:
+        logits: Tensor = self.linear(fields) + self.leaf[self.forest(self._coded(*_features(fields)))].sum(2)
+        return logits
+
+    def _coded(self, keys: Tensor, numbers: Tensor) -> Tensor:
+        return torch.cat([self.forest.codes(keys).to(numbers.dtype), numbers], -1)
+
+    def prepare(self, rows: int, batches: Iterable[tuple[Fields, Tensor, Tensor]], regression: bool) -> None:
+        """Grow the trees, unless they have seen half as many rows. The leaves' weights start as the trees' own."""
+        import lightgbm
+
+        if rows < 2 * self.grown_on:
+            return
+        real = ([x[weights > 0] for x in (*_features(fields), labels, weights)] for fields, labels, weights in batches)
+        keys, numbers, labels, weights = map(torch.cat, zip(*real, strict=True))
+        self.forest.learn_codes(keys)
+        x, categories, config = self._coded(keys, numbers).numpy(), list(range(keys.shape[1])), self.config
+        data = lightgbm.Dataset(x, labels.numpy(), weight=weights.numpy(), categorical_feature=categories)
+        settings = {
+            "objective": "l2" if regression else "binary",
+            "num_leaves": config.leaves,
+            "max_depth": config.depth,
+        }
+        settings |= {"deterministic": True, "force_row_wise": True, "seed": config.seed % 2**31, "verbose": -1}
+        self.leaf.copy_(self.forest.load(lightgbm.train(settings, data, config.trees).dump_model()["tree_info"]))
+        self.grown_on.fill_(rows)
+
+
+def _features(fields: Fields) -> tuple[Tensor, Tensor]:
+    """Each field's key, and the dense inputs."""
+    keys = tiled(fields.user_extra[:, :, :, -1], fields.item_extra[:, :, :, -1])
+    return keys.detach(), tiled(fields.user_dense, fields.item_dense)
