@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: help install demo test lint format bench hourly quality replay
+.PHONY: help install demo test lint format bench hourly quality replay family layers stress
 
 help:  ## List the commands
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-8s %s\n", $$1, $$2}' Makefile
@@ -39,6 +39,13 @@ replay: install  ## What each ingredient of the hourly loop adds on EB-NeRD, in 
 
 quality: install  ## Test AUC of the examples, with the data sets in DATA=folder
 	$(BIN)/python benchmarks/quality.py $(DATA) $(ARGS)
+
+family: install  ## The family's tables, with the data sets in DATA=folder; about three hours
+	$(BIN)/python benchmarks/family.py $(DATA) $(ARGS)
+
+layers: .venv/.with-bench  ## Our layers beside three model zoos', with the same weights
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .tools/zoos deepctr-torch==0.3.0 fuxictr==2.3.10
+	PYTHONPATH=.tools/zoos $(BIN)/python benchmarks/layers.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rankd needs Python 3.11 or later; set PYTHON.")'
