@@ -12,7 +12,7 @@ ENV PATH=/opt/conda/bin:$PATH PYTHONUNBUFFERED=1 RANKD_MODELS=/data/models_store
 RUN micromamba install --yes --name base --channel conda-forge python=3.12 pip pytorch-cpu=2.13.0 \
     && micromamba clean --all --yes
 COPY --from=wheel /wheel /wheel
-RUN pip install --no-cache-dir "$(ls /wheel/*.whl)[train]" \
+RUN pip install --no-cache-dir "$(ls /wheel/*.whl)[train,s3]" \
     && useradd --uid 10001 --create-home rankd && install -d -o rankd /data /data/site
 USER 10001
 WORKDIR /data
@@ -22,7 +22,7 @@ CMD ["train"]
 FROM python:3.12-slim AS serving
 ENV PYTHONUNBUFFERED=1 RANKD_MODELS=/data/models_store
 COPY --from=wheel /wheel /wheel
-RUN pip install --no-cache-dir /wheel/*.whl \
+RUN pip install --no-cache-dir "$(ls /wheel/*.whl)[s3]" \
     && useradd --uid 10001 --create-home rankd && install -d -o rankd /data /data/site
 USER 10001
 WORKDIR /data

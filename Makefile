@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-export PATH := $(PATH):$(CURDIR)/.tools/bin
+export PATH := $(PATH):$(CURDIR)/.tools/conda/bin
 
 .PHONY: help install demo test lint format bench hourly quality replay family layers stress
 
@@ -13,7 +13,7 @@ demo: install  ## The whole loop on a simulated news site
 	$(BIN)/rankd demo $(ARGS)
 
 test: lint  ## Install what the tests need, then run the linters and the tests
-	.ci/need redis-server prometheus
+	.ci/need redis-server prometheus promtool weed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.with-dev  ## ruff, mypy and the direction of imports
@@ -39,6 +39,10 @@ replay: install  ## What each ingredient of the hourly loop adds on EB-NeRD, in 
 
 quality: install  ## Test AUC of the examples, with the data sets in DATA=folder
 	$(BIN)/python benchmarks/quality.py $(DATA) $(ARGS)
+
+stress: .venv/.with-dev  ## Overload, outages, swaps and kills, on real processes on loopback
+	.ci/need redis-server valkey-server
+	$(BIN)/python -m benchmarks.stress $(ARGS)
 
 family: install  ## The family's tables, with the data sets in DATA=folder; about three hours
 	$(BIN)/python benchmarks/family.py $(DATA) $(ARGS)

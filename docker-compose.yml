@@ -29,7 +29,8 @@ services:
   service:
     <<: *rankd
     build: { context: ., target: serving }
-    command: [serve, --host, 0.0.0.0, --workers, "2"]
+    command: [serve, --host, 0.0.0.0, --workers, "2", --no-auth] # it is published on loopback alone
+    stop_grace_period: 15s
     ports: ["127.0.0.1:8000:8000"]
     restart: unless-stopped
 
@@ -58,6 +59,7 @@ services:
     image: prom/prometheus:v3.5.0
     volumes:
       - ./docker/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./docker/alerts.yml:/etc/prometheus/alerts.yml:ro
       - prometheus:/prometheus
     ports: ["127.0.0.1:9090:9090"]
     restart: unless-stopped
@@ -66,6 +68,8 @@ services:
     image: grafana/grafana:12.1.0
     volumes:
       - ./docker/grafana-datasource.yml:/etc/grafana/provisioning/datasources/rankd.yml:ro
+      - ./docker/grafana-dashboards.yml:/etc/grafana/provisioning/dashboards/rankd.yml:ro
+      - ./docker/dashboard.json:/etc/grafana/dashboards/rankd.json:ro
       - grafana:/var/lib/grafana
     ports: ["127.0.0.1:3000:3000"]
     restart: unless-stopped

@@ -7,9 +7,14 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
+
+ROOT = Path(__file__).parents[1]
+# Tests share their cores with each other. Those of overload and outages pass None, for the defaults.
+PATIENT = {"store_timeout_ms": 2000, "queue_ms": 5000}
 
 
 def free_port():
@@ -28,7 +33,8 @@ def eventually(condition, seconds=30):
 
 def environment(**settings):
     env = {name: value for name, value in os.environ.items() if not name.startswith("RANKD_")}
-    return env | {f"RANKD_{name.upper()}": str(value) for name, value in settings.items()}
+    settings = PATIENT | settings
+    return env | {f"RANKD_{name.upper()}": str(value) for name, value in settings.items() if value is not None}
 
 
 @contextmanager

@@ -27,6 +27,14 @@ class StoreUnavailable(RankdError):
     """The store did not answer, so a write may not have been made."""
 
 
+class Overloaded(RankdError):
+    """The worker has more to do than it can in time. Nothing was done."""
+
+
+class TooSlow(InvalidRequest):
+    """A body that did not arrive in time."""
+
+
 def suggest(name: str, known: list[str]) -> str:
     """The end of a message about a name that is not known."""
     close = get_close_matches(name, known, 1)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import PositiveFloat, PositiveInt, ValidationError
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from rankd.errors import RankdError
@@ -14,7 +14,7 @@ JOURNAL_MB = 4000
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="RANKD_", env_ignore_empty=True)
 
-    store: str = ".rankd/store.sqlite"
+    store: str = Field(".rankd/store.sqlite", repr=False)
     models: Path = Path("models_store")
     precision: Literal["auto", "float32"] = "auto"
     max_candidates: PositiveInt = 10_000
@@ -22,6 +22,12 @@ class Settings(BaseSettings):
     item_cache_mb: PositiveFloat = 64
     counter_cache_mb: PositiveFloat = 32
     journal_mb: PositiveFloat = JOURNAL_MB
+    store_timeout_ms: PositiveFloat = 75
+    queue_ms: PositiveFloat = 60
+    body_seconds: PositiveFloat = 5
+    api_keys: str = Field("", repr=False)
+    no_auth: bool = False
+    log_rankings: bool = False
     threads: PositiveInt = 1
     state: Path | None = None
     clock: Path | None = None

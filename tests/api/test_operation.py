@@ -1,20 +1,17 @@
 """Swaps, several workers, outages and metrics, on real processes."""
 
 import socket
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
-import httpx
 import psutil
 import redis
 
 from rankd.bundles.versions import ModelsStore
 from rankd_training.jobs.load import load
 from tests.bundles.damage import DAMAGE, republish, truncated
-from tests.processes import eventually, free_port, metric, redis_server, running, service
+from tests.processes import eventually, free_port, metric, redis_server, service
 
 REQUEST = {"user_id": "u7", "candidates": ["a1", "a2", "a3"], "timestamp": 1}
 RANKED = 'rankd_requests_total{route="/v1/rank",status="200"}'
@@ -128,7 +125,7 @@ def test_without_redis_ranking_goes_on_and_writes_are_refused(site, models, tmp_
             eventually(lambda: rank(http)["items"] == unknown["items"])
 
 
-def test_prometheus_counts_the_requests_of_all_workers_dead_ones_too(models, tmp_path):
+def test_metrics_count_the_requests_of_all_workers_dead_ones_too(models, tmp_path):
     with service(2, models=models, store=tmp_path / "store.sqlite") as http:
         eventually(lambda: metric(http, "rankd_model_loads_total") == 2)
         with ThreadPoolExecutor(6) as threads:
@@ -139,17 +136,3 @@ def test_prometheus_counts_the_requests_of_all_workers_dead_ones_too(models, tmp
                 eventually(lambda dead=worker: not dead.is_running())
         eventually(lambda: metric(http, "rankd_model_loads_total") == 4)
         assert (metric(http, RANKED), metric(http, "rankd_candidates_total")) == (120, 360)
-
-        shipped = (Path(__file__).parents[2] / "docker/prometheus.yml").read_text()
-        (tmp_path / "p.yml").write_text(
-            shipped.replace("service:8000", f"127.0.0.1:{http.base_url.port}").replace("15s", "1s")
-        )
-        port = free_port()
-        command = ["prometheus", "--config.file=p.yml", f"--web.listen-address=127.0.0.1:{port}"]
-
-        def query():
-            reply = httpx.get(f"http://127.0.0.1:{port}/api/v1/query", params={"query": RANKED}, trust_env=False)
-            return reply.is_success and reply.json()["data"]["result"]
-
-        with running(command, port, cwd=tmp_path, stderr=subprocess.DEVNULL):
-            assert eventually(query, 60)[0]["value"][1] == "120"

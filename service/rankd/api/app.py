@@ -2,9 +2,12 @@
 
 import gc
 import logging
+import multiprocessing
+import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
+from time import perf_counter
 from typing import Any
 
 import msgspec
@@ -13,15 +16,21 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from rankd.api import events, metrics, records, status
-from rankd.api.bodies import components, content, documented, engine_of, reply
+from rankd.api.access import Access
+from rankd.api.admission import Admission
+from rankd.api.bodies import Room, components, content, documented, engine_of, reply
+from rankd.api.logs import Sparing, log
 from rankd.api.problems import on_error
+from rankd.api.watch import Watch
 from rankd.clock import Clock
-from rankd.errors import RankdError
+from rankd.errors import Overloaded, RankdError
 from rankd.ranking.engine import Engine
 from rankd.ranking.messages import Ranking, RankRequest, validated
 from rankd.settings import Settings, read_settings
 
 _RANK = "/v1/rank"
+_SLOW = 0.25  # seconds
+_sparing = Sparing()
 
 
 class _Outline(msgspec.Struct):
@@ -30,13 +39,26 @@ class _Outline(msgspec.Struct):
 
 async def rank(request: Request) -> Response:
     """Score the candidates for a user, best first."""
-    engine, data = engine_of(request), await content(request)
+    engine, data, state = engine_of(request), await content(request), request.scope["state"]
+    arrival = perf_counter()
+    await state["admission"].enter()
+    state["watch"].waits.append(perf_counter() - arrival)
     if len(data) > 2 * engine.settings.max_candidates:  # counting is far quicker than validating
         with suppress(msgspec.MsgspecError, RecursionError, UnicodeError):
             engine.check_size(len(msgspec.json.decode(data, type=_Outline).candidates))
     body = validated(RankRequest.model_validate_json, data)
+    state["request_id"] = body.request_id
     ranking = await engine.rank(body)
     metrics.count_ranking(ranking, len(body.candidates))
+    if (seconds := perf_counter() - arrival) > _SLOW or "store" in ranking.degraded or engine.settings.log_rankings:
+        about = {name: getattr(ranking, name) for name in ("request_id", "model", "version", "degraded")}
+        about |= {"candidates": len(body.candidates), "ms": round(seconds * 1000, 1)}
+        if engine.settings.log_rankings:
+            log.info("Ranked.", extra={"about": about})
+        else:
+            _sparing.log(
+                logging.WARNING, "A ranking was slow." if seconds > _SLOW else "A ranking was degraded.", **about
+            )
     return reply(ranking)
 
 
@@ -46,8 +68,11 @@ async def _rank_directly(scope: Scope, receive: Receive, send: Send) -> None:
         response = await rank(request)
     except Exception as error:
         response = await on_error(request, error)
-        if not isinstance(error, RankdError):
-            logging.getLogger("rankd").exception("%s failed.", _RANK)
+        if isinstance(error, Overloaded):
+            metrics.SHED.inc()
+            _sparing.log(logging.WARNING, "Requests are being shed.", reason=str(error))
+        elif not isinstance(error, RankdError):
+            _sparing.log(logging.ERROR, "A ranking failed.", error, request_id=scope["state"].get("request_id"))
     await response(scope, receive, send)
 
 
@@ -56,25 +81,36 @@ class _App(FastAPI):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Ranking skips FastAPI's dozen layers, which cost as much as scoring ten candidates."""
-        if scope.get("path") == _RANK and scope.get("method") == "POST":
-            return await self._rank(scope, receive, send)
+        if scope["type"] == "http":
+            if refusal := scope["state"]["access"].refusal(scope):
+                return await metrics.Measured(refusal, "refused")(scope, receive, send)
+            if scope["path"] == _RANK and scope["method"] == "POST":
+                return await self._rank(scope, receive, send)
         return await super().__call__(scope, receive, send)
 
     def openapi(self) -> dict[str, Any]:
         schema = super().openapi()
         schema.setdefault("components", {}).setdefault("schemas", {}).update(components())
-        return schema
+        schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        return schema | {"security": [{"key": []}, {}]}
+
+
+async def _stop_if_orphaned() -> None:
+    """A worker whose supervisor was killed would keep the port, and nothing would restart it."""
+    if (parent := multiprocessing.parent_process()) and not parent.is_alive():
+        signal.raise_signal(signal.SIGTERM)
 
 
 def create_app(settings: Settings | None = None, clock: Clock | None = None) -> FastAPI:
     @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Engine]]:
-        engine = Engine(settings or read_settings(), clock)
-        engine.models.on_load = metrics.count_load
+    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Any]]:
+        engine = Engine(chosen := settings or read_settings(), clock)
+        engine.models.on_load, watch = metrics.count_load, Watch(engine)
+        guards = {"access": Access(chosen), "admission": Admission(chosen.queue_ms / 1000)}
         gc.freeze()  # or each full collection would walk every imported module in the middle of a request
         try:
-            await engine.start()
-            yield {"engine": engine}
+            await engine.start({watch.count: 0.5, watch.look_at_journal: 5, _stop_if_orphaned: 0.5})
+            yield {"engine": engine, "watch": watch, "room": Room(4 * chosen.max_body_bytes), **guards}
         finally:
             await engine.close()
 

@@ -12,17 +12,20 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from rankd.bundles.traffic import read_tally
 from rankd.bundles.training import OUTCOMES, read_training
+from rankd.bundles.versions import ModelsStore
 from rankd.ranking.messages import Ranking
 from rankd.ranking.model import ServedModel
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1, 5)
+SECONDS = (0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1, 5)
 
 REQUESTS = Counter("rankd_requests_total", "HTTP requests answered.", ["route", "status"])
-LATENCY = Histogram("rankd_request_duration_seconds", "Time to answer an HTTP request.", ["route"], buckets=_SECONDS)
+LATENCY = Histogram("rankd_request_duration_seconds", "Time to answer an HTTP request.", ["route"], buckets=SECONDS)
 CANDIDATES = Counter("rankd_candidates_total", "Candidates sent for ranking.", ["model"])
-DEGRADED = Counter("rankd_degraded_total", "Rankings made without the store or without a model.", ["without"])
+DEGRADED = Counter("rankd_degraded_total", "Rankings made without the store or without a model.", ["lacks"])
+SHED = Counter("rankd_shed_total", "Rankings refused for overload.")
 EVENTS = Counter("rankd_events_total", "Events received.", ["outcome"])
 LOADS = Counter("rankd_model_loads_total", "Versions that a worker served or rejected.", ["model", "outcome"])
 CREATED = Gauge(
@@ -32,27 +35,32 @@ CREATED = Gauge(
     multiprocess_mode="livemin",
 )
 
+for _without in ("store", "model"):
+    DEGRADED.labels(_without)
+
 
 @cache
-def _child(metric: Any, *labels: object) -> Any:
+def child(metric: Any, *labels: object) -> Any:
     return metric.labels(*labels)  # a lookup costs more than the count
 
 
 def count_ranking(ranking: Ranking, candidates: int) -> None:
-    _child(CANDIDATES, ranking.model or "").inc(candidates)
+    child(CANDIDATES, ranking.model or "").inc(candidates)
     for without in ranking.degraded:
-        _child(DEGRADED, without).inc()
+        child(DEGRADED, without).inc()
 
 
 def count_load(name: str, model: ServedModel | None) -> None:
+    for outcome in ("served", "rejected"):  # an alert cannot see a series rise from not being there
+        LOADS.labels(name, outcome)
     LOADS.labels(name, "served" if model else "rejected").inc()
     if model:
         CREATED.labels(name).set(model.bundle.manifest.created_at / 1000)
 
 
 class _Trainer(Collector):
-    def __init__(self, models: Path) -> None:
-        self._models = models
+    def __init__(self, models: ModelsStore, now: int) -> None:
+        self._models, self._now = models, now
 
     def collect(self) -> Iterable[Metric]:
         labels = ["model", "outcome"]
@@ -60,22 +68,32 @@ class _Trainer(Collector):
         events = CounterMetricFamily("rankd_training_events", "Items of events, as they were joined.", labels=labels)
         last = GaugeMetricFamily("rankd_training_last_outcome", "1 for that of the last period.", labels=labels)
         ran = GaugeMetricFamily("rankd_training_run_timestamp_seconds", "When the trainer last ran.", labels=["model"])
+        lag = GaugeMetricFamily("rankd_journal_lag_seconds", "Since the last period learned ended.", labels=["model"])
+        calibration = GaugeMetricFamily("rankd_calibration", "Mean score over mean label, live.", labels=["model"])
+        rates = GaugeMetricFamily("rankd_click_rate", "Since the split changed.", labels=["model", "bound"])
+        for name, rate in read_tally(self._models).rates().items():
+            for bound, value in zip(("mean", "low", "high"), (rate.rate, *rate.interval), strict=True):
+                rates.add_metric([name, bound], value)
         found = read_training(self._models)
         lost = max((training.gaps for training in found.values()), default=0)
         gaps = CounterMetricFamily("rankd_journal_gaps", "Times that the trainer found entries dropped.", lost)
         for name, training in found.items():
             ran.add_metric([name], training.at / 1000)
+            if training.learned_until:
+                lag.add_metric([name], (self._now - training.learned_until) / 1000)
+            if training.calibration is not None:
+                calibration.add_metric([name], training.calibration)
             for outcome in OUTCOMES:
                 periods.add_metric([name, outcome], training.periods.get(outcome, 0))
                 last.add_metric([name, outcome], outcome == training.outcome)
             for outcome, count in training.events.items():
                 events.add_metric([name, outcome], count)
-        return periods, events, last, ran, gaps
+        return periods, events, last, ran, gaps, lag, calibration, rates
 
 
-def exposition(models: Path) -> bytes:
+def exposition(models: ModelsStore, now: int) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_Trainer(models))
+    registry.register(_Trainer(models, now))
     if not (folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR")):
         return generate_latest(REGISTRY) + generate_latest(registry)
     for file in Path(folder).glob("gauge_live*.db"):  # a killed worker cannot mark itself dead
@@ -108,5 +126,5 @@ class Measured:
             await self._app(scope, receive, watch)
         finally:
             route = getattr(scope.get("route"), "path_format", self._route)
-            _child(REQUESTS, route, status).inc()
-            _child(LATENCY, route).observe(perf_counter() - start)
+            child(REQUESTS, route, status).inc()
+            child(LATENCY, route).observe(perf_counter() - start)

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from rankd.errors import InvalidRequest, NotFound, RankdError, TooLarge
+from rankd.errors import InvalidRequest, NotFound, RankdError, TooLarge, TooSlow
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -28,7 +28,8 @@ def problem(status: int, detail: str, field: str | None = None, headers: Mapping
 
 async def on_error(_: Request, error: Exception) -> Response:
     if isinstance(error, InvalidRequest):
-        return problem(413 if isinstance(error, TooLarge) else 422, str(error), error.field)
+        status = 413 if isinstance(error, TooLarge) else 408 if isinstance(error, TooSlow) else 422
+        return problem(status, str(error), error.field, {"Connection": "close"} if status == 408 else None)
     if isinstance(error, NotFound):
         return problem(404, str(error))
     if isinstance(error, HTTPException):

@@ -5,25 +5,28 @@ import os
 import signal
 import socket
 import sys
-from copy import deepcopy
 from tempfile import TemporaryDirectory
 
 import uvicorn
-from uvicorn.config import LOGGING_CONFIG
 
+from rankd.api import logs
+from rankd.api.access import Access
+from rankd.bundles.remote import open_models
 from rankd.clock import read_clock
 from rankd.errors import RankdError, StoreUnavailable
 from rankd.settings import read_settings
 from rankd.store import open_store
 
 
-def serve(host: str, port: int, workers: int) -> None:
+def serve(host: str, port: int, workers: int, *, no_auth: bool = False) -> None:
     """Workers read their settings from the environment."""
+    if no_auth:
+        os.environ["RANKD_NO_AUTH"] = "1"
     read_clock((settings := read_settings()).clock)
+    Access(settings).check_address(host)
+    open_models(settings.models, refresh=False)
     asyncio.run(_check_store(settings.store))
     check_port(host, port)
-    logging = deepcopy(LOGGING_CONFIG)
-    logging["loggers"]["rankd"] = {"handlers": ["default"], "level": "INFO", "propagate": False}
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again after its graceful stop
     with TemporaryDirectory(prefix="rankd-metrics-") as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder  # before prometheus_client is first imported
@@ -36,7 +39,8 @@ def serve(host: str, port: int, workers: int) -> None:
             loop="uvloop",
             http="httptools",
             ws="none",
-            log_config=logging,
+            log_config=logs.CONFIG,
+            timeout_graceful_shutdown=10,
             access_log=False,
             proxy_headers=False,
             server_header=False,

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request, Response
 from rankd.api import metrics
 from rankd.api.bodies import documented, engine_of, reply
 from rankd.api.problems import problem
+from rankd.bundles.traffic import Rate, read_tally
 from rankd.bundles.training import Training, read_training
 from rankd.features.times import format_time
 
@@ -37,6 +38,8 @@ class Models(msgspec.Struct):
     models: list[Model]
     rejected: list[Rejected]
     training: dict[str, Training]
+    split: dict[str, float]
+    click_rates: dict[str, Rate]
 
 
 class Health(msgspec.Struct):
@@ -58,7 +61,8 @@ async def list_models(request: Request) -> Response:
         labels, real = [head.name for head in model.schema.heads], manifest.probabilities
         models.append(Model(name, bundle.version, *facts, pinned, real, labels, features, manifest.metrics))
     rejected = [Rejected(*key, why.reason) for key, why in live.rejected.items()]
-    return reply(Models(models, rejected, read_training(live.versions.root)))
+    rates = read_tally(live.versions).rates()
+    return reply(Models(models, rejected, read_training(live.versions), live.split.shares, rates))
 
 
 @router.get("/healthz", openapi_extra=documented(Health))
@@ -80,4 +84,6 @@ async def readiness(request: Request) -> Response:
 @router.get("/metrics", response_class=Response)
 async def prometheus_metrics(request: Request) -> Response:
     """All workers' metrics together, in Prometheus's text format."""
-    return Response(metrics.exposition(engine_of(request).settings.models), media_type=metrics.MEDIA_TYPE)
+    await request.scope["state"]["watch"].count()
+    engine = engine_of(request)
+    return Response(metrics.exposition(engine.models.versions, engine.clock()), media_type=metrics.MEDIA_TYPE)

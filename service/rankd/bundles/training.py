@@ -1,10 +1,8 @@
 """How the hourly loop stands with each model. The trainer leaves it in the models store, and workers report it."""
 
-from pathlib import Path
-
 import msgspec
 
-from rankd.durable import replacing
+from rankd.bundles.versions import ModelsStore
 
 OUTCOMES = "published", "rejected", "set_aside", "empty", "caught_up", "failed"
 _FILE = "training.json"
@@ -18,19 +16,13 @@ class Training(msgspec.Struct):
     periods: dict[str, int]  # so far, by outcome
     events: dict[str, int]  # the same
     gaps: int  # in the journal
+    calibration: float | None = None  # the live version's mean score over mean label, on the latest gate rows
 
 
-def write_training(models: Path, name: str, training: Training) -> None:
-    (models / name).mkdir(parents=True, exist_ok=True)
-    with replacing(models / name / _FILE) as draft:
-        draft.write_bytes(msgspec.json.encode(training))
+def write_training(models: ModelsStore, name: str, training: Training) -> None:
+    models.write_note(f"{name}/{_FILE}", msgspec.json.encode(training))
 
 
-def read_training(models: Path) -> dict[str, Training]:
-    found = {}
-    for path in sorted(models.glob(f"*/{_FILE}")):
-        try:
-            found[path.parent.name] = msgspec.json.decode(path.read_bytes(), type=Training)
-        except (OSError, ValueError):  # half copied, say; it must not take the other metrics with it
-            continue
-    return found
+def read_training(models: ModelsStore) -> dict[str, Training]:
+    names = sorted(path.parent.name for path in models.root.glob(f"*/{_FILE}"))
+    return {name: found for name in names if (found := models.read_note(f"{name}/{_FILE}", Training))}

@@ -7,7 +7,9 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from rankd.bundles.bundle import Bundle
 from rankd.bundles.manifest import BrokenBundle, Manifest
@@ -16,8 +18,9 @@ from rankd.durable import replacing, sync
 from rankd.errors import NotFound, RankdError
 from rankd.features.times import format_time, parse_time
 
+Note = TypeVar("Note")
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
-_VERSION = re.compile(r"[0-9]{8}T[0-9]{6}\.[0-9]{3}Z")
+VERSION = re.compile(r"[0-9]{8}T[0-9]{6}\.[0-9]{3}Z")
 _PIN = "PIN"
 
 
@@ -36,6 +39,30 @@ class ModelsStore:
     def __init__(self, root: Path, clock: Clock = system_clock) -> None:
         self.root, self._clock = root, clock
 
+    def refresh(self, age: float = 0) -> None:
+        """Where the folder is only a copy, bring it up to date if it is this many seconds old."""
+
+    def note(self, name: str) -> bytes | None:
+        """A small file beside the versions."""
+        try:
+            return (self.root / name).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def read_note(self, name: str, kind: type[Note]) -> Note | None:
+        """None also for one that cannot be read: half copied, say."""
+        try:
+            return msgspec.json.decode(self.note(name) or b"", type=kind)
+        except (OSError, ValueError):
+            return None
+
+    def write_note(self, name: str, content: bytes | None) -> None:
+        if content is None:
+            return (self.root / name).unlink(missing_ok=True)
+        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self.root / name) as draft:
+            draft.write_bytes(content)
+
     def names(self) -> list[str]:
         return [name for name in _folders(self.root, MODEL_NAME) if self.versions(name)]
 
@@ -51,7 +78,7 @@ class ModelsStore:
 
     def versions(self, name: str) -> list[str]:
         """Oldest first."""
-        return _folders(self.root / name, _VERSION)
+        return _folders(self.root / name, VERSION)
 
     def path(self, name: str, version: str) -> Path:
         if version not in (versions := self.versions(name)):
@@ -59,10 +86,7 @@ class ModelsStore:
         return self.root / name / version
 
     def pinned(self, name: str) -> str | None:
-        try:
-            return (self.root / name / _PIN).read_text(errors="replace").strip()
-        except FileNotFoundError:
-            return None
+        return None if (pin := self.note(f"{name}/{_PIN}")) is None else pin.decode(errors="replace").strip()
 
     def preferred(self, name: str) -> list[str]:
         """The versions in the order that workers try them: the pinned one, else the newest, and then backwards."""
@@ -97,19 +121,27 @@ class ModelsStore:
 
     def pin(self, name: str, version: str) -> None:
         self._check(name, version)
-        with replacing(self.root / name / _PIN) as draft:
-            draft.write_text(version + "\n")
+        self.write_note(f"{name}/{_PIN}", f"{version}\n".encode())
+
+    def roll_back(self, name: str) -> str:
+        """Pin the newest version that opens and is older than the live one."""
+        live = self.current(name)
+        for version in (version for version in reversed(self.versions(name)) if version < live):
+            with suppress(BrokenBundle):
+                self.pin(name, version)
+                return version
+        raise NotFound(f'Model "{name}" has no sound version before {live}.')
 
     def unpin(self, name: str) -> None:
-        (self.root / name / _PIN).unlink(missing_ok=True)
+        self.write_note(f"{name}/{_PIN}", None)
 
     def prune(self, name: str, keep: int) -> list[str]:
         """Remove all but the newest `keep` versions, never the live or the pinned one, and day-old drafts."""
         versions = self.versions(name)
         kept = {*versions[-keep:], self.live(name), self.pinned(name)}
         removed = [version for version in versions if version not in kept]
-        for version in removed:  # renamed first, so that no worker meets half a bundle
-            shutil.rmtree((self.root / name / version).rename(self.root / name / f".draft-{version}"))
+        for version in removed:
+            self._remove(name, version)
         for draft in (self.root / name).glob(".draft-*"):
             if draft.stat().st_mtime * 1000 < system_clock() - DAY:
                 shutil.rmtree(draft)
@@ -129,13 +161,21 @@ class ModelsStore:
 
     def publish(self, draft: Path) -> str:
         """Make a draft the newest version, whatever the clock says."""
-        for path in [*draft.iterdir(), draft]:
-            sync(path)
+        self.refresh()
         latest = max(map(parse_time, self.versions(draft.parent.name)), default=0)
         version = re.sub("[-:]", "", format_time(max(self._clock(), latest + 1)))
+        self._add(draft, version)
+        return version
+
+    def _add(self, draft: Path, version: str) -> None:
+        for path in [*draft.iterdir(), draft]:
+            sync(path)
         draft.rename(draft.with_name(version))
         sync(draft.parent)
-        return version
+
+    def _remove(self, name: str, version: str) -> None:
+        """It is renamed first, so that no worker meets half a bundle."""
+        shutil.rmtree((self.root / name / version).rename(self.root / name / f".draft-{version}"))
 
     def _check(self, name: str, version: str) -> Manifest:
         return Bundle(self.path(name, version)).manifest

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 from rankd.cli import hourly, models
-from rankd.cli.options import DEFAULT_CONFIG, ConfigFile, Host, Json, ModelName, Port, UnreadConfig
+from rankd.cli.options import DEFAULT_CONFIG, ConfigFile, Host, Json, ModelName, NoAuth, Port, UnreadConfig
 from rankd.cli.output import print_comparison, print_hour, print_json, print_line, print_period, print_training
 from rankd.errors import RankdError
 
@@ -46,7 +46,8 @@ def train(
     result = train(
         Config(config), settings.models, model, predictions, Progress(), read_clock(settings.clock), settings.state
     )
-    (print_json if json else print_training)(result)
+    if result:  # under torchrun, the first process alone publishes
+        (print_json if json else print_training)(result)
 
 
 @app.command()
@@ -93,12 +94,13 @@ def serve(
     host: Host = "127.0.0.1",
     port: Port = 8000,
     workers: Annotated[int, Option(min=1, help="Processes; one for each core.")] = 1,
+    no_auth: NoAuth = False,
     config: UnreadConfig = DEFAULT_CONFIG,
 ) -> None:
     """Serve the published models over HTTP."""
     from rankd.api.server import serve
 
-    serve(host, port, workers)
+    serve(host, port, workers, no_auth=no_auth)
 
 
 @app.command()
@@ -126,6 +128,7 @@ def demo(
     folder: Annotated[Path, Option(help="Where the site's files, model and store go.")] = Path("rankd-demo"),
     host: Host = "127.0.0.1",
     port: Port = 8000,
+    no_auth: NoAuth = False,
     files_only: Annotated[bool, Option("--files-only", help="Write the site's files and its clock, and stop.")] = False,
     visit: Annotated[str | None, Option(metavar="URL", help="Only send the site's readers to this service.")] = None,
 ) -> None:
@@ -138,16 +141,18 @@ def demo(
     elif visit:
         demo.visit(folder, visit, print_hour)
     else:
-        demo.run(folder, host, port, Progress(), demo.Screen(print_training, print_line, print_hour, print_period))
+        screen = demo.Screen(print_training, print_line, print_hour, print_period)
+        demo.run(folder, host, port, Progress(), screen, no_auth=no_auth)
 
 
 def main() -> None:
     try:
         app()
     except ModuleNotFoundError as error:
-        if error.name not in ("torch", "polars", "onnx", "lightgbm", "matplotlib"):
+        if error.name not in ("torch", "polars", "onnx", "lightgbm", "matplotlib", "obstore"):
             raise
-        sys.exit(f"This command needs {error.name}; install rankd with its extra, as in `pip install '.[train]'`.")
+        extra = "s3" if error.name == "obstore" else "train"
+        sys.exit(f"This command needs {error.name}; install rankd with its extra, as in `pip install '.[{extra}]'`.")
     except RankdError as error:
         sys.exit(str(error))
     except OSError as error:

@@ -6,18 +6,19 @@ from typer import Argument, Option, Typer
 
 from rankd.cli.options import DEFAULT_CONFIG, Json, ModelName, UnreadConfig
 from rankd.cli.output import print_json, print_quality, print_table
+from rankd.errors import RankdError
 
 if TYPE_CHECKING:
     from rankd.bundles.versions import ModelsStore
 
-app = Typer(help="List, show, pin and prune the published versions in RANKD_MODELS.", no_args_is_help=True)
+app = Typer(help="The published versions in RANKD_MODELS, and which of them answer.", no_args_is_help=True)
 
 
 def _store() -> "ModelsStore":
-    from rankd.bundles.versions import ModelsStore
+    from rankd.bundles.remote import open_models
     from rankd.settings import read_settings
 
-    return ModelsStore(read_settings().models)
+    return open_models(read_settings().models)
 
 
 def _target(words: list[str] | None, model: str | None) -> tuple["ModelsStore", str, str | None]:
@@ -83,6 +84,54 @@ def pin(
     version = version or store.current(name)
     store.pin(name, version)
     print(f"Pinned {name} to {version}.")
+
+
+@app.command()
+def rollback(
+    name: Annotated[str | None, Argument(metavar="[MODEL]")] = None,
+    model: ModelName = None,
+    config: UnreadConfig = DEFAULT_CONFIG,
+) -> None:
+    """Pin the version before the live one, on every worker and replica."""
+    store = _store()
+    version = store.roll_back(name := store.resolve(name or model))
+    print(f"Pinned {name} to {version}. It stays live until `rankd models unpin {name}`.")
+
+
+@app.command()
+def split(
+    shares: Annotated[list[str] | None, Argument(metavar="[MODEL=SHARE]...")] = None,
+    off: Annotated[bool, Option("--off", help="Send all to the default model again.")] = False,
+    json: Json = False,
+    config: UnreadConfig = DEFAULT_CONFIG,
+) -> None:
+    """Share users among models, as in `main=90 din=10`. It shows the shares, and each model's click rate since."""
+    from msgspec import to_builtins
+
+    from rankd.bundles.traffic import read_split, read_tally, write_split
+    from rankd.clock import read_clock
+    from rankd.settings import read_settings
+
+    store = _store()
+    if shares or off:
+        try:
+            pairs = {name: float(share.removesuffix("%")) for name, share in (text.split("=") for text in shares or ())}
+        except ValueError:
+            raise RankdError("A share is written as MODEL=NUMBER, as in `main=90 din=10`.") from None
+        write_split(store, {} if off else pairs, read_clock(read_settings().clock)())
+    found, rates = read_split(store).shares, to_builtins(read_tally(store).rates())
+    if json:
+        return print_json({"split": found, "click_rates": rates})
+    rows = (
+        [
+            name,
+            found.get(name),
+            *map(rates.get(name, {}).get, ("shown", "clicks", "rate")),
+            "{:.4f} to {:.4f}".format(*rates[name]["interval"]) if name in rates else None,
+        ]
+        for name in store.names()
+    )
+    print_table(["model", "share", "shown", "clicks", "click rate", "95% interval"], rows)
 
 
 @app.command()

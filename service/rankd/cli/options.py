@@ -12,4 +12,5 @@ UnreadConfig = Annotated[Path, Option("--config", "-c", help="Accepted for unifo
 ModelName = Annotated[str | None, Option("--model", help='The model; by default "main", or the only one.')]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Host = Annotated[str, Option(help="The address to listen on.")]
+NoAuth = Annotated[bool, Option("--no-auth", help="Allow an address other than loopback without RANKD_API_KEYS.")]
 Port = Annotated[int, Option(min=1, max=65535, help="The port to listen on.")]

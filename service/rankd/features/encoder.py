@@ -124,6 +124,15 @@ class Encoder:
         every = np.arange(self._widths[0])
         return np.concatenate([every[:0], *(every[self._rows[self.fields.index(field)]] for field in fields)])
 
+    def count_unknown(self, rows: NDArray[np.int32]) -> list[tuple[Field, int, int]]:
+        """For rows [n, ·]: each field, how many of its values are unknown, and how many there are."""
+        unknown, known = (
+            np.count_nonzero(rows == self._unknown, 0),
+            np.count_nonzero(rows >= self._schema.reserved_rows, 0),
+        )
+        spans = zip(self.fields, self._rows, strict=True)
+        return [(field, int(unknown[span].sum()), int((unknown + known)[span].sum())) for field, span in spans]
+
     def inputs(self, group: str, encoded: Encoded, now: Any) -> Inputs:
         """The graph's inputs for records [B, n, …] at the moments `now`, a scalar or [B, 1, 1]."""
         rows = encoded.rows

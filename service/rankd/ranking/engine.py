@@ -3,13 +3,17 @@
 import asyncio
 import logging
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from itertools import accumulate, chain, pairwise
+from time import perf_counter
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rankd.clock import Clock, read_clock
-from rankd.errors import RankdError, StoreUnavailable, TooLarge
+from rankd.errors import Overloaded, RankdError, StoreUnavailable, TooLarge
 from rankd.features.encoder import Encoded
 from rankd.features.ids import record_key
 from rankd.features.schema import MAX_HISTORY
@@ -17,7 +21,7 @@ from rankd.ranking.items import Items
 from rankd.ranking.live_counters import LiveCounters
 from rankd.ranking.live_models import LiveModels
 from rankd.ranking.messages import Features, Id, Ranking, RankRequest, Scored, key_at, optional_key_at
-from rankd.ranking.model import ServedModel
+from rankd.ranking.model import CHUNK, ServedModel
 from rankd.ranking.recorder import Recorder
 from rankd.settings import Settings
 from rankd.store import open_store
@@ -27,6 +31,10 @@ from rankd.store.journal import Inline
 log = logging.getLogger("rankd")
 
 STORE_INTERVAL, WATCH_INTERVAL = 0.2, 0.5  # seconds
+STAGES = "user", "items", "network"
+_MOST_LARGE = 16
+
+Job = Callable[[], Awaitable[None]]
 
 
 class Candidates(NamedTuple):
@@ -37,22 +45,37 @@ class Candidates(NamedTuple):
     inline: list[tuple[int, int, Features]]  # index here, position in the request, features
 
 
+class Trace(NamedTuple):
+    """What a ranking met, for metrics."""
+
+    model: ServedModel
+    user_rows: NDArray[np.int32]
+    item_rows: NDArray[np.int32]
+    heads: NDArray[np.float32]
+    looked_up: int
+    misses: int
+    marks: list[float]  # the start, and the end of each of the STAGES
+
+
 class Engine:
     """What the HTTP service and `rankd.Ranker` both run. It belongs to one event loop."""
 
     def __init__(self, settings: Settings, clock: Clock | None = None) -> None:
         self.settings, self.clock = settings, clock or read_clock(settings.clock)
-        self.store = open_store(settings.store, self.clock, settings.journal_mb)
+        self.store = open_store(settings.store, self.clock, settings.journal_mb, settings.store_timeout_ms)
         self.counters = LiveCounters(Counters(self.store), settings.counter_cache_mb)
         self.models = LiveModels(settings, self.store, self.counters)
         self.recorder = Recorder(self.store)
+        self.on_score: Callable[[Trace], None] = lambda trace: None
+        self._one_large, self._large = asyncio.Lock(), 0
         self._tasks: list[asyncio.Task[None]] = []
 
-    async def start(self) -> None:
+    async def start(self, jobs: Mapping[Job, float] = {}) -> None:
+        """`jobs` are further ones to repeat, each with its pause."""
         await self.models.follow_feed()
         await self.models.refresh()
-        jobs = dict.fromkeys([self.models.follow_feed, self.count, self.recorder.flush], STORE_INTERVAL)
-        jobs[self.models.refresh] = WATCH_INTERVAL
+        own = dict[Job, float].fromkeys([self.models.follow_feed, self.count, self.recorder.flush], STORE_INTERVAL)
+        jobs = dict([*own.items(), (self.models.refresh, WATCH_INTERVAL), *jobs.items()])
         self._tasks = [asyncio.create_task(_repeat(job, interval)) for job, interval in jobs.items()]
 
     async def close(self) -> None:
@@ -72,11 +95,24 @@ class Engine:
             raise TooLarge("candidates", f"{candidates} is over the limit of {limit} (RANKD_MAX_CANDIDATES)")
 
     async def rank(self, request: RankRequest) -> Ranking:
+        """Large requests take turns, so that together they never have more than half of the worker."""
         self.check_size(len(request.candidates))
-        at, model = self.clock(), self.models.get(request.model)
+        if len(request.candidates) <= CHUNK:
+            return await self._rank(request)
+        if self._large >= _MOST_LARGE:
+            raise Overloaded(f"{_MOST_LARGE} requests of over {CHUNK} candidates are in this worker already.")
+        self._large += 1
+        try:
+            async with self._one_large:
+                return await self._rank(request)
+        finally:
+            self._large -= 1
+
+    async def _rank(self, request: RankRequest) -> Ranking:
         user_key = optional_key_at("user_id", request.user_id)
         request_id = os.urandom(16).hex() if request.request_id is None else request.request_id
         request_key = optional_key_at("request_id", request_id)
+        at, model = self.clock(), self.models.get(request.model, user_key or str(request_id))
         given = None if request.history is None else _history(request.history)
         if model is None:
             candidates = _distinct(request)
@@ -95,7 +131,7 @@ class Engine:
     async def _score(
         self, request: RankRequest, id: str | int, model: ServedModel, key: str | None, given: list[str] | None, at: int
     ) -> tuple[Ranking, Candidates]:
-        length, failed = model.schema.history_length, False
+        length, failed, marks = model.schema.history_length, not self.models.store_answers, [perf_counter()]
         profile: Features = {}
         histories: list[list[str]] = [[] for _ in model.events]
         times: list[int] | None = [] if model.schema.session_gap and given is None else None
@@ -108,6 +144,7 @@ class Engine:
             histories[0] = given[:length]
         inline = {"user": request.user or {}, "context": request.context or {}}
         user = model.user(key, profile, inline)
+        marks.append(perf_counter())
         candidates, found = await _look_up(request, model, list(chain.from_iterable(histories)))
         count, ranked, states, stale = len(candidates.keys), [], None, False
         if count:
@@ -117,8 +154,11 @@ class Engine:
                 model.override(items, candidates.inline)
             if model.schema.counters:
                 states, stale = await self.counters.states(found.counters[:count])
+            marks.append(perf_counter())
             now = at if request.timestamp is None else request.timestamp
             scores = model.bundle.formula(heads := await model.heads(user, items, entries, times, states, now))
+            marks.append(perf_counter())
+            self.on_score(Trace(model, user.rows[0], items.rows, heads, len(found.counters), found.misses, marks))
             order = (-scores).argsort(kind="stable")[: request.top_k]
             ranked = list(map(Scored, map(candidates.ids.__getitem__, order.tolist()), scores[order].tolist()))
             if model.head_names:
@@ -129,7 +169,7 @@ class Engine:
         return Ranking(id, model.name, model.bundle.version, degraded, ignored, missing, ranked), candidates
 
 
-async def _repeat(job: Callable[[], Awaitable[None]], interval: float) -> None:
+async def _repeat(job: Job, interval: float) -> None:
     task = asyncio.current_task()
     while task and not task.cancelling():  # a library's time-out can swallow the cancellation itself
         await asyncio.sleep(interval)

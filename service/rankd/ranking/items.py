@@ -1,5 +1,6 @@
 """Items as one model reads them, from the cache or else the store."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,13 +15,14 @@ from rankd.ranking.cache import Cache, Keys, Slots
 from rankd.store.contract import Store
 from rankd.store.counting import field_counters
 
-_BYTES_PER_ID = 64
+_BYTES_PER_ID, _AT_ONCE = 64, 600
 
 
 class Items(NamedTuple):
     encoded: Encoded
     counters: Ids  # [n, counters]
     failed: bool = False  # the store was needed and did not answer
+    misses: int = 0  # of the cache
 
 
 def cache_keys(keys: Sequence[str]) -> Keys:
@@ -43,6 +45,17 @@ class ItemSource:
         return _items(self._take(slots)) if len(held) == len(keys) else None
 
     async def get(self, keys: Sequence[str]) -> Items:
+        """Many are taken in parts, and other requests get a turn in between."""
+        if len(keys) <= _AT_ONCE:
+            return await self._get(keys)
+        parts = []
+        for start in range(0, len(keys), _AT_ONCE):
+            parts.append(await self._get(keys[start : start + _AT_ONCE]))
+            await asyncio.sleep(0)
+        arrays = [np.concatenate(column) for column in zip(*((*p.encoded, p.counters) for p in parts), strict=True)]
+        return _items(arrays, any(part.failed for part in parts), sum(part.misses for part in parts))
+
+    async def _get(self, keys: Sequence[str]) -> Items:
         hashes = cache_keys(keys)
         held, slots = self.cache.find(hashes)
         cached = self._take(slots)
@@ -54,14 +67,15 @@ class ItemSource:
         records: list[dict[str, Any]] = [{}] * len(wanted)
         with self.cache.fetching(distinct) as keep:
             try:
-                records = await self._store.items(wanted) if self._stored else records
+                records = await self._store.items(wanted, quick=True) if self._stored else records
             except StoreUnavailable:
                 failed = True
             fetched = self._encode(wanted, records)
             keep += [] if failed else [*fetched, np.array(wanted, object)]
         order = np.empty(len(keys), np.intp)
         order[held], order[misses] = np.arange(len(held)), len(held) + which
-        return _items([np.concatenate(pair).take(order, 0) for pair in zip(cached, fetched, strict=True)], failed)
+        arrays = [np.concatenate(pair).take(order, 0) for pair in zip(cached, fetched, strict=True)]
+        return _items(arrays, failed, len(misses))
 
     def _take(self, slots: Slots) -> list[NDArray[Any]]:
         return [array.take(slots, 0) for array in self.cache.arrays[:-1]]
@@ -77,5 +91,5 @@ class ItemSource:
         return [*self._encoder.read(values, strict=False), ids]
 
 
-def _items(arrays: list[NDArray[Any]], failed: bool = False) -> Items:
-    return Items(Encoded(*arrays[:3]), arrays[3], failed)
+def _items(arrays: list[NDArray[Any]], failed: bool = False, misses: int = 0) -> Items:
+    return Items(Encoded(*arrays[:3]), arrays[3], failed, misses)

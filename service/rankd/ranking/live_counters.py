@@ -28,7 +28,7 @@ class LiveCounters:
             wanted, which = np.unique(keys[misses], return_inverse=True)
             try:
                 with self.cache.fetching(wanted) as fetched:
-                    fetched.append(await self.source.read(wanted.view(np.uint64)))
+                    fetched.append(await self.source.read(wanted.view(np.uint64), quick=True))
                 found[misses] = fetched[0][which]
             except StoreUnavailable:
                 failed = True

@@ -4,12 +4,15 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from rankd.bundles.bundle import Bundle
 from rankd.bundles.manifest import BrokenBundle
-from rankd.bundles.versions import ModelsStore, default_model
-from rankd.errors import InvalidRequest, StoreUnavailable
+from rankd.bundles.remote import open_models
+from rankd.bundles.traffic import Split, read_split
+from rankd.bundles.versions import default_model
+from rankd.errors import InvalidRequest, RankdError, StoreUnavailable
 from rankd.ranking.items import cache_keys
 from rankd.ranking.live_counters import LiveCounters
 from rankd.ranking.model import ServedModel
@@ -20,7 +23,7 @@ from rankd.store.journal import Cursor
 log = logging.getLogger("rankd")
 
 _WARM_SECONDS, _WARM_CHUNK = 2.0, 200
-_RETRY_SECONDS = 60.0
+_RETRY_SECONDS, _LISTING_SECONDS = 60.0, 1.0
 
 
 class Rejection(NamedTuple):
@@ -32,16 +35,19 @@ class Rejection(NamedTuple):
 class LiveModels:
     def __init__(self, settings: Settings, store: Store, counters: LiveCounters) -> None:
         self._settings, self._store, self._counters = settings, store, counters
-        self.versions = ModelsStore(settings.models)
+        self.versions = open_models(settings.models, refresh=False)
+        self.split, self.emptied = Split(), 0
         self.served: dict[str, ServedModel] = {}
         self.rejected: dict[tuple[str, str], Rejection] = {}
         self.on_load: Callable[[str, ServedModel | None], None] = lambda name, model: None  # None: it was rejected
-        self.store_answers = True
+        self.store_answers = self.models_answer = True
         self._warming: list[ServedModel] = []
         self._cursor: Cursor | None = None
 
-    def get(self, name: str | None) -> ServedModel | None:
-        """The named or the default model; None while there is no model at all."""
+    def get(self, name: str | None, key: str = "") -> ServedModel | None:
+        """The named model, the one that the split gives this key, or the default one; None while there is none."""
+        if name is None and self.split.shares:
+            name = self.split.choose(key, self.served)
         if model := self.served.get(name or "main"):
             return model
         if name is None and (only := default_model(list(self.served))):
@@ -52,6 +58,7 @@ class LiveModels:
         raise InvalidRequest("model", f"{problem}; the models are: {', '.join(self.served) or 'none yet'}")
 
     async def follow_feed(self) -> None:
+        before = self._cursor
         try:
             self._cursor, changes = await self._store.changes(self._cursor)
         except StoreUnavailable as error:
@@ -59,7 +66,12 @@ class LiveModels:
                 log.warning("%s", error)
             self.store_answers = False
             return
+        if not self.store_answers:
+            log.info("The store answers again.")
         self.store_answers = True
+        if before and before.epoch != self._cursor.epoch:
+            self.emptied += 1
+            log.error("The store has been emptied; `rankd load` puts the files' users and items back.")
         if changes is None:
             self._counters.cache.drop(None)
             return self.forget(None)
@@ -72,7 +84,7 @@ class LiveModels:
 
     async def refresh(self) -> None:
         """Serve each model's most preferred version that opens. A removed model goes, unless none would be left."""
-        wanted = await asyncio.to_thread(lambda: {n: self.versions.preferred(n) for n in self.versions.names()})
+        wanted = await asyncio.to_thread(self._look)
         self.rejected = {key: why for key, why in self.rejected.items() if key[1] in wanted.get(key[0], ())}
         for name, versions in wanted.items():
             for version in versions:
@@ -84,8 +96,22 @@ class LiveModels:
                     break
         self.served = {name: model for name, model in self.served.items() if name in wanted} or self.served
 
+    def _look(self) -> dict[str, list[str]]:
+        try:
+            self.versions.refresh(_LISTING_SECONDS)
+            self.models_answer = True
+        except RankdError as error:  # the local copy goes on serving
+            if self.models_answer:
+                log.warning("%s", error)
+            self.models_answer = False
+        self.split = read_split(self.versions)
+        return {name: self.versions.preferred(name) for name in self.versions.names()}
+
     async def _open(self, name: str, version: str) -> Bundle | None:
         folder, settings = self.versions.root / name / version, self._settings
+        if self.models_answer:
+            with suppress(RankdError):  # it is then rejected for what it lacks
+                await asyncio.to_thread(self.versions.path, name, version)
         try:
             files = frozenset((p.name, p.stat().st_size, p.stat().st_ctime_ns) for p in folder.iterdir())
         except OSError:

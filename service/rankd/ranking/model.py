@@ -15,7 +15,7 @@ from rankd.ranking.items import ItemSource
 from rankd.ranking.messages import Features
 from rankd.store.contract import Store
 
-_CHUNK = 512  # candidates in one run of the graph: it bounds memory, and other requests get a turn in between
+CHUNK = 512  # candidates in one run of the graph, which bounds memory. More are scored on another thread.
 
 
 class ServedModel:
@@ -84,15 +84,14 @@ class ServedModel:
             mask, moments = np.full((1, length or 1), length > 0), np.array([times]) if times else None
             shared |= self._encoder.history_inputs(group, _batch(entries, slice(None)), mask, moments)
         count, parts = len(items.rows), []
-        for start in range(0, count, _CHUNK):
-            if start:
-                await asyncio.sleep(0)
+        for start in range(0, count, CHUNK):
             # Kernels for a single row round differently, so a lone candidate is scored twice over.
-            chunk: slice | list[int] = slice(start, start + _CHUNK) if count - start > 1 else [start, start]
+            chunk: slice | list[int] = slice(start, start + CHUNK) if count - start > 1 else [start, start]
             inputs = self._encoder.inputs(user, _batch(items, chunk), now) | shared
             if counters is not None:
                 inputs |= self._encoder.counter_inputs(as_of(counters[None, chunk], now))
-            parts.append(self.bundle.graph.heads(inputs)[0, : count - start])
+            run = self.bundle.graph.heads
+            parts.append((await asyncio.to_thread(run, inputs) if count > CHUNK else run(inputs))[0, : count - start])
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 

@@ -8,13 +8,15 @@ from rankd.settings import JOURNAL_MB
 from rankd.store.contract import Store
 
 
-def open_store(location: str, clock: Clock = system_clock, journal_mb: float = JOURNAL_MB) -> Store:
-    """`location` is a Redis URL or the path of a SQLite file."""
+def open_store(
+    location: str, clock: Clock = system_clock, journal_mb: float = JOURNAL_MB, timeout_ms: float = 2000
+) -> Store:
+    """`location` is a Redis URL or the path of a SQLite file. `timeout_ms` is for the reads of a ranking."""
     scheme, is_url, rest = location.partition("://")
     if is_url and scheme in ("redis", "rediss", "unix"):
         from rankd.store.redis import RedisBackend
 
-        return Store(RedisBackend(location, journal_mb), clock)
+        return Store(RedisBackend(location, journal_mb, timeout_ms / 1000), clock)
     if is_url and scheme != "sqlite":
         raise RankdError(f'RANKD_STORE starts with "{scheme}://"; expected a redis:// URL or a SQLite file\'s path.')
     from rankd.store.sqlite import SqliteBackend

@@ -46,7 +46,8 @@ class Backend(ABC):
     async def close(self) -> None: ...
 
     @abstractmethod
-    async def read(self, space: Space, keys: Sequence[str]) -> list[bytes | None]: ...
+    async def read(self, space: Space, keys: Sequence[str], *, quick: bool = False) -> list[bytes | None]:
+        """A `quick` read is for a ranking, and gives up soon, as `read_user` does."""
 
     @abstractmethod
     async def read_user(

@@ -66,9 +66,9 @@ class Store:
             times += found
         return _features(raw), list(map(items_of, histories)) if length else [[] for _ in types]
 
-    async def items(self, keys: Sequence[str]) -> list[dict[str, Any]]:
+    async def items(self, keys: Sequence[str], *, quick: bool = False) -> list[dict[str, Any]]:
         """Each item's features; none for an item that is not stored."""
-        return [_features(raw) for raw in await self.backend.read("item", keys)]
+        return [_features(raw) for raw in await self.backend.read("item", keys, quick=quick)]
 
     async def record(self, kind: Kind, key: str) -> Record | None:
         (raw,) = await self.backend.read(kind, [key])

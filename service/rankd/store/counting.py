@@ -52,9 +52,9 @@ class Counters:
     def __init__(self, store: Store) -> None:
         self._store, self._backend, self._name = store, store.backend, secrets.token_hex(4)
 
-    async def read(self, ids: Ids) -> States:
+    async def read(self, ids: Ids, *, quick: bool = False) -> States:
         empty = EMPTY.tobytes()
-        stored = await self._backend.read("count", _keys(ids))
+        stored = await self._backend.read("count", _keys(ids), quick=quick)
         return np.frombuffer(b"".join([raw or empty for raw in stored])).reshape(-1, WIDTH)
 
     async def state(self) -> Counting:
@@ -96,7 +96,7 @@ class Counters:
                 return
             page = await self._store.read(_STREAMS, state.cursor, _BYTES_A_STREAM)
             goal = goal if goal and goal.epoch == page.end.epoch else page.end
-            if not page.lines:
+            if not page.lines and (not state.cursor or page.next == state.cursor):
                 return
             ids, added = await self._increments(decode_lines(page.lines), state.fields)
             states = counters.add(await self.read(ids), added).tobytes()

@@ -10,25 +10,22 @@ rankd:{items}:meta             format and epoch
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any, Literal
+from collections import ChainMap
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
 
-from hiredis import pack_command
-from redis.asyncio import BlockingConnectionPool
-from redis.exceptions import RedisError
-
-from rankd.errors import RankdError, StoreUnavailable
 from rankd.features import counters
 from rankd.features.schema import MAX_HISTORY
 from rankd.store.backend import FORMAT, Backend, Chunk, Space, Swap, check_format
 from rankd.store.history import HISTORY_LIFE, Click
 from rankd.store.journal import FEED, ITEMS, STREAMS, stream_bytes, stream_of
+from rankd.store.node import Command
+from rankd.store.nodes import Nodes
 
-Command = tuple[Any, ...]
+T = TypeVar("T")
 
 _STREAM = {stream: f"rankd:{{{stream}}}:journal" for stream in STREAMS} | {FEED: "rankd:{items}:feed"}
 _META = "rankd:{items}:meta"
-_TIMEOUT = 2.0
 
 # What every writing script starts with. The shebang makes a full Redis refuse it whole, never halfway.
 _WRITING = f"""#!lua
@@ -115,10 +112,13 @@ return finish(1)
 
 _APPEND = f"{_WRITING} note(KEYS[1], ARGV[1], ARGV[2]) return finish(1)"
 
-# KEYS: meta, then the streams. ARGV: an epoch to use if there is none, the size, then the offsets.
+# KEYS: meta, then the streams. ARGV: an epoch to use if there is none ("" to skip meta), the size, then the offsets.
 _CHUNKS = f"""
-if redis.call('EXISTS', KEYS[1]) == 0 then redis.call('HSET', KEYS[1], 'epoch', ARGV[1], 'format', {FORMAT}) end
-local reply = redis.call('HMGET', KEYS[1], 'format', 'epoch')
+local reply = {{'', ''}}
+if ARGV[1] ~= '' then
+  if redis.call('EXISTS', KEYS[1]) == 0 then redis.call('HSET', KEYS[1], 'epoch', ARGV[1], 'format', {FORMAT}) end
+  reply = redis.call('HMGET', KEYS[1], 'format', 'epoch')
+end
 for k = 2, #KEYS do
   local last, from, parts = tonumber(redis.call('GET', KEYS[k] .. ':end') or 0), ARGV[k + 1] + 1, {{}}
   local reached = last
@@ -132,10 +132,16 @@ end
 return reply
 """
 
+# A stream that is shorter than the place has just been emptied, and what it holds is new.
 _TRIM = """
-if redis.call('HGET', KEYS[1], 'epoch') ~= ARGV[1] then return end
-for k = 2, #KEYS do redis.call('XTRIM', KEYS[k], 'MINID', ARGV[k]) end
+if tonumber(redis.call('GET', KEYS[1] .. ':end') or 0) >= tonumber(ARGV[1]) then
+  redis.call('XTRIM', KEYS[1], 'MINID', string.format('%d', ARGV[1] + 1))
+end
 """
+
+
+def _tag(stream: str) -> str:
+    return ITEMS if stream == FEED else stream
 
 
 def _key(space: str, key: str, tag: str | None = None) -> str:
@@ -152,65 +158,40 @@ def _keys(space: Space, keys: Sequence[str]) -> list[str]:
 
 
 class RedisBackend(Backend):
-    def __init__(self, url: str, journal_mb: float) -> None:
-        try:
-            self._pool = BlockingConnectionPool.from_url(
-                url, protocol=2, timeout=_TIMEOUT, socket_timeout=_TIMEOUT, socket_connect_timeout=_TIMEOUT
-            )
-            self._pool.make_connection()  # it does not connect, but it checks the URL's options
-        except (ValueError, TypeError):
-            raise RankdError("RANKD_STORE is not a valid Redis URL; expected redis://host:port/db.") from None
+    """On one server each method is one atomic step. On a cluster it is one for each tag."""
+
+    def __init__(self, url: str, journal_mb: float, patience: float) -> None:
+        self._nodes = Nodes(url, patience)
         self._limit = {stream: stream_bytes(stream, journal_mb) for stream in _STREAM}
-        self._waiting: list[tuple[list[Command], asyncio.Future[list[Any]]]] = []
-        self._flights: set[asyncio.Task[None]] = set()
 
     async def close(self) -> None:
-        await asyncio.gather(*self._flights)
-        await self._pool.disconnect()
+        await self._nodes.close()
 
-    async def _call(self, *commands: Command) -> list[Any]:
-        """Send the commands in one round trip."""
-        try:
-            connection = await self._pool.get_connection()
-            try:
-                await connection.send_packed_command(b"".join(map(pack_command, commands)))
-                return [await connection.read_response() for _ in commands]
-            except BaseException:
-                await connection.disconnect()  # or its next user would read the replies that are left
-                raise
-            finally:
-                await self._pool.release(connection)
-        except (RedisError, OSError) as error:
-            raise StoreUnavailable(f"Redis is not available: {error}") from None
+    async def _script(self, tag: str, source: str, keys: Sequence[str], arguments: Sequence[Any]) -> Any:
+        return (await self._nodes.call(tag, ("EVAL", source, len(keys), *keys, *arguments)))[0]
 
-    def _call_together(self, commands: list[Command]) -> asyncio.Future[list[Any]]:
-        """Requests that arrive in one turn of the event loop share a round trip, which costs more than its commands."""
-        loop = asyncio.get_running_loop()
-        if not self._waiting:
-            self._flights.add(flight := loop.create_task(self._fly()))
-            flight.add_done_callback(self._flights.discard)
-        self._waiting.append((commands, future := loop.create_future()))
-        return future
+    async def _by_tag(self, tags: Sequence[str], step: Callable[[str, list[int]], Awaitable[T]]) -> list[T]:
+        """A step for each group of indices. All have ended when it returns or raises."""
+        steps = [step(tag, indices) for tag, indices in (await self._nodes.groups(tags)).items()]
+        if len(steps) == 1:
+            return [await steps[0]]
+        results: list[Any] = await asyncio.gather(*steps, return_exceptions=True)
+        for error in (result for result in results if isinstance(result, BaseException)):
+            raise error
+        return results
 
-    async def _fly(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        try:
-            replies = iter(await self._call(*(command for commands, _ in waiting for command in commands)))
-        except Exception as error:
-            for _, future in waiting:
-                if not future.done():
-                    future.set_exception(error)
-            return
-        for commands, future in waiting:
-            own = [next(replies) for _ in commands]
-            if not future.done():
-                future.set_result(own)
+    async def read(self, space: Space, keys: Sequence[str], *, quick: bool = False) -> list[bytes | None]:
+        names, found = _keys(space, keys), list[bytes | None]([None] * len(keys))
+        if space != "user":
+            return (await self._nodes.call(ITEMS, ("MGET", *names), quick=quick))[0] if keys else found
 
-    async def _script(self, source: str, keys: Sequence[str], arguments: Sequence[Any]) -> Any:
-        return (await self._call(("EVAL", source, len(keys), *keys, *arguments)))[0]
+        async def step(tag: str, indices: list[int]) -> None:
+            (values,) = await self._nodes.call(tag, ("MGET", *(names[k] for k in indices)))
+            for k, value in zip(indices, values, strict=True):
+                found[k] = value
 
-    async def read(self, space: Space, keys: Sequence[str]) -> list[bytes | None]:
-        return list((await self._call(("MGET", *_keys(space, keys))))[0]) if keys else []
+        await self._by_tag(list(map(stream_of, keys)), step)
+        return found
 
     async def read_user(
         self, key: str, types: Sequence[str], length: int, timed: bool
@@ -220,61 +201,81 @@ class RedisBackend(Backend):
         commands += [("ZREVRANGE", _key(f"did:{_hex(type)}", key, tag), 0, length - 1) for type in types]
         if timed := timed and bool(types):
             commands[1] += ("WITHSCORES",)
-        raw, *found = await self._call_together(commands)
+        raw, *found = await self._nodes.call(tag, *commands, quick=True)
         if timed:
             return raw, [found[0][::2], *found[1:]], [int(float(at)) for at in found[0][1::2]]
         return raw, found, []
 
     async def clicks(self, user: str) -> list[Click]:
-        types = [name.decode() for name in (await self._call(("SMEMBERS", _key("click", user))))[0]]
-        found = await self._call(*(("ZRANGE", _key(f"did:{type}", user), 0, -1, "WITHSCORES") for type in types))
+        (names,) = await self._nodes.call(tag := stream_of(user), ("SMEMBERS", _key("click", user)))
+        types = [name.decode() for name in names]
+        commands = [("ZRANGE", _key(f"did:{type}", user), 0, -1, "WITHSCORES") for type in types]
         return [
             Click(user, int(float(at)), entry.decode(), bytes.fromhex(type).decode())
-            for type, flat in zip(types, found, strict=True)
+            for type, flat in zip(types, await self._nodes.call(tag, *commands) if types else [], strict=True)
             for entry, at in zip(flat[::2], flat[1::2], strict=True)
         ]
 
     async def keys(self, space: Space | Literal["click"]) -> AsyncIterator[list[str]]:
-        place = b""
-        while place != b"0":
-            ((place, found),) = await self._call(("SCAN", place or 0, "MATCH", f"rankd:{{*}}:{space}:*", "COUNT", 2000))
-            yield [parts[3] for key in found if (parts := key.decode().split(":", 3))[2] == space]
+        for tag in await self._nodes.each():
+            place, options = b"", ("MATCH", f"rankd:{{*}}:{space}:*", "COUNT", 2000)
+            while place != b"0":
+                ((place, found),) = await self._nodes.call(tag, ("SCAN", place or 0, *options))
+                yield [parts[3] for key in found if (parts := key.decode().split(":", 3))[2] == space]
 
     async def swap(self, space: Space, swaps: Sequence[Swap], feed: bytes = b"") -> dict[str, bytes | None]:
-        keys = [_STREAM[FEED]]
-        arguments: list[Any] = [self._limit[FEED], feed]
-        for key, stream, old, new, lines, life, user, clicks, forget in swaps:
-            keys += _key(space, key, stream), _STREAM[stream], _key("click", user, stream)
-            arguments += old or b"", new, life, self._limit[stream], lines, -1 if forget else len(clicks)
-            for click in clicks:
-                arguments += _hex(click.type), click.timestamp, click.entry
-        return {swaps[index].key: found for index, found in await self._script(_SWAP, keys, arguments)}
+        async def step(tag: str, indices: list[int]) -> dict[str, bytes | None]:
+            keys = [_STREAM[FEED if feed else tag]]  # only items have lines for the feed, and they share its tag
+            arguments: list[Any] = [self._limit[FEED], feed]
+            for key, stream, old, new, lines, life, user, clicks, forget in (swaps[k] for k in indices):
+                keys += _key(space, key, stream), _STREAM[stream], _key("click", user, stream)
+                arguments += old or b"", new, life, self._limit[stream], lines, -1 if forget else len(clicks)
+                for click in clicks:
+                    arguments += _hex(click.type), click.timestamp, click.entry
+            return {swaps[indices[k]].key: found for k, found in await self._script(tag, _SWAP, keys, arguments)}
+
+        return dict(ChainMap(*await self._by_tag([swap.stream for swap in swaps], step)))
 
     async def add_clicks(self, clicks: Sequence[Click], lines: Sequence[bytes]) -> int:
-        keys: list[str] = []
-        arguments: list[Any] = []
-        for (user, timestamp, entry, type), line in zip(clicks, lines, strict=True):
-            keys += _key("click", user, stream := stream_of(user)), _STREAM[stream]
-            arguments += _hex(type), timestamp, entry, self._limit[stream], line
-        return int(await self._script(_ADD_CLICKS, keys, arguments))
+        streams = [stream_of(click.user) for click in clicks]
+
+        async def step(tag: str, indices: list[int]) -> int:
+            keys: list[str] = []
+            arguments: list[Any] = []
+            for k in indices:
+                (user, timestamp, entry, type), stream = clicks[k], streams[k]
+                keys += _key("click", user, stream), _STREAM[stream]
+                arguments += _hex(type), timestamp, entry, self._limit[stream], lines[k]
+            return int(await self._script(tag, _ADD_CLICKS, keys, arguments))
+
+        return sum(await self._by_tag(streams, step))
 
     async def commit_counts(self, cursor: Swap, keys: Sequence[str], states: bytes, feed: bytes) -> bool:
         every = [_key("state", cursor.key, ITEMS), _STREAM[FEED], *_keys("count", keys)]
-        return bool(
-            await self._script(_COMMIT_COUNTS, every, [cursor.old or b"", cursor.new, self._limit[FEED], feed, states])
-        )
+        arguments = [cursor.old or b"", cursor.new, self._limit[FEED], feed, states]
+        return bool(await self._script(ITEMS, _COMMIT_COUNTS, every, arguments))
 
     async def append(self, stream: str, lines: bytes) -> None:
-        await self._script(_APPEND, [_STREAM[stream]], [self._limit[stream], lines])
+        await self._script(_tag(stream), _APPEND, [_STREAM[stream]], [self._limit[stream], lines])
 
     async def chunks(self, offsets: Mapping[str, int], size: int) -> tuple[str, dict[str, Chunk]]:
-        keys, arguments = [_META, *map(_STREAM.__getitem__, offsets)], [secrets.token_hex(8), size, *offsets.values()]
-        found, epoch, *parts = await self._script(_CHUNKS, keys, arguments)
-        check_format(found)
-        chunks = (Chunk(reached - len(lines), lines, end) for reached, lines, end in parts)
-        return epoch.decode(), dict(zip(offsets, chunks, strict=True))
+        streams, chunks, epochs = list(offsets), {}, []
+
+        async def step(tag: str, indices: list[int]) -> None:
+            own = [streams[k - 1] for k in indices if k]
+            keys, epoch = [_META if 0 in indices else _STREAM[tag]], secrets.token_hex(8) * (0 in indices)
+            arguments = [epoch, size, *map(offsets.__getitem__, own)]
+            found, epoch, *parts = await self._script(tag, _CHUNKS, [*keys, *map(_STREAM.__getitem__, own)], arguments)
+            for stream, (reached, lines, end) in zip(own, parts, strict=True):
+                chunks[stream] = Chunk(reached - len(lines), lines, end)
+            if 0 in indices:
+                check_format(found)
+                epochs.append(epoch.decode())
+
+        await self._by_tag([ITEMS, *map(_tag, streams)], step)
+        return epochs[0], chunks
 
     async def trim(self, epoch: str, offsets: Mapping[str, int]) -> None:
-        await self._script(
-            _TRIM, [_META, *map(_STREAM.__getitem__, offsets)], [epoch, *(k + 1 for k in offsets.values())]
-        )
+        if (await self.chunks({}, 0))[0] == epoch:
+            for stream, offset in offsets.items():
+                await self._script(_tag(stream), _TRIM, [_STREAM[stream]], [offset])

@@ -98,7 +98,7 @@ class SqliteBackend(Backend):
         self._follow_file()
         return await asyncio.get_running_loop().run_in_executor(self._thread, run)
 
-    async def read(self, space: Space, keys: Sequence[str]) -> list[bytes | None]:
+    async def read(self, space: Space, keys: Sequence[str], *, quick: bool = False) -> list[bytes | None]:
         found: dict[str, bytes] = {}
         for start in range(0, len(keys), _KEYS_PER_QUERY):
             part = keys[start : start + _KEYS_PER_QUERY]

@@ -29,6 +29,7 @@ class Place(BaseModel):
     draft: str | None = None  # a bundle that passed the gate, which may not have been published yet
     periods: Counter[str] = Counter()  # by outcome
     events: Counter[str] = Counter()
+    calibration: float | None = None
 
 
 class _About(BaseModel):
@@ -41,10 +42,6 @@ class _About(BaseModel):
 
 class _AnyAbout(BaseModel):
     format: int
-
-
-def state_folder(config: Config, chosen: Path | None) -> Path:
-    return chosen or config.path.parent / ".rankd"
 
 
 class Checkpoint:

@@ -41,6 +41,7 @@ class Lesson:
         self.rows, self.keep = len(self._rows), None
         if keep < 1:
             self.keep = (samples.labels[self._rows] > 0) | (random.random(self.rows) < keep)
+        self.share = 1.0 if self.keep is None else float(self.keep.mean())
         self._shift = 0.0 if heads[0].regression else -math.log(keep)
         unit = samples.weights[self._rows].mean() or 1
         clicked = [head.weight * (head.name in only or not only) / unit for head in heads]

@@ -74,6 +74,7 @@ class Loop:
     def __init__(self, schema: Schema, config: NetworkConfig, *, two_stages: bool = True, gate: bool = True) -> None:
         self.schema, self.config, self.standing = schema, config, Standing()
         self.trainer: Trainer | None = None
+        self.live_calibration: float | None = None  # on the last gate rows that could tell
         self._two_stages, self._gate = two_stages, gate
 
     @classmethod
@@ -111,7 +112,10 @@ class Loop:
                 return refusal
             if can_tell(samples.heads[0], samples.targets[samples.rows_of(gate), 0]):
                 trainer.calibrate(gate, trainer.logits(gate), _CALIBRATION_INERTIA)
-            verdict = judge(samples, gate, release.candidate(trainer, period, gate), release.live(samples, gate))
+            live, labels = release.live(samples, gate), samples.targets[samples.rows_of(gate), 0]
+            if live is not None and can_tell(samples.heads[0], labels) and labels.sum() > 0:
+                self.live_calibration = float(np.nansum(live[:, 0]) / labels.sum())
+            verdict = judge(samples, gate, release.candidate(trainer, period, gate), live)
         except Diverged:
             verdict = Verdict("rejected", "training gave NaN")
         if verdict.outcome == "rejected" and (standing.rejected < _ROLLBACKS or "NaN" in verdict.reason):

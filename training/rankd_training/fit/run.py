@@ -11,6 +11,7 @@ from rankd_training.data.splits import Split
 from rankd_training.data.statistics import fit_schema
 from rankd_training.evaluate.metrics import log_loss, quality
 from rankd_training.fit.averaging import WeightAverage, assign
+from rankd_training.fit.team import Team
 from rankd_training.fit.trainer import Trainer
 from rankd_training.fit.two_stages import learn_period, split_stages
 from rankd_training.models import network_of
@@ -53,7 +54,7 @@ def fit(
             found = quality(schema.heads, labels, placed := trainer.placed(split.validation, logits))
             epochs.append(Epoch(loss=loss, validation_auc=None if main.regression else found.get(main.name)))
             overall = float(np.mean(list(found.values()))) if found else -log_loss(labels[:, 0], placed[:, 0])
-            if overall > best or not best_epoch:
+            if (overall := Team().agreed(overall)) > best or not best_epoch:
                 best, best_epoch, best_logits = overall, len(epochs), logits
                 best_weights = [tensor.clone() for tensor in trainer.learned()]
         progress.say(f"Epoch {len(epochs)}: loss {loss:.4f}{_described(schema, found)}")

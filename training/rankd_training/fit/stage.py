@@ -11,6 +11,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from rankd.features.encoder import Inputs
 from rankd.features.schema import Schema
+from rankd_training.fit.team import Team
 from rankd_training.layers.mlp import MLP
 from rankd_training.models.network import NetworkConfig
 from rankd_training.models.scorer import Scorer, logit_of_both
@@ -73,6 +74,7 @@ class Stage(nn.Module):
         loss = sum((self._loss(k, logits, targets) for k in range(logits.shape[2])), logits.new_zeros(()))
         self.optimiser.zero_grad()
         (loss + sum(penalties) * targets.mask.sum()).backward()
+        Team().sum_gradients(self.parameters())
         for parameters, rate in zip(self.optimiser.param_groups, rates, strict=True):
             parameters["lr"] = rate
         self.optimiser.step()

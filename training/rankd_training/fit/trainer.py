@@ -19,6 +19,7 @@ from rankd_training.fit.dropout import Dropout
 from rankd_training.fit.lesson import Lesson, own_rows, slots
 from rankd_training.fit.stage import Stage, tensors
 from rankd_training.fit.table import EmbeddingTable
+from rankd_training.fit.team import Team
 from rankd_training.fit.widths import choose_widths
 from rankd_training.layers.fields import Fields
 from rankd_training.models.network import NetworkConfig
@@ -122,8 +123,10 @@ class Trainer:
         lesson.introduce(stage)
         columns = slice(config.dim, config.dim + len(self.schema.heads) - 1) if late else slice(None)
         stage.begin(batch_size, config.bfloat16, late=bool(late))
-        for batch in self.batches.of(groups, batch_size, self.random, lesson.keep):
-            inputs, index = self.table.localise(dropout(batch.inputs, self.random))
+        team = Team()
+        own = self.random if team.size == 1 else self.random.spawn(team.size)[team.rank]  # the order must stay in step
+        for batch in self.batches.of(groups, batch_size, self.random, lesson.keep, (team.rank, team.size)):
+            inputs, index = self.table.localise(dropout(batch.inputs, own))
             rows = self.table.weights[index].requires_grad_(stage is self.second)
             losses.append(stage.step(self._served(rows, index), inputs, lesson.targets(batch), rates))
             if not np.isfinite(losses[-1]):
@@ -131,10 +134,11 @@ class Trainer:
                     "Training diverged: the loss is not finite. Lower learning_rate in the model's settings."
                 )
             if rows.grad is not None:
-                gradient = rows.grad + self.table.penalty_gradient(index, config.l2 * pace.l2)
+                index, gradient = team.sum_rows(index, rows.grad)
+                gradient += self.table.penalty_gradient(index, config.l2 * pace.l2)
                 self.table.step(index, gradient, rates[1], columns)
             for listener in listeners:
-                listener(round(batch.mask.sum() / lesson.keep.mean() if lesson.keep is not None else batch.mask.sum()))
+                listener(round(batch.mask.sum() * team.size / lesson.share))
         stage.eval()
         return float(np.mean(losses or 0))
 

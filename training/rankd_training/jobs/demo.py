@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import httpx
 import torch
 
+from rankd.api.access import Access
 from rankd.api.server import check_port
 from rankd.clock import HOUR, read_clock, system_clock, write_clock
 from rankd.errors import RankdError
@@ -60,8 +61,10 @@ def visit(folder: Path, url: str, show: Show, stop: threading.Event | None = Non
             show(hour)
 
 
-def run(folder: Path, host: str, port: int, progress: Progress, screen: Screen) -> None:
+def run(folder: Path, host: str, port: int, progress: Progress, screen: Screen, *, no_auth: bool = False) -> None:
     """Train on the site's log; then serve, visit and retrain until it is stopped."""
+    os.environ.update(RANKD_API_KEYS="", RANKD_NO_AUTH=str(no_auth))
+    Access(read_settings()).check_address(host)
     check_port(host, port)
     config, url = Config(write_site(folder)), f"http://{f'[{host}]' if ':' in host else host}:{port}"
     places = {"models": "models_store", "store": ".rankd/store.sqlite", "state": ".rankd", "clock": "clock.json"}

@@ -82,8 +82,9 @@ class Follower:
             dict(place.periods),
             dict(place.events),
             self._files.state.gaps,
+            place.calibration,
         )
-        write_training(self._models.root, self._name, status)
+        write_training(self._models, self._name, status)
         blank: Report = {"version": None, "start": None, "end": None, "rows": 0, "events": {}}
         return {"model": self._name, **verdict._asdict(), **blank, **more}
 
@@ -152,6 +153,7 @@ class Follower:
             place = self.place.model_copy(update={"until": span.end, "carried_from": span.start}, deep=True)
             place.periods[verdict.outcome] += 1
             place.events.update(outcomes)
+            place.calibration = loop.live_calibration or place.calibration
             place.draft = draft.name if verdict.outcome == "published" else None
             self._checkpoint.save(loop, place)
             self.place = place

@@ -9,19 +9,21 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from polars.exceptions import PolarsError
 
-from rankd.bundles.versions import ModelsStore
+from rankd.bundles.remote import open_models
 from rankd.clock import HOUR, Clock, read_clock
 from rankd.errors import RankdError, reason_of
 from rankd.settings import Settings
 from rankd.store import open_store
 from rankd_training.config import Config
-from rankd_training.fit.checkpoint import Checkpoint, state_folder
+from rankd_training.fit.checkpoint import Checkpoint
 from rankd_training.fit.gate import Verdict
 from rankd_training.jobs.follower import Follower, Report
 from rankd_training.journal.drain import drain, is_filling
 from rankd_training.journal.files import JournalFiles
+from rankd_training.journal.rates import tally_clicks
 from rankd_training.journal.reader import earliest_needed, expire
 from rankd_training.progress import Progress
+from rankd_training.state import State
 
 _RETRY_SECONDS, _LOOK_SECONDS = 10, 5
 
@@ -35,7 +37,7 @@ def retrain(
     listener: Callable[[Report], None] | None = None,
 ) -> list[Report]:
     """Once, in hourly periods and up to the present. Returns a report on each period of each model."""
-    with _alone(state_folder(config, settings.state)):
+    with _alone(State(config, settings.state).folder):
         reports, progress, clock = [], progress or Progress(quiet=True), clock or read_clock(settings.clock)
         for report in _run(config, settings, name, None, progress, clock):
             reports.append(report)
@@ -51,7 +53,7 @@ def keep_retraining(
     clock = read_clock(settings.clock)
     if name:
         config.model_name(name)
-    with _alone(state := state_folder(config, settings.state)):
+    with _alone(state := State(config, settings.state).folder):
         while True:
             due = (clock() // every + 1) * every
             try:
@@ -90,19 +92,22 @@ def _alone(state: Path) -> Iterator[None]:
 def _run(
     config: Config, settings: Settings, name: str | None, every: int | None, progress: Progress, clock: Clock
 ) -> Iterator[Report]:
-    names, state = [config.model_name(name)] if name else list(config.models), state_folder(config, settings.state)
-    files, window = JournalFiles(state / "journal"), config.data.label_window
+    names, state = [config.model_name(name)] if name else list(config.models), State(config, settings.state)
+    state.pull()
+    files, window = JournalFiles(state.folder / "journal"), config.data.label_window
     with progress.bar("Draining the journal"):
         asyncio.run(_drain(config, settings, files, clock, progress))
     limit = (files.state.complete // every * every if every else files.state.complete) - window
-    needed = limit
+    needed, models = limit, open_models(settings.models, clock)
     for name in names:
-        checkpoint = Checkpoint(state, config, name)
-        follower = Follower(config, name, checkpoint, files, ModelsStore(settings.models, clock), clock, progress)
+        checkpoint = Checkpoint(state.folder, config, name)
+        follower = Follower(config, name, checkpoint, files, models, clock, progress)
         with checkpoint.lock:
             try:
                 with _naming_damage(files):
-                    yield from follower.follow(every or HOUR, limit)
+                    for report in follower.follow(every or HOUR, limit):
+                        state.push()
+                        yield report
             except Exception as error:  # the other models go on
                 yield follower.report(Verdict("failed", reason_of(error)))
         needed = min(needed, follower.place.carried_from)
@@ -112,7 +117,9 @@ def _run(
         files.newest() - config.retrain.keep_journal, earliest_needed(limit - (every or HOUR) - lags[-1], window)
     )
     with _naming_damage(files):
+        tally_clicks(models, files, limit, window)
         expire(files, oldest, *(earliest_needed(needed - lag, window) for lag in lags))
+    state.push()
 
 
 async def _drain(
@@ -128,7 +135,8 @@ async def _drain(
     try:
         if not if_filling or await is_filling(store, files, settings.journal_mb):
             with _naming_damage(files):
-                await drain(store, files, config.counters.fields if config.counters.enabled else ())
+                counted = config.counters.fields if config.counters.enabled else ()
+                await drain(store, files, counted, State(config, settings.state).push)
     finally:
         await store.close()
     if files.state.gaps > gaps:

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from rankd.bundles.bundle import Bundle
-from rankd.bundles.versions import ModelsStore
+from rankd.bundles.remote import open_models
 from rankd.clock import Clock, system_clock
 from rankd.errors import RankdError
 from rankd.settings import Settings
@@ -31,7 +31,7 @@ def score(
     clock: Clock = system_clock,
 ) -> dict[str, Any]:
     """Profiles, items and histories come from the config's files, and from the file's own clicks."""
-    progress, store = progress or Progress(quiet=True), ModelsStore(settings.models)
+    progress, store = progress or Progress(quiet=True), open_models(settings.models)
     name = store.resolve(name)
     version = store.current(name)
     bundle = Bundle(store.path(name, version), allow_int8=settings.precision == "auto", threads=settings.threads)

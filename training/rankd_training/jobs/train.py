@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from rankd.bundles.manifest import Manifest
+from rankd.bundles.remote import open_models
 from rankd.bundles.versions import ModelsStore
 from rankd.clock import Clock, system_clock
 from rankd.errors import RankdError
@@ -20,10 +21,12 @@ from rankd_training.data.schemas import model_schema
 from rankd_training.data.splits import split
 from rankd_training.evaluate.report import report
 from rankd_training.export.bundle import write_bundle
-from rankd_training.fit.checkpoint import Checkpoint, Place, state_folder
+from rankd_training.fit.checkpoint import Checkpoint, Place
 from rankd_training.fit.loop import Loop
 from rankd_training.fit.run import catch_up, fit
+from rankd_training.fit.team import is_first, joining
 from rankd_training.progress import Progress
+from rankd_training.state import State
 
 
 class Fitted(NamedTuple):
@@ -50,16 +53,20 @@ def train(
     clock: Clock = system_clock,
     state: Path | None = None,
 ) -> dict[str, Any]:
-    """Returns what `rankd train --json` prints."""
+    """Returns what `rankd train --json` prints; nothing in the processes that torchrun starts after the first."""
     start, progress, name = perf_counter(), progress or Progress(quiet=True), config.model_name(name)
     if not config.data.events:
         raise config.error("data.events is needed to train; without logs, `rankd retrain` learns from the journal.")
-    store, checkpoint = ModelsStore(models, clock), Checkpoint(state_folder(config, state), config, name)
-    fitted = fit_files(config, name, progress, clock, predictions)
+    if not is_first():
+        fit_files(config, name, Progress(quiet=True), clock)
+        return {}
+    store, saved = open_models(models, clock), State(config, state)
+    checkpoint, fitted = Checkpoint(saved.folder, config, name), fit_files(config, name, progress, clock, predictions)
     with progress.bar("Exporting"):
         version, manifest = fitted.publish(
             store, name, checkpoint, Place(until=fitted.until, carried_from=fitted.until)
         )
+    saved.push()
     result = {"model": name, "version": version, "path": str(store.path(name, version)), "pinned": store.pinned(name)}
     result |= manifest.model_dump(include={"type", "precision", "probabilities"})
     return result | manifest.metrics | {"seconds": round(perf_counter() - start, 1)}
@@ -86,13 +93,14 @@ def fit_files(
         _check_versions(log, schema, samples, parts.train)
     rows = {part: int(samples.sizes[getattr(parts, part)].sum()) for part in ("train", "validation", "test")}
     progress.say("Rows: {train:,} to train on, {validation:,} to validate, {test:,} to test.".format(**rows))
-    trainer, epochs = fit(samples, parts, schema, config.models[name], progress)
+    with joining():
+        trainer, epochs = fit(samples, parts, schema, config.models[name], progress)
     heads = trainer.heads(parts.test)
     metrics = {"rows": rows, "test": report(samples, parts, heads), "epochs": epochs}
     if predictions:
         scores = score_columns(heads, schema, trainer.config.score)
         write_predictions(predictions, config, log.events, samples, parts.test, scores)
-    catch_up(trainer, parts.later, progress)
+    catch_up(trainer, parts.later if is_first() else parts.later[:0], progress)
     facts = {"created_at": clock(), "probabilities": bool(config.data.label), "metrics": metrics}
     facts["learned_rows"] = len(samples.rows)
     until = min(int(samples.times.max()), clock()) if samples.timed else 0

@@ -1,7 +1,7 @@
 """Moving the journal from the store to its files. The store gives up only what is on disk and has been counted."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import polars as pl
 
@@ -23,7 +23,10 @@ async def is_filling(store: Store, files: JournalFiles, journal_mb: float) -> bo
     return any(4 * (end.offsets[s] - drained.get(s, 0)) > stream_bytes(s, journal_mb) for s in STREAMS)
 
 
-async def drain(store: Store, files: JournalFiles, counter_fields: Collection[str]) -> None:
+async def drain(
+    store: Store, files: JournalFiles, counter_fields: Collection[str], secure: Callable[[], None] = lambda: None
+) -> None:
+    """`secure` copies the files to where they last, if that is not their folder."""
     counters, state, now = Counters(store), files.state, store.clock()
     await asyncio.sleep(SETTLING)
     if state.complete > now + HOUR:  # the clock was wrong then, and must not date all that comes now
@@ -35,6 +38,7 @@ async def drain(store: Store, files: JournalFiles, counter_fields: Collection[st
     state.complete = max(state.complete, now)
     files.commit()
     purge(files)
+    secure()
     counted, drained = (await counters.state()).cursor, state.cursor
     assert drained is not None
     limits = counted.offsets if counted and counted.epoch == drained.epoch else {}

@@ -14,7 +14,7 @@ from rankd.store.history import HISTORY_LIFE, ITEM_END
 from rankd_training.data.counts import CounterIds
 from rankd_training.journal.facts import JournalFacts, history_entries, read_inline
 from rankd_training.journal.files import NOTHING, JournalFiles, entries, write
-from rankd_training.journal.join import Labels, Span, join
+from rankd_training.journal.join import Joined, Labels, Span, join
 
 _NO_RANKING = pl.col("kind") != "ranking"
 
@@ -22,6 +22,24 @@ _NO_RANKING = pl.col("kind") != "ranking"
 def earliest_needed(span_start: int, window: int) -> int:
     """A ranking may come this long before its impression."""
     return span_start - max(HOUR, window)
+
+
+def join_files(files: JournalFiles, events: pl.DataFrame, start: int, span: Span, labels: Labels = ()) -> Joined:
+    """`events` are all from `start` until the span's window closes. Their rankings and later labels are looked up."""
+    end, unnamed = span.end + span.window, pl.col("request").is_null()
+    requests, users = (
+        keys.drop_nulls().unique().implode() for keys in (events["request"], events.filter(unnamed)["user"])
+    )
+    rankings = files.scan(start, end).filter(
+        ~_NO_RANKING, pl.col("request").is_in(requests) | pl.col("user").is_in(users)
+    )
+    if (last := span.end + max((label.window for label in labels), default=0)) > end:
+        later, labelled = files.scan(end, last).filter(kind="event"), pl.col("type").is_in([x.name for x in labels])
+        # One without a request id goes to the user's last impression of the item, which may be later too.
+        users = later.filter(labelled, unnamed).select("user").unique().collect()["user"].drop_nulls().implode()
+        later = later.filter(labelled | pl.col("user").is_in(users)).sort("at", maintain_order=True)
+        events = pl.concat([events, later.collect()])
+    return join(events, rankings.collect().sort("at", maintain_order=True), span, labels)
 
 
 class Reader:
@@ -32,28 +50,13 @@ class Reader:
 
     def facts(self, span: Span, labels: Labels = ()) -> tuple[JournalFacts, Counter[str]]:
         """And what became of the period's events. No reset may lie inside the period."""
-        files, end = self._files, span.end + span.window
+        files = self._files
         reset = max((at for at in files.state.resets if at <= span.start), default=0)
         self.move_to(max(earliest_needed(span.carried_from, span.window), reset, files.state.start))
-        recent = self._entries(self._moment, end)
-        events = recent.filter(kind="event")
-        users = events.filter(pl.col("request").is_null())["user"].drop_nulls().unique().implode()
-        wanted = pl.col("request").is_in(events["request"].drop_nulls().unique().implode()) | pl.col("user").is_in(
-            users
-        )
-        rankings = files.scan(self._moment, end).filter(~_NO_RANKING, wanted).collect()
-        if (last := span.end + max((label.window for label in labels), default=0)) > end:
-            events = pl.concat([events, self._later(end, last, [label.name for label in labels])])
-        joined = join(events, rankings.sort("at", maintain_order=True), span, labels)
+        recent = self._entries(self._moment, span.end + span.window)
+        joined = join_files(files, recent.filter(kind="event"), self._moment, span, labels)
         frame = pl.concat([self._contents, recent.filter(pl.col("at") < span.end)])
         return JournalFacts(frame, files.state.counted, joined), joined.outcomes
-
-    def _later(self, start: int, end: int, types: list[str]) -> pl.DataFrame:
-        """These types' events, and what their users saw later: one without a request id goes to the last impression."""
-        events, labelled = self._files.scan(start, end).filter(kind="event"), pl.col("type").is_in(types)
-        users = events.filter(labelled, pl.col("request").is_null()).select("user").unique().collect()["user"]
-        found = events.filter(labelled | pl.col("user").is_in(users.drop_nulls().implode())).collect()
-        return found.sort("at", maintain_order=True)
 
     def move_to(self, moment: int) -> None:
         files = self._files

@@ -1,0 +1,368 @@
+"""Overload, outages, swaps and kills, on real processes on loopback, with default settings. It takes ten minutes.
+
+The service has one core, and the callers and Redis the others. The model is FiBiNET with its defaults on the simulated
+site, and a request has 100 candidates.
+"""
+
+import argparse
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import psutil
+import redis
+
+from rankd.bundles.versions import ModelsStore
+from rankd_training.config import Config
+from rankd_training.jobs.load import load
+from tests.bundles.damage import DAMAGE, republish
+from tests.processes import PATIENT, eventually, free_port, metric, rankd, running, service
+from tests.sites import write_site
+from tests.stress.cluster import cluster, has_failed_over, url_of
+from tests.stress.crashes import Crashing
+from tests.stress.traffic import Traffic, megabytes, p99, requests
+
+CORES, BODIES, missed = sorted(os.sched_getaffinity(0)), requests(200, 100), []
+
+
+def check(what, value, target, met):
+    missed.extend([what] * (not met))
+    print(f"| {what} | {value} | {target} | {'met' if met else 'MISSED'} |", flush=True)
+
+
+@contextmanager
+def serving(url, models=None):
+    os.sched_setaffinity(0, CORES[:1])
+    with service(models=models or SITE / "models_store", store=url, **dict.fromkeys(PATIENT)) as http:
+        os.sched_setaffinity(0, CORES[1:])
+        http.traffic = Traffic(http.base_url.port, BODIES)
+        http.traffic.capacity(1)
+        http.capacity = http.traffic.capacity(3)
+        yield http
+
+
+def redis_on(port, folder):
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--dir", folder, "--save", ""]
+    return running([*command, "--appendonly", "yes"], port, stdout=subprocess.DEVNULL)
+
+
+@contextmanager
+def loaded(folder):
+    with redis_on(port := free_port(), folder) as server:
+        load(Config(SITE / "rankd.toml"), url := f"redis://127.0.0.1:{port}")
+        yield url, port, server
+
+
+def failures(answers):
+    return sum(answer.status != 200 for answer in answers)
+
+
+def overload(folder):
+    with loaded(folder) as (url, _, _), serving(url) as http:
+        for name, reuse in {"3x load": True, "3x load, a connection for each": False}.items():
+            traffic, memory, health = Traffic(http.base_url.port, BODIES, reuse=reuse), [], []
+            before = traffic.capacity(2)
+            with traffic.arriving(3 * before) as answers:
+                for _ in range(10):
+                    time.sleep(1)
+                    memory.append(megabytes(http.pid))
+                    health += [
+                        http.get(path).raise_for_status().elapsed.total_seconds() for path in ("/healthz", "/metrics")
+                    ]
+            seconds, capacity = answers[-1].sent - answers[0].sent, (before + traffic.capacity(2)) / 2
+            share = (len(answers) - failures(answers)) / seconds / capacity
+            check(f"{name}: answers over capacity ({capacity:.0f}/s)", f"{share:.0%}", "> 80%", share > 0.8)
+            check(f"{name}: their p99", f"{p99(answers):.0f} ms", "< 100 ms", p99(answers) < 100)
+            check(f"{name}: memory", f"{memory[1]:.0f} to {memory[-1]:.0f} MB", "flat", memory[-1] < 1.05 * memory[1])
+            check(f"{name}: slowest health or metrics", f"{max(health) * 1000:.0f} ms", "< 250 ms", max(health) < 0.25)
+        with http.traffic.arriving(http.capacity / 4) as answers:
+            for k in range(10):
+                http.post("/v1/rank", json={"candidates": list(range(k * 10_000, (k + 1) * 10_000))}).raise_for_status()
+        check(
+            "Small requests beside 10,000 new candidates: p99",
+            f"{p99(answers):.0f} ms",
+            "< 100 ms",
+            p99(answers) < 100 and not failures(answers),
+        )
+
+
+def outage(name, http, fault):
+    """`fault` returns once the store is back."""
+    with http.traffic.arriving(http.capacity / 2) as answers:
+        time.sleep(0.5)
+        start = time.monotonic()
+        fault()
+        back = time.monotonic()
+        time.sleep(3)
+    during = [answer for answer in answers if start <= answer.sent <= back]
+    whole = max(answer.sent for answer in answers if answer.degraded) - back
+    figures = f"{failures(answers)} failed, p99 {p99(during):.0f} ms, whole after {max(0, whole):.2f} s"
+    check(name, figures, "0, < 100 ms, < 2 s", not failures(answers) and p99(during) < 100 and whole < 2)
+
+
+def outages(folder):
+    with loaded(folder) as (url, port, server), serving(url) as http, ExitStack() as stack:
+
+        def freeze(process, then=lambda: time.sleep(3)):
+            process.send_signal(signal.SIGSTOP)
+            then()
+            process.send_signal(signal.SIGCONT)
+
+        def kill():
+            server.kill()
+            time.sleep(3)
+            servers.append(stack.enter_context(redis_on(port, folder)))
+
+        servers = []
+        outage("Redis killed for 3 s", http, kill)
+        outage("Redis frozen for 3 s", http, lambda: freeze(servers[0]))
+    for program, fault in {"redis-server": signal.SIGKILL, "valkey-server": signal.SIGSTOP}.items():
+        (folder / program).mkdir()
+        with cluster(folder / program, program, 3000) as nodes:
+            load(Config(SITE / "rankd.toml"), url_of(nodes))
+
+            def fail_over(nodes=nodes, fault=fault):
+                nodes[0].process.send_signal(fault)
+                eventually(lambda: has_failed_over(nodes, nodes[0]))
+
+            with serving(url_of(nodes)) as http:
+                outage(f"Failover in a cluster of {program}, after {fault.name}", http, fail_over)
+            nodes[0].process.kill()
+
+
+def swaps(folder):
+    subprocess.run(["cp", "-r", SITE / "models_store", models := folder / "models"], check=True)
+    store, versions = ModelsStore(models), [republish(models) for _ in range(100)]
+    store.pin("main", store.versions("main")[0])
+    served = 'rankd_model_loads_total{model="main",outcome="served"}'
+    with loaded(folder) as (url, _, _):
+        with serving(url, models) as http:
+            quiet, busy, memory = [], [], megabytes(http.pid)
+            for start in range(0, 100, 20):  # in turns, since the machine's own speed varies
+                with http.traffic.arriving(http.capacity / 2) as answers:
+                    time.sleep(6)
+                quiet += answers
+                with http.traffic.arriving(http.capacity / 2) as answers:
+                    for version in versions[start : start + 20]:
+                        store.write_note("main/PIN", version.encode())
+                        eventually(
+                            lambda v=version: http.post("/v1/rank", json={"candidates": []}).json().get("version") == v
+                        )
+                busy += answers
+            time.sleep(2)
+            count, after = metric(http, served) - 1, megabytes(http.pid)
+            check(f"{count:.0f} swaps at half load: failed", failures(busy), 0, count == 100 and not failures(busy))
+            check(
+                "Their p99 over the quiet one",
+                f"{p99(busy):.1f} / {p99(quiet):.1f} ms",
+                "≤ 1.5x",
+                p99(busy) <= 1.5 * p99(quiet),
+            )
+            check("Memory", f"{memory:.0f} to {after:.0f} MB", "within 10%", after < 1.1 * memory)
+            store.unpin("main")
+            for damage in DAMAGE.values():
+                republish(models, damage)
+            eventually(lambda: len(http.get("/v1/models").json()["rejected"]) == len(DAMAGE))
+            live = [http.post("/v1/rank", json={"candidates": [1]}).json()["version"]]
+        with serving(url, models) as http:
+            live.append(http.post("/v1/rank", json={"candidates": [1]}).json()["version"])
+    check(
+        f"{len(DAMAGE)} kinds of damaged bundle, and a restart",
+        "the old one serves" if set(live) == {versions[-1]} else live,
+        "",
+        set(live) == {versions[-1]},
+    )
+
+
+def audit(name, system):
+    lost, repeated, broken, bundles = system.audit()
+    figures = f"of {len(system.acknowledged):,} events {lost} lost and {repeated} repeated; of {bundles} bundles {broken} broken"
+    check(name, figures, "0, 0, 0", bundles and not (lost or repeated or broken))
+
+
+def kills(folder):
+    os.sched_setaffinity(0, CORES)
+    with loaded(folder) as (url, _, _):
+        for name, store in {"Redis": url, "SQLite": "store.sqlite"}.items():
+            (folder / name).mkdir()
+            with Crashing(folder / name, store) as system:
+                for victim in np.random.default_rng(0).permutation(["worker"] * 10 + ["service"] * 9 + ["trainer"] * 6):
+                    system.crash(victim)
+                system.wait_for_events()
+            audit(f"25 kills on {name}", system)
+
+
+def full_disk(folder):
+    os.sched_setaffinity(0, CORES)
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=100m", "tmpfs", folder]).returncode:
+        return check("A full disk", "not run: mounting a small one needs root", "", False)
+    try:
+        with Crashing(folder, "store.sqlite") as system:
+            for _ in range(2):
+                system.wait_for_a_period()
+                with suppress(OSError), (folder / "ballast").open("wb", buffering=0) as file:
+                    while True:
+                        file.write(bytes(4096))
+                time.sleep(8)
+                (folder / "ballast").unlink()
+            system.wait_for_a_period()
+            system.wait_for_events()
+        audit(f"A full disk, twice, with {system.refused} writes refused", system)
+    finally:
+        subprocess.run(["umount", folder], check=True)
+
+
+def bodies(folder):
+    cases = {
+        "100,000 candidates": json.dumps({"candidates": list(range(100_000))}).encode(),
+        "100 MB": bytes(10**8),
+        "5 MB of nesting": b'{"candidates": [1], "user": {"a": ' + b"[" * 5_000_000,
+    }
+    with loaded(folder) as (url, _, _), serving(url) as http:
+        (worker := psutil.Process(http.pid)).rlimit(psutil.RLIMIT_AS, (worker.memory_info().vms + 300 * 10**6,) * 2)
+        memory = megabytes(http.pid)
+        for name, body in cases.items():
+            reply = http.post("/v1/rank", content=body)
+            seconds = reply.elapsed.total_seconds()
+            check(
+                name,
+                f"{reply.status_code} in {seconds * 1000:.0f} ms",
+                "4xx, < 1 s",
+                reply.is_client_error and seconds < 1,
+            )
+
+        def stall(_):
+            with socket.create_connection(("127.0.0.1", http.base_url.port)) as client:
+                client.sendall(
+                    b"POST /v1/rank HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9999999\r\n\r\n" + bytes(9 * 10**6)
+                )
+                peaks.append(megabytes(http.pid))
+                return int(client.recv(12)[9:])
+
+        with ThreadPoolExecutor(100) as threads:
+            peaks, start = [], time.monotonic()
+            statuses = set(threads.map(stall, range(100)))
+        figures = f"{sorted(statuses)} within {time.monotonic() - start:.1f} s, +{max(peaks) - memory:.0f} MB"
+        check("100 bodies that stall after 9 MB", figures, "refused, < 300 MB", statuses <= {408, 503})
+    with serving(folder / "store.sqlite") as http:
+        command = [Path(sys.executable).with_name("schemathesis"), "run", str(http.base_url.join("/openapi.json"))]
+        done = subprocess.run(
+            [*command, "--checks=not_a_server_error", "--max-examples=100"], cwd=folder, capture_output=True
+        )
+        count = metric(http, 'rankd_requests_total{route="/v1/events"')
+        check(
+            "schemathesis: server errors",
+            f"{'some' if done.returncode else 'none'}",
+            "none",
+            not done.returncode and count > 0,
+        )
+
+
+def torchrun(folder):
+    os.sched_setaffinity(0, CORES)
+    write_site(folder, 12_000)
+    found = []
+    for processes in (1, 2):
+        command = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            f"--nproc-per-node={processes}",
+            "--master-addr=127.0.0.1",
+        ]
+        command += [f"--master-port={free_port()}", "-m", "rankd", "train", "--model=din", "--json"]
+        env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        found.append(json.loads(subprocess.run(command, cwd=folder, env=env, capture_output=True, check=True).stdout))
+    one, two = (result["test"]["all"]["auc"] for result in found)
+    figures = f"{one:.4f} in {found[0]['seconds']:.0f} s, and {two:.4f} in {found[1]['seconds']:.0f} s"
+    check("Test AUC of one and of two torchrun processes", figures, "within 0.002", abs(one - two) <= 0.002)
+
+
+def costs(folder):
+    """What the sizing page is worked from."""
+    with loaded(folder) as (url, _, server), serving(url) as http, redis.from_url(url) as client:
+
+        def spent(work):
+            def now():
+                return np.array(
+                    [
+                        *(sum(psutil.Process(pid).cpu_times()[:2]) for pid in (http.pid, server.pid)),
+                        client.info()["used_memory"],
+                    ]
+                )
+
+            before, count = now(), work()
+            time.sleep(1)
+            worker, store, size = (now() - before) / count
+            print(
+                f"| {work.__name__} | worker {worker * 1e6:.0f} µs | Redis {store * 1e6:.0f} µs | {size:.0f} bytes in Redis |"
+            )
+
+        def ranking():
+            return http.traffic.capacity(5) * 5
+
+        def send(method, path, key, make, count=5000, batch=100):
+            for start in range(0, count, batch):
+                http.request(method, path, json={key: list(map(make, range(start, start + batch)))}).raise_for_status()
+            return count
+
+        def impression_of_ten():
+            return send(
+                "POST",
+                "/v1/events",
+                "events",
+                lambda k: {
+                    "type": "impression",
+                    "user_id": k,
+                    "request_id": os.urandom(16).hex(),
+                    "item_ids": [f"a{(k + j) % 200}" for j in range(10)],
+                },
+                20_000,
+            )
+
+        def click():
+            return send(
+                "POST",
+                "/v1/events",
+                "events",
+                lambda k: {"type": "click", "user_id": k // 50, "item_id": f"item{k}"},
+                20_000,
+            )
+
+        def profile_of_ten():
+            return send(
+                "PUT", "/v1/users", "users", lambda k: {"id": k, "features": {f"field{j}": f"v{k}" for j in range(10)}}
+            )
+
+        for work in (ranking, impression_of_ten, click, profile_of_ten):
+            spent(work)
+        for name in ("user", "did", "click", "seen"):
+            sizes = [client.memory_usage(key) for key in client.keys(f"rankd:*:{name}:*")[-400:]]
+            print(f"| a key of {name} | {np.median(sizes):.0f} bytes, at most {max(sizes)} |")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (overload, outages, swaps, kills, full_disk, bodies, torchrun, costs)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--site", type=Path, help="keep the trained site here, for the next run")
+    options = parser.parse_args()
+    with TemporaryDirectory() as scratch:
+        if not ((SITE := options.site or Path(scratch, "site")) / "models_store").exists():
+            write_site(SITE)
+            text = (SITE / "rankd.toml").read_text().replace("enabled = false", "enabled = true")
+            (SITE / "rankd.toml").write_text(text.replace("hidden = [128, 128]\nepochs = 4", "epochs = 1"))
+            rankd("train", cwd=SITE)
+        for name in options.only:
+            (folder := Path(scratch, name)).mkdir()
+            parts[name](folder)
+    sys.exit(f"Missed: {'; '.join(missed)}" if missed else 0)
