@@ -185,7 +185,7 @@ def test_learning_goes_on_when_the_store_is_emptied_or_overflows(tmp_path, new_s
     assert shop.on_store(lambda store: is_filling(store, JournalFiles(tmp_path / ".rankd/journal"), 0.1))
     assert [(report["outcome"], report["rows"]) for report in shop.retrain()] == [("published", 3000)]
     assert not shop.on_store(lambda store: is_filling(store, JournalFiles(tmp_path / ".rankd/journal"), 0.1))
-    assert read_training(shop.settings.models)["main"].gaps == 2
+    assert read_training(ModelsStore(shop.settings.models))["main"].gaps == 2
 
 
 def test_a_run_on_a_wrong_clock_and_an_unreadable_ranking_do_no_harm(shop):

@@ -122,7 +122,7 @@ def test_a_write_during_a_read_does_not_leave_the_old_value_cached(site, new_sto
     async def work(engine, score):
         read = engine.store.items
 
-        async def overtaken(keys):
+        async def overtaken(keys, **_):
             old = await read(keys)
             await engine.store.write("item", [Write("a1", {"section": "sport"}, 1)])
             await engine.models.follow_feed()

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -111,13 +111,14 @@ def _run(
             except Exception as error:  # the other models go on
                 yield follower.report(Verdict("failed", reason_of(error)))
         needed = min(needed, follower.place.carried_from)
+    with suppress(PolarsError):  # the models' reports have named the damaged file
+        tally_clicks(models, files, limit, window)
     # By the entries' own time, so that a trainer whose clock is ahead removes nothing.
     lags = [0, *(late - window for late in config.late_windows())]
     oldest = min(
         files.newest() - config.retrain.keep_journal, earliest_needed(limit - (every or HOUR) - lags[-1], window)
     )
     with _naming_damage(files):
-        tally_clicks(models, files, limit, window)
         expire(files, oldest, *(earliest_needed(needed - lag, window) for lag in lags))
     state.push()
 
