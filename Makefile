@@ -13,7 +13,7 @@ demo: install  ## The whole loop on a simulated news site
 	$(BIN)/rankd demo $(ARGS)
 
 test: lint  ## Install what the tests need, then run the linters and the tests
-	.ci/need redis-server prometheus promtool weed
+	.ci/need redis-server prometheus promtool weed chromium
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.with-dev  ## ruff, mypy and the direction of imports

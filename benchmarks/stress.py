@@ -185,7 +185,8 @@ def swaps(folder):
 
 def audit(name, system):
     lost, repeated, broken, bundles = system.audit()
-    figures = f"of {len(system.acknowledged):,} events {lost} lost and {repeated} repeated; of {bundles} bundles {broken} broken"
+    figures = f"of {len(system.acknowledged):,} events {lost} lost and {repeated} repeated"
+    figures += f"; of {bundles} bundles {broken} broken"
     check(name, figures, "0, 0, 0", bundles and not (lost or repeated or broken))
 
 
@@ -303,9 +304,7 @@ def costs(folder):
             before, count = now(), work()
             time.sleep(1)
             worker, store, size = (now() - before) / count
-            print(
-                f"| {work.__name__} | worker {worker * 1e6:.0f} µs | Redis {store * 1e6:.0f} µs | {size:.0f} bytes in Redis |"
-            )
+            print(f"| {work.__name__} | worker {worker * 1e6:.0f} µs | Redis {store * 1e6:.0f} µs, {size:.0f} bytes |")
 
         def ranking():
             return http.traffic.capacity(5) * 5

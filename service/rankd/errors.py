@@ -27,6 +27,10 @@ class StoreUnavailable(RankdError):
     """The store did not answer, so a write may not have been made."""
 
 
+class Unavailable(RankdError):
+    """A client got no answer, so a write may or may not have been made."""
+
+
 class Overloaded(RankdError):
     """The worker has more to do than it can in time. Nothing was done."""
 

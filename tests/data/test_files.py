@@ -121,7 +121,10 @@ def test_a_stray_or_ambiguous_value_is_never_guessed(tmp_path, read, cells, mess
 
 
 def test_written_scores_keep_text_as_text(tmp_path):
-    rows, scores = pl.DataFrame({"id": ["007", "=1+1", "-a"], "n": ["1", "-2", None]}), pl.Series([0.5] * 3).to_numpy()
+    rows, scores = (
+        pl.DataFrame({"id": ["007", "=1+1", "-a"], "n": ["1", "-2", None]}),
+        pl.DataFrame({"score": [0.5] * 3}),
+    )
     write_scores(tmp_path / "out.csv", rows, scores)
     write_scores(tmp_path / "out.jsonl", rows, scores)
     assert (tmp_path / "out.csv").read_text() == "id,n,score\n007,1,0.5\n'=1+1,-2,0.5\n-a,,0.5\n"

@@ -28,7 +28,7 @@ def test_one_models_failure_leaves_the_others_in_the_table_and_the_plot(tmp_path
     assert ours["auc_interval"][0] < ours["auc"] < ours["auc_interval"][1]
     assert ours["rela_impr"] == pytest.approx((ours["auc"] - 0.5) / (trees["auc"] - 0.5) - 1)
     assert ours["latency_ms"] > 0 < ours["bundle_mb"]
-    assert "<!-- b -->" in (tmp_path / "p.svg").read_text()
+    assert ">b</text>" in (tmp_path / "p.svg").read_text()
     assert not (tmp_path / "models_store").exists()
 
 

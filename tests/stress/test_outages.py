@@ -28,9 +28,9 @@ def test_a_frozen_redis_degrades_rankings_refuses_writes_and_is_taken_back(site,
             server.send_signal(signal.SIGSTOP)
             try:
                 assert http.post("/v1/events", json=CLICK).status_code == 503
-                assert http.post("/v1/rank", json={"candidates": ["a1"], "user_id": "u7", "request_id": "dark"}).json()["degraded"] == [
-                    "store"
-                ]
+                assert http.post("/v1/rank", json={"candidates": ["a1"], "user_id": "u7", "request_id": "dark"}).json()[
+                    "degraded"
+                ] == ["store"]
             finally:
                 server.send_signal(signal.SIGCONT)
             whole_again(answers)

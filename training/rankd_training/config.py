@@ -6,7 +6,15 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    FiniteFloat,
+    ValidationError,
+    model_validator,
+)
 from pydantic import Field as Constraint
 
 from rankd.bundles.versions import MODEL_NAME, default_model
@@ -26,6 +34,14 @@ def parse_duration(text: object) -> int:
     if not (match := re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?) *(ms|s|m|h|d)", str(text).strip())):
         raise ValueError('expected a duration such as "30s", "5m", "1h" or "7d"')
     return round(float(match[1]) * _UNITS[match[2]])
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError('expected an encoding such as "latin-1"') from None
+    return name
 
 
 def _event_type(name: str) -> str:
@@ -52,12 +68,35 @@ class Data(_Strict):
     label: str | None = None
     label_delay: Duration | None = None
     label_window: Duration = 30 * MINUTE
+    threshold: FiniteFloat | None = None
+    shown: str | None = None
+    clicked: str | None = None
+    event_type: str | None = None
+    impression: str | None = None
+    click: str = CLICK
+    columns: dict[Literal["events", "items", "users", "history"], tuple[str, ...]] = {}
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     position: str | None = None
     weight: str | None = None
     user_id: str = "user_id"
     item_id: str = "item_id"
+    users_id: str | None = None
+    items_id: str | None = None
     timestamp: str = "timestamp"
     request_id: str = "request_id"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shape_is_whole(cls, values: Any) -> Any:
+        needs = {"clicked": "shown", "impression": "event_type", "click": "event_type", "threshold": "label"}
+        for key in (key for key, needed in needs.items() if key in values and needed not in values):
+            raise ValueError(f'"{key}" needs "{needs[key]}"')
+        if "shown" in values and "event_type" in values:
+            raise ValueError('give either "shown" or "event_type"')
+        for names in values["columns"].values() if isinstance(values.get("columns"), dict) else ():
+            if isinstance(names, list) and len(set(map(str, names))) < len(names):
+                raise ValueError("columns has a name twice")
+        return {"label": "clicked"} | values if "shown" in values or "impression" in values else values
 
     @property
     def delay(self) -> int:
@@ -130,12 +169,15 @@ class _Sections(_Strict):
 
 
 class Config:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, text: str | None = None) -> None:
+        """With `text`, as if the file held that."""
         self.path = path
         try:
-            raw = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+            raw = tomllib.loads(path.read_text(encoding="utf-8-sig") if text is None else text)
         except OSError as error:
-            raise RankdError(f"{path}: {error.strerror}; name the config with --config.") from None
+            raise RankdError(
+                f"{path}: {error.strerror}; name the config with --config, or write one with `rankd init`."
+            ) from None
         except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
             raise RankdError(f"{path}: {error}.") from None
         sections = self._section(_Sections, raw, "")
@@ -237,7 +279,7 @@ class Config:
         data, sides = self.data, {(field.side, field.name) for field in self.fields}
         for field in self.fields:
             where = f"features.{field.side}.{field.name}"
-            if field.name in (data.label, data.position, data.weight, *self.event_columns().values()):
+            if field.name in (data.label, data.clicked, data.position, data.weight, *self.event_columns().values()):
                 raise self.error(f"{where} is a label, position or weight column, which cannot be a feature.")
             if field.share and not any(other.name == field.share and not other.share for other in self.fields):
                 raise self.error(f'{where} shares with "{field.share}", which is not a feature with values of its own.')

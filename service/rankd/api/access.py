@@ -47,7 +47,7 @@ class Access:
                 f"On {host or 'every address'}, other machines could read and write everything; {_WITHOUT_KEYS}."
             )
 
-    def refusal(self, scope: Scope) -> Response | None:
+    def refusal(self, scope: Scope, needed: str | None = None) -> Response | None:
         if scope["path"] in _OPEN:
             return None
         headers = dict(scope["headers"])
@@ -58,7 +58,7 @@ class Access:
             return problem(
                 401, "Send a valid key as `Authorization: Bearer KEY`.", headers={"WWW-Authenticate": "Bearer"}
             )
-        needed = _needed(scope["method"], scope["path"])
+        needed = needed or _needed(scope["method"], scope["path"])
         return problem(403, f'This key lacks the scope "{needed}".') if needed and needed not in scopes else None
 
     def _stranger(self, scope: Scope, headers: dict[bytes, bytes]) -> str | None:

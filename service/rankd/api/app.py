@@ -48,6 +48,9 @@ async def rank(request: Request) -> Response:
             engine.check_size(len(msgspec.json.decode(data, type=_Outline).candidates))
     body = validated(RankRequest.model_validate_json, data)
     state["request_id"] = body.request_id
+    access: Access = state["access"]
+    if body.explain and (refusal := access.refusal(request.scope, "admin")):  # it shows a user's data
+        return refusal
     ranking = await engine.rank(body)
     metrics.count_ranking(ranking, len(body.candidates))
     if (seconds := perf_counter() - arrival) > _SLOW or "store" in ranking.degraded or engine.settings.log_rankings:

@@ -12,6 +12,7 @@ from rankd.clock import HOUR
 from rankd.errors import InvalidRequest
 from rankd.features.ids import record_key
 from rankd.ranking.messages import STRICT, Id, Many, Moment, Name, key_at, optional_key_at
+from rankd.replies import EventsReceipt
 from rankd.store import events as stored
 from rankd.store.journal import Entry
 
@@ -37,12 +38,6 @@ class Events(BaseModel):
     model_config = STRICT
 
     events: Many[Event]
-
-
-class EventsReceipt(msgspec.Struct):
-    stored: int
-    duplicates: int
-    ignored: Annotated[int, msgspec.Meta(description="Events from before their user was deleted.")]
 
 
 @router.post("/v1/events", openapi_extra=documented(EventsReceipt, Events))

@@ -1,9 +1,8 @@
 """/v1/users and /v1/items."""
 
 from collections import defaultdict
-from typing import Any, Literal
+from typing import Literal
 
-import msgspec
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
@@ -15,6 +14,7 @@ from rankd.features.schema import CLICK
 from rankd.features.times import format_time
 from rankd.ranking.engine import Engine
 from rankd.ranking.messages import STRICT, Features, Id, Many, Moment, key_at
+from rankd.replies import Item, User, WriteReceipt
 from rankd.store.records import Kind, Write, storable
 
 router = APIRouter()
@@ -38,22 +38,6 @@ class Users(BaseModel):
     model_config = STRICT
 
     users: Many[Change]
-
-
-class WriteReceipt(msgspec.Struct):
-    stored: int
-    superseded: int
-
-
-class Item(msgspec.Struct):
-    id: str
-    features: dict[str, Any]
-    updated_at: str | None
-
-
-class User(Item):
-    history: list[str]
-    events: dict[str, list[str]]
 
 
 @router.put("/v1/items", openapi_extra=documented(WriteReceipt, Items), operation_id="put_items")

@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from rankd.bundles.graph import Graph, gap
 from rankd.bundles.manifest import (
     EMBEDDINGS,
+    EXPLAINING,
     GRAPHS,
     PROBES,
     ROW_STARTS,
@@ -59,12 +61,18 @@ class Bundle:
                 self.graph = Graph(folder / GRAPHS["float32"], table, threads)
             if not self._passes(folder):
                 raise BrokenBundle(f"{folder}: its probe requests do not get the scores that it recorded.")
+            self._table, self._explaining = table, (folder / EXPLAINING).read_bytes() if self.manifest.explains else b""
             self.encoder = RequestEncoder(self.schema, self.vocabulary)
             self.graph.scores(self.encoder.blank())  # the probes are encoded already, and so say nothing of the schema
         except BrokenBundle:
             raise
         except Exception as error:  # onnxruntime's errors have no narrower base
             raise BrokenBundle(f"{folder} cannot be opened: {error}") from None
+
+    @cached_property
+    def explaining(self) -> Graph:
+        """Opened when it is first needed."""
+        return Graph(self._explaining, self._table)
 
     def _passes(self, folder: Path) -> bool:
         """Score the probes, which also warms the session up."""

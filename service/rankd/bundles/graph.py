@@ -32,9 +32,11 @@ class Graph:
 
     def heads(self, inputs: Inputs) -> NDArray[np.float32]:
         """[B, N, H]."""
+        return self.run([SCORES], inputs)[0]
+
+    def run(self, outputs: list[str], inputs: Inputs) -> list[NDArray[np.float32]]:
         table, inputs = self._table.local(inputs) if isinstance(self._table, NarrowTable) else (self._table, inputs)
-        heads: NDArray[np.float32] = self._session.run([SCORES], {TABLE: table, **inputs})[0]
-        return heads
+        return list(self._session.run(outputs, {TABLE: table, **inputs}))
 
     def scores(self, inputs: Inputs) -> NDArray[np.float32]:
         """The main head's, [B, N]."""

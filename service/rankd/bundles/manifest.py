@@ -14,6 +14,7 @@ MANIFEST = "manifest.json"
 EMBEDDINGS = "embeddings.npy"
 ROW_STARTS = "row_starts.npy"  # only with narrow rows
 VOCABULARY = "vocabulary.npy"
+EXPLAINING = "explain.onnx"  # the part of the network that gives what `explains` names
 PROBES = "probes.npz"  # "<probe>/<input name>" and "<probe>/<precision>", the scores
 
 Precision = Literal["float32", "int8"]
@@ -33,6 +34,7 @@ class Manifest(BaseModel):
     probabilities: bool  # false after training on drawn negatives
     formula: str | None = None
     places: list[int] | None = None  # with narrow rows: where each column is in a stored one
+    explains: dict[str, list[str]] = {}  # each with the names of its entries, if they have any
     learned_until: int | None = None  # the end of the journal's last period that it has learned
     learned_rows: int = 0
     settings: dict[str, Any]
@@ -62,7 +64,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def check_files(folder: Path, manifest: Manifest) -> None:
-    narrow = [ROW_STARTS] if manifest.places else []
-    for name in {EMBEDDINGS, VOCABULARY, PROBES, GRAPHS["float32"], GRAPHS[manifest.precision], *narrow}:
+    optional = [ROW_STARTS] * bool(manifest.places) + [EXPLAINING] * bool(manifest.explains)
+    for name in {EMBEDDINGS, VOCABULARY, PROBES, GRAPHS["float32"], GRAPHS[manifest.precision], *optional}:
         if not (folder / name).is_file() or file_hash(folder / name) != manifest.files.get(name):
             raise BrokenBundle(f"{folder / name} is missing or does not match the hash in its manifest.")

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from rankd.cli.options import DEFAULT_CONFIG, ConfigFile, Json, ModelName
+from rankd.cli.options import DEFAULT_CONFIG, ConfigFile, Json, ModelName, Report
 from rankd.cli.output import print_json, print_line, print_period, print_replay
 from rankd.errors import RankdError
 
@@ -68,6 +68,7 @@ def replay(
     every: Annotated[str, Option(metavar="1h", help="The length of a period.")] = "1h",
     model: ModelName = None,
     predictions: Annotated[Path | None, Option(help="Write every row that had a model to score it.")] = None,
+    report: Report = None,
     without: Annotated[list[Ingredient] | None, Option(help="Leave this out; it may be repeated.")] = None,
     seed: Annotated[int | None, Option(min=0, max=2**32 - 1, help="In place of the model's.")] = None,
     learn_until: Annotated[str | None, Option(metavar="TIME", help="Learn nothing after this moment.")] = None,
@@ -89,6 +90,7 @@ def replay(
         learn_until=None if learn_until is None else _read("--learn-until", learn_until, parse_time),
         report_from=None if report_from is None else _read("--report-from", report_from, parse_time),
         predictions=predictions,
+        page=report,
         progress=Progress(),
     )
     (print_json if json else print_replay)(result)

@@ -7,12 +7,13 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from rankd.cli import hourly, models
-from rankd.cli.options import DEFAULT_CONFIG, ConfigFile, Host, Json, ModelName, NoAuth, Port, UnreadConfig
+from rankd.cli import hourly, models, start
+from rankd.cli.options import DEFAULT_CONFIG, ConfigFile, Host, Json, ModelName, NoAuth, Port, Report, UnreadConfig
 from rankd.cli.output import print_comparison, print_hour, print_json, print_line, print_period, print_training
 from rankd.errors import RankdError
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.add_typer(start.app)
 app.add_typer(models.app, name="models")
 app.add_typer(hourly.app)
 
@@ -33,6 +34,7 @@ def train(
     config: ConfigFile = DEFAULT_CONFIG,
     model: ModelName = None,
     predictions: Annotated[Path | None, Option(help="Write the scored test rows to this file.")] = None,
+    report: Report = None,
     json: Json = False,
 ) -> None:
     """Fit a model, report on the test rows, catch up on them and publish."""
@@ -44,7 +46,14 @@ def train(
 
     settings = read_settings()
     result = train(
-        Config(config), settings.models, model, predictions, Progress(), read_clock(settings.clock), settings.state
+        Config(config),
+        settings.models,
+        model,
+        predictions,
+        Progress(),
+        read_clock(settings.clock),
+        settings.state,
+        report,
     )
     if result:  # under torchrun, the first process alone publishes
         (print_json if json else print_training)(result)
@@ -57,6 +66,7 @@ def compare(
         bool, Option("--all", help="Add every type that the config lacks, with its defaults.")
     ] = False,
     plot: Annotated[Path | None, Option(help="Draw quality against latency into this .png, .svg or .pdf.")] = None,
+    report: Report = None,
     json: Json = False,
 ) -> None:
     """Fit the configured models and LightGBM on one split, and show them in one table. It publishes nothing."""
@@ -64,7 +74,7 @@ def compare(
     from rankd_training.jobs.compare import compare
     from rankd_training.progress import Progress
 
-    rows = compare(Config(config), every_type=every_type, plot=plot, progress=Progress())
+    rows = compare(Config(config), every_type=every_type, plot=plot, page=report, progress=Progress())
     (print_json if json else print_comparison)(rows)
 
 
@@ -152,7 +162,7 @@ def main() -> None:
         if error.name not in ("torch", "polars", "onnx", "lightgbm", "matplotlib", "obstore"):
             raise
         extra = "s3" if error.name == "obstore" else "train"
-        sys.exit(f"This command needs {error.name}; install rankd with its extra, as in `pip install '.[{extra}]'`.")
+        sys.exit(f"This command needs {error.name}; install rankd[{extra}], as in `pip install '.[{extra}]'`.")
     except RankdError as error:
         sys.exit(str(error))
     except OSError as error:

@@ -10,6 +10,7 @@ DEFAULT_CONFIG = Path("rankd.toml")
 ConfigFile = Annotated[Path, Option("--config", "-c", help="The rankd.toml to use.")]
 UnreadConfig = Annotated[Path, Option("--config", "-c", help="Accepted for uniformity; bundles carry their schema.")]
 ModelName = Annotated[str | None, Option("--model", help='The model; by default "main", or the only one.')]
+Report = Annotated[Path | None, Option(help="Write a report to this .html file.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Host = Annotated[str, Option(help="The address to listen on.")]
 NoAuth = Annotated[bool, Option("--no-auth", help="Allow an address other than loopback without RANKD_API_KEYS.")]

@@ -7,24 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-_SLICES = {
-    "all": "all test rows",
-    "unknown_users": "unknown users",
-    "unknown_items": "unknown items",
-    "new_users": "new users",
-    "new_items": "new items",
-    "popularity": "popularity baseline",
-}
-_MEASURES = {
-    "auc": "AUC",
-    "gauc": "GAUC",
-    "request_auc": "request AUC",
-    "ndcg": "NDCG",
-    "mrr": "MRR",
-    "log_loss": "log loss",
-    "rmse": "RMSE",
-    "calibration": "calibration",
-}
+from rankd.tables import comparison_table, quality_table, text_of
 
 
 def print_json(result: Any) -> None:
@@ -34,22 +17,12 @@ def print_json(result: Any) -> None:
 def print_table(headers: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
     table = Table(*headers, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*map(_cell, row))
+        table.add_row(*map(text_of, row))
     Console(markup=False, highlight=False, emoji=False, width=200).print(table)
 
 
-def _cell(value: Any) -> str:
-    return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
-
-
 def print_quality(metrics: dict[str, Any], probabilities: bool) -> None:
-    table = metrics["test"]
-    measures = [name for name in _MEASURES if any(found.get(name) is not None for found in table.values())]
-    rows = (
-        [_SLICES.get(name, name.replace(".", " ")), table[name]["rows"], *map(table[name].get, measures)]
-        for name in table
-    )
-    print_table(["", "rows", *map(_MEASURES.__getitem__, measures)], rows)
+    print_table(*quality_table(metrics["test"]))
     if not probabilities:
         print("Negatives were drawn, so scores order the items but are not probabilities.")
     if (trial := metrics.get("int8")) and trial["auc_cost"] is not None:
@@ -89,26 +62,21 @@ def print_hour(hour: dict[str, Any]) -> None:
 
 
 def print_comparison(rows: list[dict[str, Any]]) -> None:
-    columns = {
-        "model": ("model", "{}"),
-        "type": ("type", "{}"),
-        "auc": ("AUC", "{:.4f}"),
-        "auc_interval": ("95% interval", "{0[0]:.4f} to {0[1]:.4f}"),
-        "gauc": ("GAUC", "{:.4f}"),
-        "log_loss": ("log loss", "{:.4f}"),
-        "rmse": ("RMSE", "{:.4f}"),
-        "rela_impr": ("RelaImpr", "{:+.1%}"),
-        "seconds": ("training s", "{:.0f}"),
-        "bundle_mb": ("bundle MB", "{:.1f}"),
-        "latency_ms": ("ms for 100", "{:.2f}"),
-    }
-    if not any(row.get("rmse") for row in rows):
-        del columns["rmse"]
-    cells = (
-        [None if row.get(key) is None else layout.format(row[key]) for key, (_, layout) in columns.items()]
-        for row in rows
-        if not row["error"]
-    )
-    print_table([title for title, _ in columns.values()], cells)
+    print_table(*comparison_table(rows))
     for row in (row for row in rows if row["error"]):
         print(f"{row['model']} failed: {row['error']}.")
+
+
+def print_check(result: dict[str, Any]) -> None:
+    print("{rows:,} rows, with a mean label of {label_rate:.4f}.\n".format(**result))
+    rates = ("missing", "unknown")
+    rows = (
+        [f["side"], f["name"], f["type"], *(None if f[key] is None else f"{f[key]:.1%}" for key in rates)]
+        for f in result["fields"]
+    )
+    print_table(["side", "feature", "type", "missing", "unknown when held out"], rows)
+    if result["over_time"]:
+        print()
+        print_table(["from", "rows", "mean label"], (stretch.values() for stretch in result["over_time"]))
+    print("\nTraining {model} will need about {memory_mb:,} MB, for {values:,} distinct values.".format(**result))
+    print("\n".join(result["warnings"]) or "Nothing looks wrong.")

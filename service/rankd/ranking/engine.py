@@ -17,10 +17,11 @@ from rankd.errors import Overloaded, RankdError, StoreUnavailable, TooLarge
 from rankd.features.encoder import Encoded
 from rankd.features.ids import record_key
 from rankd.features.schema import MAX_HISTORY
+from rankd.ranking.explain import explain_items, used
 from rankd.ranking.items import Items
 from rankd.ranking.live_counters import LiveCounters
 from rankd.ranking.live_models import LiveModels
-from rankd.ranking.messages import Features, Id, Ranking, RankRequest, Scored, key_at, optional_key_at
+from rankd.ranking.messages import Explanation, Features, Id, Ranking, RankRequest, Scored, key_at, optional_key_at
 from rankd.ranking.model import CHUNK, ServedModel
 from rankd.ranking.recorder import Recorder
 from rankd.settings import Settings
@@ -97,6 +98,8 @@ class Engine:
     async def rank(self, request: RankRequest) -> Ranking:
         """Large requests take turns, so that together they never have more than half of the worker."""
         self.check_size(len(request.candidates))
+        if request.explain and min(len(request.candidates), request.top_k or CHUNK + 1) > CHUNK:
+            raise TooLarge("explain", f"at most {CHUNK} items are explained; set top_k")
         if len(request.candidates) <= CHUNK:
             return await self._rank(request)
         if self._large >= _MOST_LARGE:
@@ -143,7 +146,7 @@ class Engine:
         if histories and given is not None:
             histories[0] = given[:length]
         inline = {"user": request.user or {}, "context": request.context or {}}
-        user = model.user(key, profile, inline)
+        user = model.user(values := model.user_values(key, profile, inline), inline)
         marks.append(perf_counter())
         candidates, found = await _look_up(request, model, list(chain.from_iterable(histories)))
         count, ranked, states, stale = len(candidates.keys), [], None, False
@@ -156,17 +159,42 @@ class Engine:
                 states, stale = await self.counters.states(found.counters[:count])
             marks.append(perf_counter())
             now = at if request.timestamp is None else request.timestamp
-            scores = model.bundle.formula(heads := await model.heads(user, items, entries, times, states, now))
+            inputs = model.inputs(user, items, entries, times, states, now)
+            scores = model.bundle.formula(heads := await model.heads(inputs, count))
             marks.append(perf_counter())
             self.on_score(Trace(model, user.rows[0], items.rows, heads, len(found.counters), found.misses, marks))
             order = (-scores).argsort(kind="stable")[: request.top_k]
             ranked = list(map(Scored, map(candidates.ids.__getitem__, order.tolist()), scores[order].tolist()))
             if model.head_names:
-                for item, values in zip(ranked, heads[order].tolist(), strict=True):
-                    item.scores = dict(zip(model.head_names, values, strict=True))
+                for item, own in zip(ranked, heads[order].tolist(), strict=True):
+                    item.scores = dict(zip(model.head_names, own, strict=True))
+            if request.explain:
+                records, counts = (
+                    await self._records(model, candidates, order.tolist()),
+                    None if states is None else states[order],
+                )
+                about = items.rows[order], records, counts, histories[0] if histories else [], now
+                for item, explanation in zip(ranked, explain_items(model, inputs(order.tolist()), *about), strict=True):
+                    item.explain = explanation
         ignored, missing = _unmatched(model, inline["user"] | inline["context"], candidates)
         degraded = ["store"] if failed or stale or found.failed else []
-        return Ranking(id, model.name, model.bundle.version, degraded, ignored, missing, ranked), candidates
+        ranking = Ranking(id, model.name, model.bundle.version, degraded, ignored, missing, ranked)
+        if request.explain:
+            past = {event: history[::-1] for event, history in zip(model.events, histories, strict=True)}
+            ranking.explain = Explanation(used(model.bundle.encoder.user, user.rows[0, 0], values), past)
+        return ranking, candidates
+
+    async def _records(self, model: ServedModel, candidates: Candidates, chosen: list[int]) -> list[Features]:
+        """The raw values of some candidates. The cache holds only encoded ones."""
+        keys, own = [candidates.keys[k] for k in chosen], {k: features for k, _, features in candidates.inline}
+        stored: list[Features] = [{}] * len(keys)
+        with suppress(StoreUnavailable):
+            stored = await self.store.items(keys, quick=True)
+        names = [field.name for field in model.schema.side("item")]
+        return [
+            {name: record.get(name) for name in names} | {model.schema.item_id: key} | own.get(k, {})
+            for k, key, record in zip(chosen, keys, stored, strict=True)
+        ]
 
 
 async def _repeat(job: Job, interval: float) -> None:

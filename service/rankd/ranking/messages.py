@@ -1,9 +1,11 @@
 """A rank request and its reply, for HTTP and Python alike."""
 
-from collections.abc import Callable
-from typing import Annotated, Any, NotRequired, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
+from typing import Annotated, Any, Literal, NotRequired, TypeVar
 
 import msgspec
+import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, with_config
 from typing_extensions import TypedDict
 
@@ -39,15 +41,53 @@ class RankRequest(BaseModel):
     model: str | None = None
     request_id: Name | None = None
     timestamp: Moment | None = Field(None, description="The moment for ages. It does not rewind the store.")
+    explain: bool = Field(False, description="Add the values that were used, and the weights that the model gave them.")
+
+
+class RankOptions(TypedDict, total=False):
+    """The request's other keys, as Python callers give them."""
+
+    user_id: Id | None
+    context: Features | None
+    user: Features | None
+    history: Sequence[Id] | None
+    top_k: int | None
+    model: str | None
+    request_id: str | int | None
+    timestamp: str | float | datetime | None
+    explain: bool
+
+
+class Used(msgspec.Struct):
+    value: Any
+    status: Literal["known", "unknown", "partly unknown", "missing"]
+
+
+class Attended(msgspec.Struct):
+    id: str
+    weight: float
+
+
+class ItemExplanation(msgspec.Struct, omit_defaults=True):
+    features: dict[str, Used]
+    counters: dict[str, dict[str, list[float]]] | None = None
+    field_weights: dict[str, float] | None = None
+    attention: list[Attended] | None = None
+
+
+class Explanation(msgspec.Struct):
+    features: dict[str, Used]
+    histories: dict[str, list[str]]  # by event type, oldest first
 
 
 class Scored(msgspec.Struct, gc=False, omit_defaults=True):
     id: Id
     score: float | None
     scores: dict[str, float] | None = None  # each head's, where the score is not simply the only one
+    explain: ItemExplanation | None = None
 
 
-class Ranking(msgspec.Struct):
+class Ranking(msgspec.Struct, omit_defaults=True):
     request_id: str | int
     model: str | None
     version: str | None
@@ -55,6 +95,24 @@ class Ranking(msgspec.Struct):
     ignored: list[str]
     missing: list[str]
     items: list[Scored]
+    explain: Explanation | None = None
+
+
+def listed(candidates: Iterable[Any]) -> list[Any]:
+    if isinstance(candidates, str | dict):
+        raise InvalidRequest("candidates", "expected a list of ids")
+    return list(candidates)
+
+
+def plain(value: Any) -> Any:
+    """numpy's values as Python's. Left alone, a numpy integer would be read as a float."""
+    if isinstance(value, dict):
+        return {name: plain(entry) for name, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [entry if type(entry) in (str, int) else plain(entry) for entry in value]
+    if isinstance(value, np.float32):
+        return float(str(value))
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def key_at(field: str, value: object) -> str:

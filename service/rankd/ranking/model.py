@@ -1,7 +1,7 @@
 """A model being served: its bundle, its item cache, and the steps from raw values to scores."""
 
 import asyncio
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 from rankd.bundles.bundle import Bundle
 from rankd.errors import InvalidRequest
 from rankd.features.counters import States, as_of
-from rankd.features.encoder import Encoded
+from rankd.features.encoder import Encoded, Inputs
 from rankd.features.parsing import BadValue, parse
 from rankd.ranking.items import ItemSource
 from rankd.ranking.messages import Features
 from rankd.store.contract import Store
 
+Chosen = slice | list[int]
 CHUNK = 512  # candidates in one run of the graph, which bounds memory. More are scored on another thread.
 
 
@@ -33,13 +34,17 @@ class ServedModel:
         self.head_names = [head.name for head in self.schema.heads] if named else []
         self.reads_profile = any(name != self.schema.user_id for name in self._profile_names)
 
-    def user(self, key: str | None, profile: Features, inline: dict[str, Features]) -> Encoded:
-        """[1, 1, …]. `inline` holds the request's own values by the JSON field that they came in."""
+    def user_values(self, key: str | None, profile: Features, inline: dict[str, Features]) -> Features:
+        """`inline` holds the request's own values by the JSON field that they came in."""
         values = {name: profile.get(name) for name in self._profile_names}
         for features in inline.values():
             values |= features
         if key is not None:
             values[self.schema.user_id] = key
+        return values
+
+    def user(self, values: Features, inline: dict[str, Features]) -> Encoded:
+        """[1, 1, …]."""
         try:
             rows, times, dense = self._encoder.user.read([values], strict=True)
         except ValueError:
@@ -67,7 +72,7 @@ class ServedModel:
                     raise InvalidRequest(where, str(error)) from None
                 self._encoder.item.overwrite(items, [row for row, _, _ in given], k, parsed)
 
-    async def heads(
+    def inputs(
         self,
         user: Encoded,
         items: Encoded,
@@ -75,25 +80,37 @@ class ServedModel:
         times: list[int] | None,
         counters: States | None,
         now: int,
-    ) -> NDArray[np.float32]:
-        """[n, H] for items [n, …]. Each sequence's entries [t, …] are newest first; `times` are the first one's."""
-        shared: dict[str, Any] = {}
+    ) -> Callable[[Chosen], Inputs]:
+        """The graph's inputs for some of the items [n, …].
+
+        Each sequence's entries [t, …] are newest first, and `times` are the first one's.
+        """
+        shared: Inputs = {}
         for group, history in zip(self.schema.sequences, histories, strict=True):
             length = len(history.rows)
             entries = self._encoder.as_history(history) if length else self._encoder.history.empty(1)
             mask, moments = np.full((1, length or 1), length > 0), np.array([times]) if times else None
             shared |= self._encoder.history_inputs(group, _batch(entries, slice(None)), mask, moments)
-        count, parts = len(items.rows), []
+
+        def of(chosen: Chosen) -> Inputs:
+            inputs = self._encoder.inputs(user, _batch(items, chosen), now) | shared
+            return (
+                inputs
+                if counters is None
+                else inputs | self._encoder.counter_inputs(as_of(counters[None, chosen], now))
+            )
+
+        return of
+
+    async def heads(self, inputs: Callable[[Chosen], Inputs], count: int) -> NDArray[np.float32]:
+        """[count, H]."""
+        parts, run = [], self.bundle.graph.heads
         for start in range(0, count, CHUNK):
             # Kernels for a single row round differently, so a lone candidate is scored twice over.
-            chunk: slice | list[int] = slice(start, start + CHUNK) if count - start > 1 else [start, start]
-            inputs = self._encoder.inputs(user, _batch(items, chunk), now) | shared
-            if counters is not None:
-                inputs |= self._encoder.counter_inputs(as_of(counters[None, chunk], now))
-            run = self.bundle.graph.heads
-            parts.append((await asyncio.to_thread(run, inputs) if count > CHUNK else run(inputs))[0, : count - start])
+            chunk = inputs(slice(start, start + CHUNK) if count - start > 1 else [start, start])
+            parts.append((await asyncio.to_thread(run, chunk) if count > CHUNK else run(chunk))[0, : count - start])
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _batch(encoded: Encoded, index: slice | list[int]) -> Encoded:
+def _batch(encoded: Encoded, index: Chosen) -> Encoded:
     return Encoded(encoded.rows[None, index], encoded.times[None, index], encoded.dense[None, index])

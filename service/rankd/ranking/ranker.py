@@ -4,13 +4,11 @@ import asyncio
 import threading
 from collections.abc import Coroutine, Iterable
 from pathlib import Path
-from typing import Any, Self, TypeVar
-
-import numpy as np
+from typing import Any, Self, TypeVar, Unpack
 
 from rankd.errors import InvalidRequest, RankdError
 from rankd.ranking.engine import Engine
-from rankd.ranking.messages import Ranking, RankRequest, validated
+from rankd.ranking.messages import Ranking, RankOptions, RankRequest, listed, plain, validated
 from rankd.settings import read_settings
 
 T = TypeVar("T")
@@ -33,11 +31,9 @@ class Ranker:
             self.close()
             raise
 
-    def rank(self, candidates: Iterable[Any], **request: Any) -> Ranking:
+    def rank(self, candidates: Iterable[Any], **request: Unpack[RankOptions]) -> Ranking:
         """Takes the keys of a POST /v1/rank body, and raises InvalidRequest where that answers 422."""
-        if isinstance(candidates, str | dict):
-            raise InvalidRequest("candidates", "expected a list of ids")
-        body = _plain({"candidates": list(candidates), **request})
+        body = plain({"candidates": listed(candidates), **request})
         try:
             return self._run(self._engine.rank(validated(RankRequest.model_validate, body)))
         except UnicodeEncodeError as error:
@@ -61,14 +57,3 @@ class Ranker:
             work.close()
             raise RankdError("This Ranker is closed, or was made before a fork; make a new one.")
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
-
-
-def _plain(value: Any) -> Any:
-    """numpy's values as Python's. Left alone, a numpy integer would be read as a float."""
-    if isinstance(value, dict):
-        return {name: _plain(entry) for name, entry in value.items()}
-    if isinstance(value, list | tuple):
-        return [entry if type(entry) in (str, int) else _plain(entry) for entry in value]
-    if isinstance(value, np.float32):
-        return float(str(value))
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

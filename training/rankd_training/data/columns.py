@@ -83,12 +83,12 @@ def labels(table: Table, name: str, blank: int | None = None) -> pl.Series:
     text = as_text(table.frame[name]).str.strip_chars().str.to_lowercase().str.replace(r"^([01])[.,]0+$", "$1")
     result = text.replace_strict(_LABELS, default=None, return_dtype=pl.Int8)
     if blank is not None:
-        result = result.set(_text(text).is_null(), blank)
+        result = result.set(trimmed(text).is_null(), blank)
     refuse(table, name, result.is_null(), "a label must be 0/1, true/false or yes/no")
     return result
 
 
-def _text(column: pl.Series) -> pl.Series:
+def trimmed(column: pl.Series) -> pl.Series:
     text = as_text(column).str.strip_chars()
     return text.set(text.str.to_lowercase().is_in(_BLANKS).fill_null(False), None)
 
@@ -99,7 +99,7 @@ def numbers(table: Table, name: str) -> pl.Series:
         # By way of text, a float32 0.1 is the 0.1 that a request will send.
         result = (column.cast(pl.String) if column.dtype == pl.Float32 else column).cast(pl.Float64).fill_nan(None)
     else:
-        text = _text(column).str.replace("(?i)^true$", "1").str.replace("(?i)^false$", "0")
+        text = trimmed(column).str.replace("(?i)^true$", "1").str.replace("(?i)^false$", "0")
         result = text.cast(pl.Float64, strict=False)
         if (unread := result.is_null() & text.is_not_null()).any():
             point, comma = (bool((text.str.contains(p) | (~unread & (p == _POINT))).all()) for p in (_POINT, _COMMA))
@@ -114,15 +114,22 @@ def numbers(table: Table, name: str) -> pl.Series:
     return result
 
 
-def times(table: Table, name: str) -> pl.Series:
-    """UTC milliseconds."""
+def times(table: Table, name: str, *, hours: bool = False) -> pl.Series:
+    """UTC milliseconds. With `hours`, YYMMDDHH is read too, which a request could not send."""
     column = table.frame[name]
     if column.dtype in (pl.Datetime, pl.Date):
         result = column.dt.epoch("ms")
         shown = Table(result.to_frame(), table.sources)  # Python cannot show a date that is out of its range
         refuse(shown, name, ~result.is_between(EARLIEST, LATEST).fill_null(True), "expected a year from 1 to 9999")
         return result
-    text = _text(column).str.replace(r"^(\d+)\.0$", "$1")
+    text = trimmed(column).str.replace(r"^(\d+)\.0$", "$1")
+    if hours and text.str.contains(r"^\d{8}$").all():
+        by_hour = (text + "00").str.to_datetime("%y%m%d%H%M", time_unit="ms", strict=False)
+        if by_hour.null_count() == text.null_count():
+            by_day = text.str.contains("^(19|20)") & text.str.to_date("%Y%m%d", strict=False).is_not_null()
+            if by_day.all():
+                refuse(table, name, by_day, "it may be YYYYMMDD or YYMMDDHH; write dates as 2024-05-18")
+            return by_hour.dt.epoch("ms")
     for digits, layout in ((8, "%Y%m%d"), (14, "%Y%m%d%H%M%S")):
         if text.str.contains(rf"^(19|20)\d{{{digits - 2}}}$").all():
             dates = text.str.to_datetime(layout, time_unit="ms", strict=False)

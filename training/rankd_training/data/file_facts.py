@@ -32,7 +32,9 @@ class FileFacts(Facts):
         delay = (
             pl.col("type").replace_strict(delays, default=data.delay, return_dtype=pl.Int64) if delays else data.delay
         )
-        self.clicks = log.clicks(events).with_columns(arrival=pl.col("time") + delay)
+        self.clicks = log.clicks(events).with_columns(
+            arrival=pl.col("time") + pl.when("exact").then(0).otherwise(delay)
+        )
         for name in (name for late in log.config.late_windows().values() for name in late):
             if "time" in events and (column := f"label.{name}") in events:
                 # The file was made before these rows' windows closed: its ones are only the early ones.

@@ -9,19 +9,23 @@ import gzip
 import json
 import re
 import zlib
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from statistics import mode
 from typing import IO, Any, NamedTuple
 
 import msgspec
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from rankd.errors import RankdError, suggest
 
-_FORMATS = {".csv": "csv", ".tsv": "csv", ".txt": "csv", ".parquet": "parquet"}
+_FORMATS = dict.fromkeys([".csv", ".tsv", ".txt", ".dat"], "csv") | {".parquet": "parquet"}
 _FORMATS |= {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
+_SEPARATORS, _ONE = (",", "\t", ";", "|", "::"), "\x1f"  # the readers take one character, which stands for "::"
 _HEADER_WITHIN = 30  # lines
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
@@ -34,6 +38,8 @@ class Layout(NamedTuple):
     skip: int  # lines before the header
     separator: str
     by_line: bool = False  # each line is a record, whatever quotes it holds
+    columns: Sequence[str] = ()  # in place of a header
+    encoding: str = "utf-8-sig"
 
 
 @dataclass(frozen=True)
@@ -76,8 +82,21 @@ class Table:
 
     def as_named(self, frame: pl.DataFrame) -> pl.DataFrame:
         """With the columns' names spelled as in the first file."""
-        spellings = self.sources[0].spellings
+        spellings = max(self.sources, key=lambda source: bool(source.columns)).spellings
         return frame.rename({name: own for name, own in spellings.items() if own not in frame.schema}, strict=False)
+
+    def take(self, rows: NDArray[np.intp]) -> "Table":
+        """These rows, which are in order and may repeat."""
+        sources, start = [], 0
+        for source in self.sources:
+            first, last = rows.searchsorted([start, start + len(source.records)])
+            sources.append(replace(source, records=source.records.gather(rows[first:last] - start)))
+            start += len(source.records)
+        return Table(self.frame[rows], sources)
+
+    def with_columns(self, *columns: pl.Series) -> "Table":
+        sources = [replace(source, columns=[*source.columns, *(c.name for c in columns)]) for source in self.sources]
+        return Table(self.frame.with_columns(columns), sources)
 
     def error(self, row: int, column: str, expected: str) -> RankdError:
         value = self.frame[column].slice(row, 1).to_list()[0]
@@ -93,8 +112,21 @@ def file_format(path: Path) -> str | None:
     return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
-def read_table(folder: Path, pattern: str, names: Collection[str]) -> Table:
-    """Columns that match one of `names` but for letter case and spacing take that name."""
+def read_table(
+    folder: Path, pattern: str, names: Collection[str], columns: Sequence[str] = (), encoding: str | None = None
+) -> Table:
+    """Columns that match one of `names` but for letter case and spacing take that name.
+
+    `columns` and `encoding` are for a CSV file that has no header, or is not UTF-8.
+    """
+    paths, given = data_files(folder, pattern), Layout(0, ",", columns=columns, encoding=encoding or "utf-8-sig")
+    table = concatenate([_read_file(path, names, given) for path in paths])
+    if not table.frame.width:
+        raise RankdError(f"{folder / pattern} is empty.")
+    return table
+
+
+def data_files(folder: Path, pattern: str) -> list[Path]:
     path = folder / Path(pattern).expanduser()
     if path.is_dir():
         inside = (p for p in path.rglob("*") if not any(part[0] in "._" for part in p.relative_to(path).parts))
@@ -105,14 +137,13 @@ def read_table(folder: Path, pattern: str, names: Collection[str]) -> Table:
         paths = [folder / found for found in glob.glob(pattern, root_dir=folder, recursive=True)]  # noqa: PTH207
     if not paths:
         raise RankdError(f"{path}: no such file, or no data file there.")
-    table = concatenate([_read_file(path, names) for path in sorted(paths)])
-    if not table.frame.width:
-        raise RankdError(f"{path} is empty.")
-    return table
+    return sorted(paths)
 
 
 def concatenate(tables: list[Table]) -> Table:
-    frames = with_common_types([table.frame for table in tables if len(table)] or [tables[0].frame])
+    frames = with_common_types(
+        [table.frame for table in tables if len(table)] or [max(tables, key=lambda t: t.frame.width).frame]
+    )
     return Table(pl.concat(frames, how="diagonal_relaxed"), [source for table in tables for source in table.sources])
 
 
@@ -132,10 +163,12 @@ def as_text(column: pl.Series) -> pl.Series:
     return column.dt.to_string() if column.dtype == pl.Duration else column.cast(pl.String)
 
 
-def _read_file(path: Path, names: Collection[str]) -> Table:
+def _read_file(path: Path, names: Collection[str], given: Layout) -> Table:
     layout = None
     try:
         match file_format(path):
+            case "parquet" if not path.stat().st_size:  # as some jobs leave for an hour without rows
+                frame = pl.DataFrame()
             case "parquet":
                 with _open(path, "rb") as file:
                     frame = pl.read_parquet(file)
@@ -144,12 +177,14 @@ def _read_file(path: Path, names: Collection[str]) -> Table:
             case "jsonl":
                 frame = _read_json_lines(path)
             case "csv":
-                layout = _csv_layout(path, names)
+                layout = _csv_layout(path, names, given)
                 frame = _read_csv(path, layout)
             case _:
                 raise RankdError(f"{path}: expected a file that ends in {', '.join(_FORMATS)}, or one of them and .gz.")
     except UnicodeError:
-        raise RankdError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+        raise RankdError(
+            f"{path} is not UTF-8 text; save it as UTF-8, or name its encoding in data.encoding."
+        ) from None
     except (OSError, EOFError, zlib.error, csv.Error, pl.exceptions.PolarsError) as error:
         raise RankdError(f"{path} cannot be read: {str(error).splitlines()[0]}") from None
     own, frame = frame.columns, _with_names(path, frame, names)
@@ -167,13 +202,13 @@ def _decoded(column: pl.Series) -> pl.Series:
         return column.bin.encode("hex")
 
 
-def _open(path: Path, mode: str = "rt") -> IO[Any]:
+def _open(path: Path, mode: str = "rt", encoding: str = "utf-8-sig") -> IO[Any]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    file: IO[Any] = opener(path, mode, **({"encoding": "utf-8-sig", "newline": ""} if mode == "rt" else {}))
+    file: IO[Any] = opener(path, mode, **({"encoding": encoding, "newline": ""} if mode == "rt" else {}))
     return file
 
 
-def _loose(name: str) -> str:
+def loose(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().strip('"')).casefold()
 
 
@@ -182,7 +217,7 @@ def _with_names(path: Path, frame: pl.DataFrame, names: Collection[str]) -> pl.D
         if name == "*" or (name.startswith("^") and name.endswith("$")):  # polars would take it for a pattern
             raise RankdError(f'{path} has a column "{name}"; give it a plainer name.')
     for name in sorted(names):
-        alike = [column for column in frame.columns if _loose(column) == _loose(name) and column not in names]
+        alike = [column for column in frame.columns if loose(column) == loose(name) and column not in names]
         if f"{name}_duplicated_0" in frame.columns or (name not in frame.columns and len(alike) > 1):
             raise RankdError(f'{path} has more than one column "{name}"; rename or remove one.')
         if alike and name not in frame.columns:
@@ -190,29 +225,49 @@ def _with_names(path: Path, frame: pl.DataFrame, names: Collection[str]) -> pl.D
     return frame
 
 
-def _csv_layout(path: Path, names: Collection[str]) -> Layout:
-    """The header is the line that names the most wanted columns, under whichever separator."""
-    wanted = set(map(_loose, names))
-    with _open(path) as file:
+def _csv_layout(path: Path, names: Collection[str], given: Layout) -> Layout:
+    """The header is the line that names the most wanted columns, under whichever separator.
+
+    Failing that, the table starts at the first line that has as many cells as most lines.
+    """
+    wanted = set() if given.columns else set(map(loose, names))
+    with _open(path, encoding=given.encoding) as file:
         lines = list(islice(file, _HEADER_WITHIN))
+    if not any(map(str.strip, lines)):
+        return given
+    cells = {
+        s: [line.split(s) if s == "::" else next(csv.reader([line], delimiter=s)) for line in lines]
+        for s in _SEPARATORS
+    }
+    usual = {
+        s: mode([len(row) for row in reversed(rows) if any(map(str.strip, row))] or [1]) for s, rows in cells.items()
+    }
 
-    def fit(layout: tuple[int, str]) -> tuple[int, bool, int, int]:
-        cells = next(csv.reader([lines[layout[0]]], delimiter=layout[1]))
-        return len(wanted.intersection(map(_loose, cells))), any(map(str.strip, cells)), -layout[0], len(cells)
+    def fit(layout: tuple[int, str]) -> tuple[int, bool, bool, bool, int, int]:
+        row = cells[layout[1]][layout[0]]
+        whole = len(row) == (len(given.columns) or usual[layout[1]]) > 1
+        filled = [cell for cell in row if cell.strip()]
+        return len(wanted.intersection(map(loose, row))), bool(filled), whole, len(filled) > 1, -layout[0], len(row)
 
-    skip, separator = max(((k, s) for k in range(len(lines)) for s in ",\t;|"), key=fit, default=(0, ","))
+    skip, separator = max(((k, s) for k in range(len(lines)) for s in _SEPARATORS), key=fit)
+    layout = given._replace(skip=skip, separator=separator, by_line=separator == "::")
     if separator != "\t":
-        return Layout(skip, separator)
-    with _open(path) as file:  # most programs write TSV without quoting, so a title may start with a quote
-        return Layout(skip, separator, len({row.count("\t") for row in islice(file, skip, None) if row.strip()}) == 1)
+        return layout
+    with _open(path, encoding=given.encoding) as file:  # most programs write TSV unquoted, so a title may start with "
+        return layout._replace(by_line=len({row.count("\t") for row in islice(file, skip, None) if row.strip()}) == 1)
 
 
 def _csv_records(path: Path, layout: Layout, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
     """Each record from the header on, with the line that it starts on."""
-    with _open(path) as file:
-        line, lines = layout.skip + 1, islice(file, layout.skip, None)
+    if layout.columns:
+        yield 0, list(layout.columns)
+    with _open(path, encoding=layout.encoding) as file:
+        line, separator = layout.skip + 1, layout.separator
+        lines: Iterator[str] = islice(file, layout.skip, None)
+        if separator == "::":
+            lines, separator = (text.replace("::", _ONE) for text in lines), _ONE
         quoting: Any = csv.QUOTE_NONE if layout.by_line else csv.QUOTE_MINIMAL
-        reader = csv.reader(lines, delimiter=layout.separator, skipinitialspace=True, strict=strict, quoting=quoting)
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict, quoting=quoting)
         try:
             for cells in reader:
                 yield line, list(map(_unquoted, cells)) if layout.by_line else cells
@@ -226,15 +281,21 @@ def _unquoted(cell: str) -> str:
 
 
 def _read_csv(path: Path, layout: Layout) -> pl.DataFrame:
-    skip, separator, _ = layout
+    skip, separator = layout[:2]
     with _open(path, "rb") as file:
         data = file.read()
     if not data.strip():
         return pl.DataFrame()
+    if layout.encoding != "utf-8-sig":
+        data = data.decode(layout.encoding).encode()
+    if separator == "::":
+        data, separator = data.replace(b"::", _ONE.encode()), _ONE
     if b'"' not in data and (b"\r" not in data or data.count(b"\r") == data.count(b"\r\n")):
         try:
-            return pl.read_csv(data, separator=separator, skip_lines=skip, infer_schema=False, quote_char=None)
-        except pl.exceptions.ComputeError:
+            options: dict[str, Any] = {"has_header": False, "schema": dict.fromkeys(layout.columns, pl.String)}
+            options = options if layout.columns else {"infer_schema": False}
+            return pl.read_csv(data, separator=separator, skip_lines=skip, quote_char=None, **options)
+        except pl.exceptions.PolarsError:
             pass  # the csv module will name the line
     # polars is ten times as fast, but it lets a stray quote swallow the rows after it.
     records = _csv_records(path, layout, strict=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import polars as pl
@@ -12,6 +13,7 @@ from rankd.store.records import Kind
 from rankd_training.config import Config
 from rankd_training.data import columns
 from rankd_training.data.files import Table, concatenate, read_table
+from rankd_training.data.shapes import WHEN, as_rows
 
 UPDATED_AT = "updated_at"
 EVENTS, VALIDATION, TEST = range(3)
@@ -21,23 +23,29 @@ EVENTS, VALIDATION, TEST = range(3)
 class Events:
     table: Table
     roles: pl.DataFrame  # row, part, and those that apply of: user, item, time, request, position, weight,
-    # label (a click), amount (the main label, if it is a regression) and label.<name> for each further one
+    # label (a click), amount (the main label, if it is a regression) and label.<name> for each further one;
+    # at.<name>: when that label's event came, and at. for the click
 
     def __contains__(self, role: str) -> bool:
         return role in self.roles.schema
 
     def clicks(self) -> pl.DataFrame:
-        """user, item, time, request, type: the clicks, and the events that the other label columns tell of."""
-        found = [pl.DataFrame(schema=dict.fromkeys(_CLICKS, pl.String) | {"time": pl.Int64})]
+        """user, item, time, request, type: the clicks, and the events that the other label columns tell of.
+
+        An entry is `exact` if its time is its own, not its row's.
+        """
+        found = [pl.DataFrame(schema=dict.fromkeys(_CLICKS, pl.String) | {"time": pl.Int64, "exact": pl.Boolean})]
         if all(role in self for role in ("user", "item", "time")):
             request = pl.col("request") if "request" in self else _NO_TEXT
             for column in self.roles.select(pl.selectors.starts_with("label")).columns:
                 rows = self.roles.filter(pl.col(column) > 0).drop_nulls(["user", "item"])
-                found.append(rows.with_columns(request=request, type=pl.lit(column[6:] or CLICK)).select(_CLICKS))
+                known = f"at.{column[6:]}" in self
+                rows = rows.with_columns(time=f"at.{column[6:]}" if known else "time", exact=known, request=request)
+                found.append(rows.with_columns(type=pl.lit(column[6:] or CLICK)).select(_CLICKS))
         return pl.concat(found)
 
 
-_CLICKS = "user", "item", "time", "request", "type"
+_CLICKS = "user", "item", "time", "request", "type", "exact"
 _NO_TEXT = pl.lit(None, pl.String)
 
 
@@ -68,15 +76,16 @@ class Log:
 
     def tallies(self, *others: Events) -> pl.DataFrame:
         """item, time, arrival, clicked. With a label, a row is an impression and perhaps a click."""
-        data, columns = self.config.data, ("user", "item", "time", "request", "label")
-        schema = dict(zip(columns, (pl.String, pl.String, pl.Int64, pl.String, pl.Int8), strict=True))
+        data, columns = self.config.data, ("user", "item", "time", "request", "label", "at.")
+        schema = dict(zip(columns, (pl.String, pl.String, pl.Int64, pl.String, pl.Int8, pl.Int64), strict=True))
         rows = pl.DataFrame(schema=schema)
         for events in {id(events): events for events in (self.events, *others)}.values():
             if events is not None and all(role in events for role in ("item", "time", "label")):
                 new = pl.concat([rows.clear(), events.roles], how="diagonal").select(columns)
                 rows = pl.concat([rows, new.join(rows, ["user", "item", "time"], "anti", nulls_equal=True)])
         shown = rows.select("item", "time", arrival="time", clicked=False)
-        clicks = rows.filter(label=1).select("item", "time", arrival=pl.col("time") + data.delay, clicked=True)
+        time, arrival = (pl.coalesce("at.", pl.col("time") + delay) for delay in (0, data.delay))
+        clicks = rows.filter(label=1).select("item", time=time, arrival=arrival, clicked=True)
         return pl.concat([shown, clicks]) if data.label else clicks
 
     def paths(self) -> list[Path]:
@@ -95,7 +104,8 @@ class Log:
 def column_names(config: Config) -> set[str]:
     data = config.data
     roles = data.user_id, data.item_id, data.timestamp, data.request_id, data.label, data.position, data.weight
-    names = *roles, UPDATED_AT, *config.event_columns().values(), *(field.name for field in config.fields)
+    shapes = data.shown, data.clicked, data.event_type, data.users_id, data.items_id
+    names = *roles, *shapes, UPDATED_AT, *config.event_columns().values(), *(field.name for field in config.fields)
     return {name for name in names if name}
 
 
@@ -103,12 +113,12 @@ def read_log(config: Config, *, lenient: bool = False) -> Log:
     """If `lenient`, a further label that the files lack is left to the journal."""
     data, names = config.data, column_names(config)
 
-    def read(pattern: str) -> Table:
-        return read_table(config.path.parent, pattern, names)
+    def read(pattern: str, kind: Literal["events", "items", "users", "history"]) -> Table:
+        return read_table(config.path.parent, pattern, names, data.columns.get(kind, ()), data.encoding)
 
     events = past = None
     files = {EVENTS: data.events, VALIDATION: data.validation, TEST: data.test}
-    if tables := {part: read(pattern) for part, pattern in files.items() if pattern}:
+    if tables := {part: as_rows(config, read(pattern, "events")) for part, pattern in files.items() if pattern}:
         parts = np.repeat(list(tables), [len(table) for table in tables.values()])
         table = concatenate(list(tables.values()))
         for name, column in () if lenient else config.event_columns().items():
@@ -116,13 +126,16 @@ def read_log(config: Config, *, lenient: bool = False) -> Log:
         roles = read_roles(config, table) | _outcomes(config, table) | {"part": pl.Series(parts)}
         events = Events(table, pl.DataFrame(roles))
     if data.history:
-        table = read(data.history)
+        table = read(data.history, "history")
         for name in (data.user_id, data.item_id, data.timestamp):
             table.require(name, "a history")
         roles = read_roles(config, table) | {"label": pl.ones(len(table), pl.Int8, eager=True)}
         past = Events(table, pl.DataFrame(roles | read_labels(config, table, blank=1))) if len(table) else None
-    sides: dict[Kind, tuple[str | None, str]] = {"user": (data.users, data.user_id), "item": (data.items, data.item_id)}
-    catalogues = {kind: _catalogue(config, read(file), key) for kind, (file, key) in sides.items() if file}
+    catalogues: dict[Kind, Catalogue] = {}
+    if data.users:
+        catalogues["user"] = _catalogue(read(data.users, "users"), data.users_id or data.user_id, data.user_id)
+    if data.items:
+        catalogues["item"] = _catalogue(read(data.items, "items"), data.items_id or data.item_id, data.item_id)
     return Log(config, events, past, catalogues)
 
 
@@ -132,7 +145,7 @@ def read_roles(config: Config, table: Table) -> dict[str, pl.Series]:
     for role, setting in {"user": "user_id", "item": "item_id", "request": "request_id", "time": "timestamp"}.items():
         if (name := getattr(data, setting)) in table:
             table.require(name, f"data.{setting}")
-            roles[role] = columns.times(table, name) if role == "time" else columns.keys(table, name)
+            roles[role] = columns.times(table, name, hours=True) if role == "time" else columns.keys(table, name)
             if role in ("item", "time"):
                 columns.refuse(table, name, roles[role].is_null(), f"every row needs its {role}")
     return roles
@@ -145,6 +158,11 @@ def read_labels(config: Config, table: Table, blank: int | None = None) -> dict[
         found["amount"] = amount = columns.numbers(table, main).fill_null(pl.Series([blank], dtype=pl.Float64))
         columns.refuse(table, main, amount.is_null(), "every row needs its label")
         found["label"] = (amount > 0).cast(pl.Int8)
+    elif main and main in table and (threshold := config.data.threshold) is not None:
+        found["label"] = (
+            (columns.numbers(table, main) >= threshold).cast(pl.Int8).fill_null(pl.Series([blank], dtype=pl.Int8))
+        )
+        columns.refuse(table, main, found["label"].is_null(), "every row needs its label")
     elif main and main in table:
         found["label"] = columns.labels(table, main, blank)
     for name, column in config.event_columns().items():
@@ -152,7 +170,8 @@ def read_labels(config: Config, table: Table, blank: int | None = None) -> dict[
             found[f"label.{name}"] = columns.numbers(table, column)
         elif column in table:
             found[f"label.{name}"] = columns.labels(table, column, blank=-1).cast(pl.Float64).replace(-1, None)
-    return found
+    times = {f"at.{name}": WHEN + column for name, column in {"": main, **config.event_columns()}.items() if column}
+    return found | {role: table.frame[column] for role, column in times.items() if column in table}
 
 
 def _outcomes(config: Config, table: Table) -> dict[str, pl.Series]:
@@ -170,8 +189,9 @@ def _outcomes(config: Config, table: Table) -> dict[str, pl.Series]:
     return found
 
 
-def _catalogue(config: Config, table: Table, key: str) -> Catalogue:
-    table = Table(table.frame.with_columns(table.require(key, "joining it to the events")), table.sources)
+def _catalogue(table: Table, own_key: str, key: str) -> Catalogue:
+    ids = table.require(own_key, "joining it to the events")
+    table = Table(table.frame.drop(own_key, strict=False), table.sources).with_columns(ids.alias(key))
     keys = columns.keys(table, key)
     columns.refuse(table, key, keys.is_null(), "every row needs its id")
     updated_at = columns.times(table, UPDATED_AT) if UPDATED_AT in table else None

@@ -18,13 +18,14 @@ from rankd_training.data.columns import Index
 from rankd_training.data.files import as_text, file_format
 from rankd_training.data.log import Events
 from rankd_training.data.samples import Samples
+from rankd_training.data.shapes import WHEN
 
 _FORMULA = r"^(\s*=|\s*[-+@].*[(|!])"
 
 
 def check_output(path: Path, inputs: list[Path]) -> None:
     """Called before the work, so that a slip does not cost it."""
-    if file_format(path) is None:
+    if file_format(path) is None or ".dat" in path.suffixes:
         raise RankdError(f"{path}: expected a name that ends in .csv, .tsv, .jsonl or .parquet.")
     if not path.parent.is_dir() or path.is_dir():
         raise RankdError(f"{path}: expected a file in a folder that exists.")
@@ -48,7 +49,7 @@ def score_columns(heads: NDArray[np.float32], schema: Schema, formula: str | Non
 
 
 def write_scores(path: Path, rows: pl.DataFrame, scores: pl.DataFrame) -> None:
-    frame = reduce(with_column, scores, rows)
+    frame = reduce(with_column, scores, rows.drop(name for name in rows.columns if name.startswith(WHEN)))
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with replacing(path) as draft, opener(draft, "wb") as file:

@@ -14,6 +14,7 @@ from rankd.bundles.bundle import Bundle
 from rankd.bundles.graph import Graph, gap
 from rankd.bundles.manifest import (
     EMBEDDINGS,
+    EXPLAINING,
     GRAPHS,
     MANIFEST,
     PROBES,
@@ -28,7 +29,7 @@ from rankd.features.encoder import Inputs
 from rankd_training.data.columns import Index
 from rankd_training.evaluate.metrics import quality
 from rankd_training.export.int8 import quantise
-from rankd_training.export.onnx_graph import to_onnx
+from rankd_training.export.onnx_graph import explained, to_onnx
 from rankd_training.export.probes import probe_requests
 from rankd_training.fit.dropout import Dropout
 from rankd_training.fit.stage import tensors
@@ -49,7 +50,8 @@ class Int8Trial(TypedDict):
 def write_bundle(trainer: Trainer, validation: Index, folder: Path, facts: dict[str, Any]) -> Bundle:
     """Returns it opened, as a worker will. `facts` are the manifest's `created_at`, `probabilities` and `metrics`."""
     table, probes = trainer.whole_table().numpy(), probe_requests(trainer, validation)
-    graphs: dict[Precision, onnx.ModelProto] = {"float32": to_onnx(trainer.scorer, probes[0])}
+    whole, explaining = to_onnx(trainer.scorer, probes[0])
+    graphs: dict[Precision, onnx.ModelProto] = {"float32": whole}
     exact = _open(graphs["float32"], table)
     with torch.no_grad():
         expected = {"float32": [trainer.scorer(torch.from_numpy(table), tensors(p)).numpy() for p in probes]}
@@ -68,6 +70,8 @@ def write_bundle(trainer: Trainer, validation: Index, folder: Path, facts: dict[
             graphs["int8"], expected["int8"] = small, [quick.heads(probe) for probe in probes]
     for precision, graph in graphs.items():
         onnx.save(graph, folder / GRAPHS[precision])
+    if explaining:
+        onnx.save(explaining, folder / EXPLAINING)
     places = _write_table(folder, table, trainer)
     np.save(folder / VOCABULARY, trainer.table.vocabulary.ids)
     _write_probes(folder, probes, expected)
@@ -77,6 +81,7 @@ def write_bundle(trainer: Trainer, validation: Index, folder: Path, facts: dict[
         precision="int8" if "int8" in graphs else "float32",
         formula=trainer.config.score,
         places=places,
+        explains={name: list(tap.labels) for name, tap in explained(trainer.scorer).items()},
         settings=trainer.config.model_dump(),
         files={path.name: file_hash(path) for path in sorted(folder.iterdir())},
         **facts | {"metrics": facts["metrics"] | {"int8": trial}},

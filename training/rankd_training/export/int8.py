@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 
 from rankd.bundles.graph import TABLE, open_session
 from rankd.features.encoder import Inputs
+from rankd_training.export.onnx_graph import needed
 
 SMALLEST = 12_000  # weights; a smaller product gains less than quantising its input costs
 SMALLEST_STACK = 100_000  # a stack of small products gains only in the cache that its weights take
@@ -47,16 +48,13 @@ def quantise(model: onnx.ModelProto, table: NDArray[np.float32], batches: Iterab
     nodes: list[onnx.NodeProto] = []
     for node in model.graph.node:
         nodes += _int8_product(node, layer, seen, constants) if (layer := layers.get(node.output[0])) else [node]
-    needed = {output.name for output in model.graph.output}
-    for node in reversed(nodes):
-        if needed.intersection(node.output):
-            needed.update(node.input)
+    nodes, names = needed(nodes, (output.name for output in model.graph.output))
     graph = helper.make_graph(
-        _with_biases([node for node in nodes if needed.intersection(node.output)], constants),
+        _with_biases(nodes, constants),
         "int8",
         model.graph.input,
         model.graph.output,
-        [numpy_helper.from_array(value, name) for name, value in constants.items() if name in needed],
+        [numpy_helper.from_array(value, name) for name, value in constants.items() if name in names],
     )
     opsets = {opset.domain: opset for opset in model.opset_import if not opset.domain}
     opsets["com.microsoft"] = helper.make_opsetid("com.microsoft", 1)

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from collections.abc import Iterable, Sequence
 from tempfile import TemporaryDirectory
 
 import onnx
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from rankd.bundles.graph import SCORES, TABLE
 from rankd.features.encoder import Inputs
+from rankd_training.layers.taps import Tap, listening, taps
 from rankd_training.models.scorer import Scorer
 
 _SECOND_AXIS = {"user": {}, "item": {1: "N"}}  # a history's is named after it
@@ -21,13 +23,18 @@ class _Positional(nn.Module):
         super().__init__()
         self.scorer, self.names = scorer, names
 
-    def forward(self, table: Tensor, *inputs: Tensor) -> Tensor:
-        scores: Tensor = self.scorer(table, dict(zip(self.names, inputs, strict=True)))
-        return scores
+    def forward(self, table: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        with listening(list(explained(self.scorer).values())) as heard:
+            scores = self.scorer(table, dict(zip(self.names, inputs, strict=True)))
+        return scores, *map(heard.__getitem__, explained(self.scorer).values())
 
 
-def to_onnx(scorer: Scorer, example: Inputs) -> onnx.ModelProto:
-    """Only the example's names, types and fixed sizes matter."""
+def explained(scorer: Scorer) -> dict[str, Tap]:
+    return {tap.name: tap for tap in taps(scorer.network, "field_weights", "attention")}
+
+
+def to_onnx(scorer: Scorer, example: Inputs) -> tuple[onnx.ModelProto, onnx.ModelProto | None]:
+    """The graph of the scores, and that of what explains them. Only the example's names, types and sizes matter."""
     axes = {
         name: {0: "B", **_SECOND_AXIS.get(group, {1: group}), **({2: name} if ".list" in name else {})}
         for name, group in ((name, name.split(".")[0]) for name in example)
@@ -45,12 +52,30 @@ def to_onnx(scorer: Scorer, example: Inputs) -> onnx.ModelProto:
             (table, *inputs),
             file,  # type: ignore[arg-type]
             input_names=[TABLE, *example],
-            output_names=[SCORES],
-            dynamic_axes={TABLE: {0: "rows"}, SCORES: {0: "B", 1: "N"}, **axes},
+            output_names=[SCORES, *(told := list(explained(scorer)))],
+            dynamic_axes={TABLE: {0: "rows"}, SCORES: {0: "B", 1: "N"}, **axes}
+            | {name: {0: "B", 1: "N", 2: name} for name in told},
             opset_version=18,
             dynamo=False,
         )
-    return _fold_constants(file.getvalue())
+    return _part(file.getvalue(), [SCORES]), _part(file.getvalue(), told) if told else None
+
+
+def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> tuple[list[onnx.NodeProto], set[str]]:
+    """The nodes that these outputs depend on, and the names that those read."""
+    names = set(outputs)
+    for node in reversed(nodes):
+        if names.intersection(node.output):
+            names.update(filter(None, node.input))
+    return [node for node in nodes if names.intersection(node.output)], names
+
+
+def _part(whole: bytes, outputs: list[str]) -> onnx.ModelProto:
+    graph = (model := onnx.load_model_from_string(whole)).graph
+    nodes, names = needed(graph.node, outputs)
+    ends, weights = [x for x in graph.output if x.name in outputs], [x for x in graph.initializer if x.name in names]
+    model.graph.CopyFrom(onnx.helper.make_graph(nodes, graph.name, graph.input, ends, weights))
+    return _fold_constants(model.SerializeToString())
 
 
 def _fold_constants(graph: bytes) -> onnx.ModelProto:

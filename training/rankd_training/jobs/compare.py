@@ -9,7 +9,6 @@ from timeit import repeat
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from rankd.bundles.bundle import Bundle
@@ -22,9 +21,12 @@ from rankd_training.data.log import read_log
 from rankd_training.data.samples import Samples, build_samples
 from rankd_training.data.schemas import model_schema
 from rankd_training.data.splits import Split, split
+from rankd_training.evaluate.charts import Run, against_latency, drawn
 from rankd_training.evaluate.metrics import auc_interval
-from rankd_training.evaluate.report import measure_head, scored
+from rankd_training.evaluate.page import check_page, run_of, write_page
+from rankd_training.evaluate.report import measure_head, report, scored
 from rankd_training.export.bundle import write_bundle
+from rankd_training.fit.importance import importance
 from rankd_training.fit.run import fit
 from rankd_training.fit.trees import tree_scores
 from rankd_training.models import NETWORKS
@@ -35,12 +37,19 @@ _CANDIDATES = 100
 
 
 def compare(
-    config: Config, *, every_type: bool = False, plot: Path | None = None, progress: Progress | None = None
+    config: Config,
+    *,
+    every_type: bool = False,
+    plot: Path | None = None,
+    page: Path | None = None,
+    progress: Progress | None = None,
 ) -> list[Row]:
     """A row for each model, best first, and for LightGBM. One that failed has its `error`."""
     progress, now = progress or Progress(quiet=True), system_clock()
     if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
         raise RankdError(f"{plot}: expected a .png, .svg or .pdf file in a folder that exists.")
+    check_page(page)
+    runs: dict[str, Run] = {}
     with progress.bar("Reading"):
         log = read_log(config)
         if log.events is None:
@@ -54,8 +63,11 @@ def compare(
     def network(name: str) -> Row:
         samples, parts = prepared(schema := model_schema(config, name, roles))
         start = perf_counter()
-        trainer, _ = fit(samples, parts, schema, config.models[name], progress)
-        found = {"seconds": perf_counter() - start} | _quality(samples, parts, trainer.heads(parts.test))
+        trainer, epochs = fit(samples, parts, schema, config.models[name], progress)
+        found = {"seconds": perf_counter() - start} | _quality(samples, parts, heads := trainer.heads(parts.test))
+        if page:
+            results = report(samples, parts, heads), epochs, importance(trainer, parts.test)
+            runs[name] = run_of(name, samples, scored(samples, samples.rows_of(parts.test), heads), *results)
         with TemporaryDirectory() as folder:
             write_bundle(
                 trainer, parts.validation, Path(folder), {"created_at": now, "probabilities": True, "metrics": {}}
@@ -93,9 +105,12 @@ def compare(
     for row in rows:
         known = row.get("auc") is not None and (reference.get("auc") or 0) > 0.5
         row["rela_impr"] = (row["auc"] - 0.5) / (reference["auc"] - 0.5) - 1 if known else None
+    rows.sort(key=lambda row: (-(row.get("auc") or 0), row.get("rmse") or np.inf))
     if plot:
-        _draw(rows, reference, plot)
-    return sorted(rows, key=lambda row: (-(row.get("auc") or 0), row.get("rmse") or np.inf))
+        drawn(partial(against_latency, rows=rows), path=plot)
+    if page:
+        write_page(page, "rankd compare", [runs[row["model"]] for row in rows if row["model"] in runs], rows)
+    return rows
 
 
 def _quality(samples: Samples, parts: Split, heads: NDArray[np.float32]) -> Row:
@@ -109,18 +124,3 @@ def _quality(samples: Samples, parts: Split, heads: NDArray[np.float32]) -> Row:
         )
         found.append((head.name, {**measure_head(samples, rows, k), "auc_interval": interval}))
     return found[0][1] | {"labels": dict(found[1:])}
-
-
-def _draw(rows: list[Row], reference: Row, path: Path) -> None:
-    axes = (figure := Figure(figsize=(9, 6), layout="constrained")).subplots()
-    measure, title = ("rmse", "test RMSE") if reference.get("rmse") else ("auc", "test AUC, with its 95% interval")
-    for row in (row for row in rows if row.get("latency_ms") and row[measure] is not None):
-        point = row["latency_ms"], row[measure]
-        axes.vlines(point[0], *row["auc_interval"] or (point[1],) * 2, color="0.8")
-        axes.plot(*point, "o", color="C0")
-        axes.annotate(row["model"], point, xytext=(5, 3), textcoords="offset points")
-    if reference.get(measure):
-        axes.axhline(reference[measure], color="C1", linestyle="--", label="LightGBM")
-        axes.legend()
-    axes.set(xscale="log", xlabel=f"ms in the network for {_CANDIDATES} candidates", ylabel=title)
-    figure.savefig(path)

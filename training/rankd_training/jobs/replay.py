@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from rankd.errors import RankdError
 from rankd_training.config import Config
@@ -15,7 +16,9 @@ from rankd_training.data.log import read_log
 from rankd_training.data.output import check_output, score_columns, write_predictions
 from rankd_training.data.samples import Samples, build_samples
 from rankd_training.data.schemas import model_schema
-from rankd_training.evaluate.report import replay_report
+from rankd_training.evaluate.page import check_page, run_of, write_page
+from rankd_training.evaluate.report import replay_report, scored
+from rankd_training.fit.importance import importance
 from rankd_training.fit.loop import InMemory, Loop, Period
 from rankd_training.fit.two_stages import Late
 from rankd_training.progress import Progress
@@ -33,11 +36,13 @@ def replay(
     learn_until: int | None = None,
     report_from: int | None = None,
     predictions: Path | None = None,
+    page: Path | None = None,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
     """Returns what `rankd replay --json` prints. It publishes nothing, and touches no store."""
     start, progress, name = perf_counter(), progress or Progress(quiet=True), config.model_name(name)
     data, settings = config.data, config.models[name]
+    check_page(page)
     with progress.bar("Reading"):
         log = read_log(config)
         if log.events is None or "time" not in log.events:
@@ -58,15 +63,22 @@ def replay(
         schema, settings.model_copy(update=changes), two_stages="two-stages" not in without, gate="gate" not in without
     )
     scores, outcomes = _run(loop, samples, every, config, learn_until, progress)
-    scored = np.flatnonzero(~np.isnan(scores[samples.starts[:-1], 0]))
-    if not len(scored):
+    served = np.flatnonzero(~np.isnan(scores[samples.starts[:-1], 0]))
+    if not len(served):
         raise RankdError(
             "No row had a model to score it: the events end before a period's labels are in. Lower --every."
         )
     if predictions:
-        columns = score_columns(scores[samples.rows_of(scored)], schema, settings.score)
-        write_predictions(predictions, config, log.events, samples, scored, columns)
+        columns = score_columns(scores[samples.rows_of(served)], schema, settings.score)
+        write_predictions(predictions, config, log.events, samples, served, columns)
     report = replay_report(samples, scores, every, report_from)
+    if page and loop.trainer:
+        rows = scored(samples, samples.rows_of(served), scores[samples.rows_of(served)])
+        loop.trainer.use(samples)
+        unlearned = np.flatnonzero((samples.times + data.label_window) // every >= samples.times[-1] // every)
+        shown = rows.filter(report_from is None or pl.col("time") >= report_from)
+        run = run_of(name, samples, shown, report, (), importance(loop.trainer, unlearned))
+        write_page(page, f"rankd replay: {name} ({settings.type})", [run])
     result = {"model": name, "type": settings.type, "probabilities": bool(data.label), "periods": outcomes}
     return result | {"test": report, "seconds": round(perf_counter() - start, 1)}
 

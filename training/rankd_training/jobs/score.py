@@ -18,6 +18,7 @@ from rankd_training.data.files import read_table
 from rankd_training.data.log import Events, column_names, read_labels, read_log, read_roles
 from rankd_training.data.output import check_output, score_columns, write_scores
 from rankd_training.data.samples import build_samples
+from rankd_training.data.shapes import as_rows
 from rankd_training.progress import Progress
 
 
@@ -36,7 +37,9 @@ def score(
     version = store.current(name)
     bundle = Bundle(store.path(name, version), allow_int8=settings.precision == "auto", threads=settings.threads)
     with progress.bar("Reading"):
-        table = read_table(Path(), str(file), column_names(config) | {field.name for field in bundle.schema.fields})
+        names, data = column_names(config) | {field.name for field in bundle.schema.fields}, config.data
+        table = read_table(Path(), str(file), names, data.columns.get("events", ()), data.encoding)
+        table = as_rows(config, table) if data.shown in table else table
         log = read_log(config, lenient=True)
         check_output(output, [source.path for source in table.sources] + log.paths())
         if not len(table):

@@ -19,9 +19,11 @@ from rankd_training.data.output import check_output, score_columns, write_predic
 from rankd_training.data.samples import Samples, build_samples
 from rankd_training.data.schemas import model_schema
 from rankd_training.data.splits import split
-from rankd_training.evaluate.report import report
+from rankd_training.evaluate.page import check_page, run_of, write_page
+from rankd_training.evaluate.report import report, scored
 from rankd_training.export.bundle import write_bundle
 from rankd_training.fit.checkpoint import Checkpoint, Place
+from rankd_training.fit.importance import importance
 from rankd_training.fit.loop import Loop
 from rankd_training.fit.run import catch_up, fit
 from rankd_training.fit.team import is_first, joining
@@ -52,6 +54,7 @@ def train(
     progress: Progress | None = None,
     clock: Clock = system_clock,
     state: Path | None = None,
+    page: Path | None = None,
 ) -> dict[str, Any]:
     """Returns what `rankd train --json` prints; nothing in the processes that torchrun starts after the first."""
     start, progress, name = perf_counter(), progress or Progress(quiet=True), config.model_name(name)
@@ -60,8 +63,12 @@ def train(
     if not is_first():
         fit_files(config, name, Progress(quiet=True), clock)
         return {}
+    check_page(page)
     store, saved = open_models(models, clock), State(config, state)
-    checkpoint, fitted = Checkpoint(saved.folder, config, name), fit_files(config, name, progress, clock, predictions)
+    checkpoint, fitted = (
+        Checkpoint(saved.folder, config, name),
+        fit_files(config, name, progress, clock, predictions, page=page),
+    )
     with progress.bar("Exporting"):
         version, manifest = fitted.publish(
             store, name, checkpoint, Place(until=fitted.until, carried_from=fitted.until)
@@ -79,6 +86,7 @@ def fit_files(
     clock: Clock,
     predictions: Path | None = None,
     sized: Callable[[Field], Field] | None = None,
+    page: Path | None = None,
 ) -> Fitted:
     """With `sized`, which gives a vector its length, a feature that the files lack is left to the journal."""
     with progress.bar("Reading"):
@@ -100,6 +108,10 @@ def fit_files(
     if predictions:
         scores = score_columns(heads, schema, trainer.config.score)
         write_predictions(predictions, config, log.events, samples, parts.test, scores)
+    if page:
+        results = metrics["test"], epochs, importance(trainer, parts.test)
+        run = run_of(name, samples, scored(samples, samples.rows_of(parts.test), heads), *results)
+        write_page(page, f"rankd train: {name} ({trainer.config.type})", [run])
     catch_up(trainer, parts.later if is_first() else parts.later[:0], progress)
     facts = {"created_at": clock(), "probabilities": bool(config.data.label), "metrics": metrics}
     facts["learned_rows"] = len(samples.rows)

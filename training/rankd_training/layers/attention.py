@@ -7,6 +7,7 @@ from torch.nn.functional import pad
 from rankd_training.layers.fields import History
 from rankd_training.layers.normalisation import Dice
 from rankd_training.layers.shapes import reshape
+from rankd_training.layers.taps import Tap
 from rankd_training.layers.terms import should_fold, weights
 
 
@@ -20,7 +21,7 @@ class Attention(nn.Module):
         super().__init__()
         self.width, self.hidden = width, hidden
         self.first, self.first_bias = weights(4, width, hidden, fan_in=4 * width), nn.Parameter(torch.zeros(hidden))
-        self.dice = Dice(hidden, trailing=2)
+        self.dice, self.tap = Dice(hidden, trailing=2), Tap("attention")
         self.out, self.out_bias = weights(1, hidden, fan_in=hidden), nn.Parameter(torch.zeros(1))
 
     def forward(self, history: History) -> Tensor:
@@ -36,7 +37,8 @@ class Attention(nn.Module):
         else:
             weight = self.dice.summed(s, self.out)
         weight = weight.view(-1, keys.shape[1], query.shape[1])
-        return (weight + self.out_bias).transpose(1, 2) @ (keys * history.mask.unsqueeze(2))
+        pooled: Tensor = self.tap((weight + self.out_bias).transpose(1, 2)) @ (keys * history.mask.unsqueeze(2))
+        return pooled
 
     def _first_layer(self, query: Tensor, keys: Tensor) -> Tensor:
         on_query, on_key, on_product = self.first[0] + self.first[2], self.first[1] - self.first[2], self.first[3]

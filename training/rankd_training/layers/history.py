@@ -23,6 +23,13 @@ class HistoryField(nn.Module):
         self.attention = Attention(sizes.history_fields * sizes.dim, hidden) if attended else None
         self.user = sizes.user + (bool(sizes.history_fields) and not attended)
         self.item = sizes.item + attended
+        user, item = sizes.names[: sizes.user], sizes.names[sizes.user :]
+        self.names = [
+            *(f"user.{name}" for name in user),
+            *["history"] * (self.user - sizes.user),
+            *(f"item.{name}" for name in item),
+            *["history"] * attended,
+        ]
 
     def forward(self, fields: Fields) -> tuple[Tensor, Tensor]:
         """The user side [B, 1, U, D] and the item side [B, N, I, D]."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rankd_training.layers.normalisation import BatchNorm, Dice
+from rankd_training.layers.taps import Tap
 from rankd_training.layers.terms import Term, Terms, weights
 
 
@@ -59,7 +60,7 @@ class MLP(nn.Module):
         self.layers = nn.ModuleList(layer(width) for width in hidden)
         self.weights = nn.ParameterList(weights(a, b, fan_in=a) for a, b in pairwise([*hidden, 1]))
         self.bias, self.dropout = nn.Parameter(torch.zeros(1)), Dropout(dropout)
-        self.top = nn.Identity()  # further heads listen here
+        self.top = Tap("hidden")
         self.halved = False  # bfloat16 in training; the weights stay in float32
 
     def forward(self, terms: Terms, mask: Tensor | None) -> Tensor:

@@ -9,6 +9,7 @@ from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.history import full_length, masked_softmax
 from rankd_training.layers.recurrent import GatedRecurrence
 from rankd_training.layers.shapes import reshape
+from rankd_training.layers.taps import Tap
 from rankd_training.layers.tower import Tower
 from rankd_training.models.network import Network, SequenceConfig
 
@@ -21,7 +22,7 @@ class DIEN(Network):
         super().__init__(sizes, config)
         width, self.length, self.auxiliary = sizes.history_fields * sizes.dim, sizes.history_length, config.auxiliary
         self.extract, self.evolve = GatedRecurrence(width), GatedRecurrence(width)
-        self.attention = nn.Parameter(torch.eye(width))
+        self.attention, self.tap = nn.Parameter(torch.eye(width)), Tap("attention")
         user, item = sizes.user * sizes.dim, sizes.item * sizes.dim + 2 * width
         self.deep = Tower(sizes, user, item, config.hidden, config.dropout, dice=True)
 
@@ -32,7 +33,7 @@ class DIEN(Network):
         if fields.penalties is not None:
             fields.penalties.append(self.auxiliary * next_item_loss(interests, keys, mask))
         weight = masked_softmax(query @ (interests @ self.attention).transpose(1, 2), mask)
-        evolved = self.evolve(interests, weight)[0]
+        evolved = self.evolve(interests, self.tap(weight))[0]
         logits: Tensor = self.deep(fields, [fields.user], [fields.item, evolved, evolved * query])
         return logits
 

@@ -11,6 +11,7 @@ from rankd_training.layers.history import HistoryField
 from rankd_training.layers.linear import LinearTerm
 from rankd_training.layers.mlp import MLP, ReluLayer
 from rankd_training.layers.senet import Senet
+from rankd_training.layers.taps import Tap
 from rankd_training.layers.terms import SplitLinear
 from rankd_training.models.network import DeepConfig, Network
 
@@ -28,6 +29,7 @@ class FiBiNET(Network):
         fan_in = (user + item) * (user + item - 1) * sizes.dim + sizes.user_dense + sizes.item_dense
         self.linear = LinearTerm(sizes)
         self.senet = Senet(user, item, config.reduction, config.squeeze)
+        self.tap = Tap("field_weights", self.with_history.names)
         self.bilinear = Bilinear(user, item, sizes.dim, config.bilinear)
         self.plain, self.gated = (PairLinear(user, item, sizes.dim, first, fan_in) for _ in range(2))
         self.dense = SplitLinear(sizes.user_dense, sizes.item_dense, first, fan_in)
@@ -35,7 +37,7 @@ class FiBiNET(Network):
 
     def forward(self, fields: Fields) -> Tensor:
         user, item = self.with_history(centred(fields))
-        pairs, gates = self.bilinear(user, item), self.senet(user, item)
+        pairs, gates = self.bilinear(user, item), self.tap(self.senet(user, item))
         # The pairs of the re-weighted fields `a_i e_i` are `a_i a_j p_ij`, so they need no second bilinear pass.
         first = self.plain(pairs) + self.gated(pairs, gates) + self.dense(fields.user_dense, fields.item_dense)
         logits: Tensor = self.linear(fields) + self.mlp(first, fields.mask)

@@ -1,7 +1,6 @@
 """A network with what surrounds it: field embeddings before; further heads and calibration after."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from rankd_training.layers.attention import Attention
 from rankd_training.layers.fields import FieldEmbedding, Fields
 from rankd_training.layers.heads import FurtherHeads
 from rankd_training.layers.mlp import MLP
+from rankd_training.layers.taps import listening, taps
 from rankd_training.models import network_of
 from rankd_training.models.network import NetworkConfig
 
@@ -31,12 +31,9 @@ class Scorer(nn.Module):
         self.sequences = nn.ModuleList(Attention(width, _ATTENTION) for _ in range(sequences))
         sizes = sizes._replace(item_dense=sizes.item_dense + len(self.sequences) * width)
         self.network = network_of(config.type)(sizes, config)
-        shared = 1 + sum(len(mlp.weights[-1]) for mlp in self._mlps())
+        shared = 1 + sum(len(mlp.weights[-1]) for mlp in self.network.modules() if isinstance(mlp, MLP))
         self.further = FurtherHeads(sizes, further, shared) if further else None
         self.register_buffer("calibration", torch.tensor([[1.0], [0.0]]).repeat(1, len(self.heads)))
-
-    def _mlps(self) -> list[MLP]:
-        return [module for module in self.network.modules() if isinstance(module, MLP)]
 
     def logits(
         self,
@@ -50,12 +47,9 @@ class Scorer(nn.Module):
         if fields.sequences:  # each as the candidate attends to it
             attended = [attend(sequence) for attend, sequence in zip(self.sequences, fields.sequences, strict=True)]
             fields = fields._replace(item_dense=torch.cat([fields.item_dense, *attended], 2))
-        hidden: list[Tensor] = []
-        with ExitStack() as hooks:
-            for mlp in self._mlps() if self.further else ():
-                hooks.enter_context(mlp.top.register_forward_hook(lambda _, __, x: hidden.append(x)))
+        with listening(taps(self.network, "hidden") if self.further else []) as hidden:
             main: Tensor = self.network(fields).unsqueeze(2)
-        return torch.cat([main, self.further(fields, [*hidden, main.detach()])], 2) if self.further else main
+        return torch.cat([main, self.further(fields, [*hidden.values(), main.detach()])], 2) if self.further else main
 
     def calibrated(self, logits: Tensor) -> Tensor:
         return logits * self.calibration[0] + self.calibration[1]

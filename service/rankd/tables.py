@@ -1,0 +1,62 @@
+"""Results as tables, for the terminal and the HTML report."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+Table = tuple[Iterable[str], Iterable[Iterable[Any]]]
+
+_SLICES = {
+    "all": "all test rows",
+    "unknown_users": "unknown users",
+    "unknown_items": "unknown items",
+    "new_users": "new users",
+    "new_items": "new items",
+    "popularity": "popularity baseline",
+}
+_MEASURES = {
+    "auc": "AUC",
+    "gauc": "GAUC",
+    "request_auc": "request AUC",
+    "ndcg": "NDCG",
+    "mrr": "MRR",
+    "log_loss": "log loss",
+    "rmse": "RMSE",
+    "calibration": "calibration",
+}
+
+
+def text_of(value: Any) -> str:
+    return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+
+
+def quality_table(slices: Mapping[str, Mapping[str, Any]]) -> Table:
+    measures = [name for name in _MEASURES if any(found.get(name) is not None for found in slices.values())]
+    rows = (
+        [_SLICES.get(name, name.replace(".", " ")), row["rows"], *map(row.get, measures)]
+        for name, row in slices.items()
+    )
+    return ["", "rows", *map(_MEASURES.__getitem__, measures)], rows
+
+
+def comparison_table(rows: Sequence[Mapping[str, Any]]) -> Table:
+    columns = {
+        "model": ("model", "{}"),
+        "type": ("type", "{}"),
+        "auc": ("AUC", "{:.4f}"),
+        "auc_interval": ("95% interval", "{0[0]:.4f} to {0[1]:.4f}"),
+        "gauc": ("GAUC", "{:.4f}"),
+        "log_loss": ("log loss", "{:.4f}"),
+        "rmse": ("RMSE", "{:.4f}"),
+        "rela_impr": ("RelaImpr", "{:+.1%}"),
+        "seconds": ("training s", "{:.0f}"),
+        "bundle_mb": ("bundle MB", "{:.1f}"),
+        "latency_ms": ("ms for 100", "{:.2f}"),
+    }
+    if not any(row.get("rmse") for row in rows):
+        del columns["rmse"]
+    cells = (
+        [None if row.get(key) is None else layout.format(row[key]) for key, (_, layout) in columns.items()]
+        for row in rows
+        if not row["error"]
+    )
+    return [title for title, _ in columns.values()], cells

@@ -1,0 +1,1 @@
+"""Guessing a rankd.toml from the files."""

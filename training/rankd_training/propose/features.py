@@ -1,0 +1,107 @@
+"""Which columns become features, and on which side."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import polars as pl
+
+from rankd.features.schema import Side
+from rankd_training.data.files import Table, as_text
+from rankd_training.data.leaks import leak, words
+from rankd_training.data.log import UPDATED_AT, Log
+from rankd_training.data.shapes import WHEN
+from rankd_training.propose.headers import share
+from rankd_training.propose.types import Guess, guess_type
+
+_SAMPLE = 200_000  # rows
+_PROPENSITY = re.compile(r"propensity|pscore|(^|_)(ips|ipw|prob|probability)(_|$)")
+_ROW_NUMBER = re.compile(r"(|id|index|idx|row|row_(id|num|number)|unnamed_0|event_id|index_level_0)")
+_REQUEST_SIDE = re.compile(r"(^|_)(user|device|site|app|page|browser|os|hour|weekday|query|country|city)(_|$)")
+
+
+class Proposal(NamedTuple):
+    name: str
+    side: Side
+    guess: Guess
+
+
+def propose_features(log: Log) -> Iterator[Proposal]:
+    data, events, seen = log.config.data, log.events, set()
+    assert events is not None
+    for kind, key in (("user", data.user_id), ("item", data.item_id)):
+        side: Side = "user" if kind == "user" else "item"
+        if kind in events:
+            yield Proposal(key, side, Guess({"type": "category"}))
+        if file := log.catalogues.get(side):  # type: ignore[arg-type]
+            for name in (name for name in file.table.frame.columns if name not in (key, UPDATED_AT)):
+                seen.add(name)
+                reason = _no_feature(file.table, name, data.label)
+                yield Proposal(
+                    name, side, Guess(None, reason) if reason else guess_type(file.table, name, timed="time" in events)
+                )
+    used = {
+        data.user_id,
+        data.item_id,
+        data.timestamp,
+        data.request_id,
+        data.label,
+        data.position,
+        data.weight,
+        data.event_type,
+    }
+    roles, frame = events.roles.head(_SAMPLE), events.table.frame.head(_SAMPLE)
+    for name in (name for name in frame.columns if name not in used | seen and not name.startswith(WHEN)):
+        side, fixed = _side(roles, frame[name])
+        reason = _no_feature(events.table, name, data.label)
+        suspect = leak(frame[name], roles["label"] if data.label else None)
+        reason = reason or (suspect if not (fixed and "its name" in (suspect or "")) else None)
+        if side == "candidate" and not data.label:
+            reason = reason or "it differs by shown item, and drawn negatives would not have it"
+        yield Proposal(
+            name, side, Guess(None, reason) if reason else guess_type(events.table, name, timed="time" in events)
+        )
+
+
+def _no_feature(table: Table, name: str, label: str | None) -> str | None:
+    column, named = table.frame[name], words(name)
+    if _PROPENSITY.search(named):
+        return "it is a propensity, which describes the old ranker and is not known at a request"
+    if name == label:
+        return "it has the label's name"
+    if "session" in named and named.endswith("id"):
+        return "a session's id does not come again"
+    if named == "history":
+        return "rankd makes histories from the clicks"
+    if len(column) > 20 and not column.dtype.is_nested():
+        steps = as_text(column.head(1000)).cast(pl.Int64, strict=False).diff()[1:]
+        if (_ROW_NUMBER.fullmatch(named) and column.n_unique() > 0.9 * len(column)) or steps.eq_missing(1).all():
+            return "it numbers the rows"
+    return "it holds links" if share(column, "^https?://") > 0.9 else None
+
+
+def _side(roles: pl.DataFrame, column: pl.Series) -> tuple[Side, bool]:
+    """And whether a user or an item always has the same value."""
+    rows = roles.with_columns(value=as_text(column))
+
+    def constant(*keys: str) -> bool:
+        if not all(key in rows.schema for key in keys):
+            return False
+        groups = (
+            rows.drop_nulls(keys)
+            .group_by(keys)
+            .agg(values=pl.n_unique("value"), rows=pl.len())
+            .filter(pl.col("rows") > 1)
+        )
+        return groups["rows"].sum() > 0.2 * len(rows) and (groups["values"] == 1).sum() >= 0.995 * len(groups)
+
+    request = ("request",) if "request" in rows.schema else ("user", "time")
+    if "item" not in rows.schema:
+        asked = constant(*request) or _REQUEST_SIDE.search(words(column.name))
+        return "context" if asked else "item", False
+    if constant("item"):
+        return "item", True
+    if constant("user"):
+        return "user", True
+    grouped = all(key in rows.schema for key in request) and rows.select(request).n_unique() < 0.8 * len(rows)
+    return "candidate" if grouped and not constant(*request) else "context", False
