@@ -51,7 +51,8 @@ def test_weights_and_attention_are_those_inside_the_network(site, ranker, name, 
         [[e.weight for e in found[id].attention] for id in ids], inside["attention"].flip(1), atol=1e-5
     )
     if name == "main":
-        assert list(found["a7"].field_weights)[::6] == ["user.user_id", "item.published", "history"]
+        single = ["user.user_id", "user.age", "user.device", "user.query", "item.item_id", "item.section"]
+        assert list(found["a7"].field_weights)[:6] == single
         np.testing.assert_allclose(
             [list(found[id].field_weights.values()) for id in ids], inside["field_weights"], atol=1e-5
         )
