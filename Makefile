@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/conda/bin
 
-.PHONY: help install demo test lint format bench hourly quality replay family layers stress
+.PHONY: help install demo test programs lint format bench hourly quality replay family layers stress
 
 help:  ## List the commands
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-8s %s\n", $$1, $$2}' Makefile
@@ -12,9 +12,12 @@ install: .venv/.with-train  ## Create .venv with rankd and its training extra
 demo: install  ## The whole loop on a simulated news site
 	$(BIN)/rankd demo $(ARGS)
 
-test: lint  ## Install what the tests need, then run the linters and the tests
+test:  ## Install what the tests need, then run the linters and the tests
+	$(MAKE) --jobs 2 lint programs
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+programs:
 	.ci/need redis-server prometheus promtool weed chromium
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.with-dev  ## ruff, mypy and the direction of imports
 	$(BIN)/ruff check

@@ -6,6 +6,7 @@ Needs Linux, two cores, redis-server and wrk. The service runs on the first core
 import argparse
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -151,7 +152,7 @@ def ask_for_every_item(port):
 def checked_precision(port):
     """A degraded answer is quick, and must not pass for a real one."""
     with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as reply:
-        if b"rankd_degraded_total{" in reply.read():
+        if re.search(rb"^rankd_degraded_total.* [1-9]", reply.read(), re.MULTILINE):
             sys.exit("rankd gave degraded answers.")
     with urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/models") as reply:
         return json.load(reply)["models"][0]["precision"]

@@ -58,3 +58,8 @@ def no_settling(monkeypatch):
     monkeypatch.setattr("rankd_training.journal.drain.SETTLING", 0)
     for name, value in processes.PATIENT.items():
         monkeypatch.setenv(f"RANKD_{name.upper()}", str(value))
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that both processes end together."""
+    items.sort(key=lambda item: item.path.name not in ("test_real_data.py", "test_contract.py", "test_commands.py"))

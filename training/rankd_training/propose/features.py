@@ -67,6 +67,8 @@ def _no_feature(table: Table, name: str, label: str | None) -> str | None:
     column, named = table.frame[name], words(name)
     if _PROPENSITY.search(named):
         return "it is a propensity, which describes the old ranker and is not known at a request"
+    if not name.strip():
+        return "it has no name"
     if name == label:
         return "it has the label's name"
     if "session" in named and named.endswith("id"):
@@ -82,9 +84,9 @@ def _no_feature(table: Table, name: str, label: str | None) -> str | None:
 
 def _side(roles: pl.DataFrame, column: pl.Series) -> tuple[Side, bool]:
     """And whether a user or an item always has the same value."""
-    rows = roles.with_columns(value=as_text(column))
+    rows = roles.with_columns(value=as_text(column).str.to_lowercase().str.strip_chars())
 
-    def constant(*keys: str) -> bool:
+    def constant(*keys: str, among: float = 0.995) -> bool:
         if not all(key in rows.schema for key in keys):
             return False
         groups = (
@@ -93,7 +95,7 @@ def _side(roles: pl.DataFrame, column: pl.Series) -> tuple[Side, bool]:
             .agg(values=pl.n_unique("value"), rows=pl.len())
             .filter(pl.col("rows") > 1)
         )
-        return groups["rows"].sum() > 0.2 * len(rows) and (groups["values"] == 1).sum() >= 0.995 * len(groups)
+        return groups["rows"].sum() > 0.2 * len(rows) and (groups["values"] == 1).sum() >= among * len(groups)
 
     request = ("request",) if "request" in rows.schema else ("user", "time")
     if "item" not in rows.schema:
@@ -104,4 +106,4 @@ def _side(roles: pl.DataFrame, column: pl.Series) -> tuple[Side, bool]:
     if constant("user"):
         return "user", True
     grouped = all(key in rows.schema for key in request) and rows.select(request).n_unique() < 0.8 * len(rows)
-    return "candidate" if grouped and not constant(*request) else "context", False
+    return "candidate" if grouped and not constant(*request, among=0.9) else "context", False

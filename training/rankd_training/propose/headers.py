@@ -12,7 +12,7 @@ from rankd_training.data.leaks import words
 
 def read_unknown(folder: Path, pattern: str, known: Collection[str], encoding: str | None) -> tuple[Table, list[str]]:
     """With the names that it was given, c1, c2 and so on, if its first line is a row like the others."""
-    table = read_table(folder, pattern, (), encoding=encoding)
+    table = read_table(folder, pattern, [name for name in known if name.endswith("_id")], encoding=encoding)
     names = table.frame.columns
     if all(source.layout is None for source in table.sources) or any(words(name) in known for name in names):
         return table, []

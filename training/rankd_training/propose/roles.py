@@ -85,7 +85,7 @@ class Roles:
         if key == "timestamp" and share(column, r"^\d{1,4}$|^\d\d?:\d\d(:\d\d)?$") < 1:
             return bool(columns.times(self._table, name, hours=True).max() > _FIRST_LIKELY_TIME) or name == "timestamp"  # type: ignore[operator]
         if key in ("position", "weight"):
-            return share(column, r"^\d+(\.\d+)?$") == 1
+            return share(column, r"^\d[\d.,]*([eE][-+]?\d+)?$") > 0.9
         return key != "timestamp" or name == "timestamp"
 
     def _find_lists(self) -> None:

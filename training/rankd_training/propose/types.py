@@ -14,7 +14,7 @@ from rankd_training.data.leaks import words
 from rankd_training.data.shapes import entries
 from rankd_training.propose.headers import share
 
-_NUMBER = r"^[-+]?[\d.,]*\d([eE][-+]?\d+)?$"
+_NUMBER = r"^[-+]?(\d{1,3}(\s\d{3})+([.,]\d+)?|[\d.,]*\d)([eE][-+]?\d+)?$"
 _DATE = r"^\d{4}[-/.]\d\d?[-/.]\d\d?|^\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d{2,4}|^[A-Za-z]{3,9} \d\d?,? \d{4}"
 _CODE = re.compile(
     r"(^|_)(id|code|zip|zipcode|postcode|postal|type|kind|city|region|country|category|occupation|device)(_|$)"
