@@ -11,7 +11,6 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
-from rankd.clock import system_clock
 from rankd.errors import InvalidRequest, NotFound, RankdError, Unavailable
 from rankd.ranking.messages import Ranking, RankOptions, listed, plain
 from rankd.replies import EventsReceipt, Item, User, WriteReceipt
@@ -26,7 +25,6 @@ class _Call(NamedTuple, Generic[T]):
     path: str
     result: type[T]
     body: Any = None
-    again: Any = None  # the body of a retry, if that differs
 
 
 def _rank(candidates: Iterable[Any], options: RankOptions) -> _Call[Ranking]:
@@ -46,10 +44,7 @@ def _events(events: Records) -> _Call[EventsReceipt]:
 
 
 def _write(kind: Literal["items", "users"], records: Records, patch: bool) -> _Call[WriteReceipt]:
-    """A retry is dated as its first try, so that it cannot undo a write that came in between."""
-    first, now = [dict(record) for record in records], system_clock()
-    again = [{"updated_at": now} | record for record in first]
-    return _Call("PATCH" if patch else "PUT", f"/v1/{kind}", WriteReceipt, {kind: first}, {kind: again})
+    return _Call("PATCH" if patch else "PUT", f"/v1/{kind}", WriteReceipt, {kind: list(map(dict, records))})
 
 
 def _record(method: str, kind: str, id: str | int, result: type[T]) -> _Call[T]:
@@ -63,10 +58,9 @@ class _Attempts(Generic[T]):
         self._http, self._call, self._retries, self.problem = http, call, retries, ""
 
     def __iter__(self) -> Iterator[tuple[float, httpx.Request]]:
-        call = self._call
+        call, headers = self._call, {"Content-Type": "application/json"}
+        content = call.body and msgspec.json.encode(plain(call.body))
         for attempt in range(self._retries + 1):
-            body = plain(call.again if attempt and call.again else call.body)
-            content, headers = body and msgspec.json.encode(body), {"Content-Type": "application/json"}
             pause = random.uniform(0.5, 1) * min(2, 0.05 * 4 ** (attempt - 1)) if attempt else 0
             yield pause, self._http.build_request(call.method, call.path, content=content, headers=headers)
 

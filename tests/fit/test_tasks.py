@@ -180,3 +180,12 @@ def test_a_formula_follows_arithmetic_and_stays_finite():
 def test_a_task_that_cannot_be_is_refused_with_the_reason(tmp_path, more, model, message):
     with pytest.raises(RankdError, match=message):
         fitted(configured(tmp_path, funnel(), more, model))
+
+
+def test_an_outage_of_a_late_label_is_not_learned(tmp_path):
+    events = pl.DataFrame(funnel()).with_columns(timestamp=1_700_000_000 + pl.int_range(ROWS) * 3)
+    events = events.with_columns(pl.col("purchase") & (pl.int_range(ROWS) < 4000))
+    replay(
+        configured(tmp_path, events, '[labels.purchase]\nwindow = "1h"'), HOUR, predictions=tmp_path / "rows.parquet"
+    )
+    assert pl.read_parquet(tmp_path / "rows.parquet").filter(item_id=1)["score_purchase"][-1] > 0.1

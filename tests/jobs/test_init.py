@@ -76,7 +76,7 @@ def as_mind(folder):
 
 
 def as_event_types(folder):
-    clicks = log().filter(clicked=1).with_columns(pl.col("timestamp") + 600, Action=pl.lit("Click"))
+    clicks = log().filter(clicked=1).with_columns(pl.col("timestamp") + 600, Action=pl.lit("Item_Click"))
     pl.concat([clicks, log().with_columns(Action=pl.lit("view"))]).drop("clicked", "request_id").write_csv(
         folder / "log.csv"
     )
@@ -105,6 +105,22 @@ def as_zoned_times(folder):
     return "log.jsonl"
 
 
+def with_misleading_columns(folder):
+    odd = {
+        "type": pl.lit("play"),
+        "impression_source": pl.lit("home feed"),
+        "time": pl.lit("morning"),
+        "created_at": None,
+    }
+    odd |= {
+        "wait": pl.duration(seconds="item_id"),
+        "event_type": pl.col("clicked").replace_strict({0: "impression", 1: "click"}),
+    }
+    log().with_columns(**odd).rename({"timestamp": "event_ts"}).write_parquet(folder / "train.parquet")
+    log().drop("clicked").write_parquet(folder / "test.parquet")
+    return "train.parquet"
+
+
 def as_avazu_hours(folder):
     log().with_columns(hour=MOMENT.dt.strftime("%y%m%d%H")).drop("timestamp").write_csv(folder / "log.csv")
     return "log.csv"
@@ -121,6 +137,7 @@ def as_avazu_hours(folder):
         as_hourly_files,
         as_zoned_times,
         as_avazu_hours,
+        with_misleading_columns,
     ],
 )
 def test_a_log_of_any_shape_gives_the_same_rows_with_no_option(tmp_path, write):
@@ -139,14 +156,42 @@ def test_a_click_with_its_own_time_is_unknown_until_then(tmp_path):
     assert samples.histories.lengths(np.arange(3)).tolist() == [0, 0, 1]
 
 
+def test_typed_events_may_be_early_carry_values_or_label_nothing(tmp_path):
+    text = (
+        '[data]\nevents = "events.csv"\nevent_type = "type"\nimpression = "seen"\n[labels.spent]\ntype = "regression"\n'
+    )
+    events = [
+        (0, "z", "click", ""),
+        (9, "a", "click", ""),
+        (10, "a", "seen", ""),
+        (20, "a", "spent", 80),
+        (30, "a", "spent", 5),
+    ]
+    lines = "".join(f"u,{START + time},{item},{kind},{value}\n" for time, item, kind, value in events)
+    config = write_files(
+        tmp_path,
+        text + '[features.item]\nitem_id = "category"',
+        events="user_id,timestamp,item_id,type,value\n" + lines,
+    )
+    read, _, samples = samples_of(config)
+    items, _, mask = samples.histories.recent(np.arange(1), 5)
+    assert (samples.targets.tolist(), samples.item_ids.gather(items[mask]).to_list()) == ([[1, 85]], ["z"])
+    assert any(warning.startswith('1 events of "click" label no row') for warning in read.warnings())
+
+
 def test_it_finds_sides_and_types_and_says_why_it_leaves_a_column_out(tmp_path):
     write_site(tmp_path, requests=400)
     random, events = np.random.default_rng(0), pl.read_csv("events.csv")
     noise = pl.Series(random.random(len(events)))
-    after = {"x1": pl.col("clicked") * (noise < 0.5) * noise, "x2": pl.col("clicked") + noise, "pscore": noise}
+    after = {
+        "x1": (pl.col("clicked") * (noise < 0.5) + (noise > 0.998)) * noise,
+        "x2": pl.col("clicked") + noise,
+        "pscore": noise,
+    }
     events.with_columns(**after, watch_time=noise).with_row_index("n").write_csv("events.csv")
     users = pl.read_csv("users.csv").rename({"user_id": "id"})
     users.with_columns(year=pl.Series([*range(1900, 1979), "V"], strict=False)).write_csv("users.csv")
+    pl.read_csv("items.csv").with_columns(user_id=1, total_clicks=pl.int_range(200) % 9).write_csv("items.csv")
     result, _ = proposed(tmp_path, items="items.csv", users="users.csv")
     assert {f"{f['side']}.{f['name']}": f["type"] for f in result["features"]} == {
         **{"user.user_id": "category", "user.age": "number", "user.year": "category"},
@@ -157,6 +202,8 @@ def test_it_finds_sides_and_types_and_says_why_it_leaves_a_column_out(tmp_path):
     reasons = {
         "n": "numbers the rows",
         "x1": "only after the click",
+        "user_id": "use its name",
+        "total_clicks": "whole log",
         "x2": "label away",
         "pscore": "propensity",
         "watch_time": "name",
@@ -169,11 +216,16 @@ def test_it_finds_sides_and_types_and_says_why_it_leaves_a_column_out(tmp_path):
 @pytest.mark.parametrize(
     ("events", "message"),
     [
-        ("item_id,a,b\n" + "x,0,1\ny,1,1\n" * 9, "It may be a, b. Name it with --label"),
+        ("item_id,a,b\n" + "x,0,1\ny,1,0\n" * 9, "It may be a, b. Name it with --label"),
         ("item_id,label\nx,2\ny,7\n", "give --threshold"),
         ("item_id,clicked,date\nx,0,01/02/2024\ny,1,03/02/2024\n", "day/month or month/day"),
         ("item_id,clicked,hour\nx,0,20110112\ny,1,20110113\n", "YYYYMMDD or YYMMDDHH"),
         ("user_id,clicked\n", "has no rows"),
+        ("item_id,engaged\nx,t\ny,f\n", "It may be engaged"),
+        ("item_id,click_time\nx,17\ny,\n", "It may be click_time"),
+        ("item_id,action\nx,saw\ny,took\n", "--event-type"),
+        ("item_id,clicked,date,time\nx,0,2024-01-02,10:00\ny,1,2024-01-02,11:00\n", "Join them"),
+        ("item_id,clicked,a,b\nx,0,2024-01-02,2024-01-02\ny,1,2024-01-03,2024-01-02\n", "a or b; name it"),
     ],
 )
 def test_what_the_file_cannot_tell_is_asked_and_nothing_is_written(tmp_path, events, message):

@@ -9,12 +9,15 @@ from rankd_training.data.files import as_text
 
 _AFTERWARDS = re.compile(
     r"(^|_)(rating|stars|read|dwell|watch(ed)?|watchtime|scroll|next|purchased?|bought|conversion|converted|revenue"
-    r"|click(ed)?|liked?|carted|completed?|label|target)(_|$)"
+    r"|click(ed)?|liked?|carted|completed?|label|target|spent|time_on)(_|$)"
 )
 _BEFOREHAND = re.compile(
     r"(^|_)(avg|average|mean|past|prev(ious)?|last|prior|hist(ory)?|count|rate|ctr|user|item|\d+[dh])(_|$)"
 )
-_FEWEST, _NEARLY_ALL = 20, 0.995
+_TOTALS = re.compile(
+    r"(^|_)(clicks|ctr|click_(count|rate)|views|purchases|sales|likes|(avg|average|mean|num)_ratings?)(_|$)"
+)
+_FEWEST, _NEARLY_ALL, _STRAYS = 20, 0.995, 0.08
 
 
 def words(name: str) -> str:
@@ -28,9 +31,10 @@ def leak(column: pl.Series, labels: pl.Series | None) -> str | None:
         rows = pl.DataFrame({"value": as_text(column), "label": labels})
         usual = rows.filter(label=0)["value"].mode().sort()[:1]
         others = rows.filter(~pl.col("value").eq_missing(pl.lit(usual).first()))
-        if len(others) >= _FEWEST and others["label"].sum() >= _NEARLY_ALL * len(others):
-            if others["label"].sum() < float(labels.sum()) * _NEARLY_ALL:
-                return "it has a value of its own only on clicked rows, so it is known only after the click"
+        clicks, theirs = float(labels.sum()), float(others["label"].sum())
+        if len(others) >= max(_FEWEST, clicks / 50) and 1 - theirs / len(others) < _STRAYS * (1 - clicks / len(labels)):
+            if theirs < clicks * _NEARLY_ALL:
+                return "it has a value of its own almost only on clicked rows, so it is known only after the click"
             return "it gives the label away"
         if _tells_all(rows, column):
             return "it gives the label away"
@@ -38,6 +42,15 @@ def leak(column: pl.Series, labels: pl.Series | None) -> str | None:
     if _AFTERWARDS.search(name) and not _BEFOREHAND.search(name):
         return "by its name, it is known only after the item was shown"
     return None
+
+
+def total_of_outcomes(name: str) -> str | None:
+    """Why a column of a users' or an items' file without versions is suspect."""
+    return (
+        "by its name it sums up the whole log, and so holds each row's own outcome"
+        if _TOTALS.search(words(name))
+        else None
+    )
 
 
 def _tells_all(rows: pl.DataFrame, column: pl.Series) -> bool:

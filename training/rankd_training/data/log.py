@@ -13,7 +13,7 @@ from rankd.store.records import Kind
 from rankd_training.config import Config
 from rankd_training.data import columns
 from rankd_training.data.files import Table, concatenate, read_table
-from rankd_training.data.shapes import WHEN, as_rows
+from rankd_training.data.shapes import NONE_LOOSE, WHEN, as_rows
 
 UPDATED_AT = "updated_at"
 EVENTS, VALIDATION, TEST = range(3)
@@ -64,12 +64,12 @@ class Log:
     events: Events | None
     past: Events | None
     catalogues: dict[Kind, Catalogue]
+    loose: pl.DataFrame  # as in `Shaped`
 
     def clicks(self, *others: Events) -> pl.DataFrame:
         """Every click once: by its request if it has one, else by its time."""
         parts = [events.clicks() for events in (self.past, self.events, *others) if events is not None]
-        if not parts:
-            return Events(Table(pl.DataFrame(), []), pl.DataFrame()).clicks()
+        parts.append(self.loose.drop_nulls(["user", "item"]).with_columns(exact=True))
         bare, clicks = pl.col("request").is_null(), pl.concat(parts).sort("time", maintain_order=True)
         identity = pl.struct("user", "item", "request", "type", pl.when(bare).then("time"))
         return clicks.filter(identity.is_first_distinct(), ~bare | bare.all().over("user", "item", "time", "type"))
@@ -86,7 +86,14 @@ class Log:
         shown = rows.select("item", "time", arrival="time", clicked=False)
         time, arrival = (pl.coalesce("at.", pl.col("time") + delay) for delay in (0, data.delay))
         clicks = rows.filter(label=1).select("item", time=time, arrival=arrival, clicked=True)
-        return pl.concat([shown, clicks]) if data.label else clicks
+        loose = self.loose.filter(type=CLICK).drop_nulls("item").select("item", "time", arrival="time", clicked=True)
+        return pl.concat([shown, clicks, loose]) if data.label else clicks
+
+    def warnings(self) -> list[str]:
+        return [
+            f'{count:,} events of "{kind}" label no row: they repeat one, or no impression lies within their window.'
+            for kind, count in self.loose["type"].value_counts(sort=True).rows()
+        ]
 
     def paths(self) -> list[Path]:
         parts = [part for part in (self.events, self.past, *self.catalogues.values()) if part is not None]
@@ -118,7 +125,8 @@ def read_log(config: Config, *, lenient: bool = False) -> Log:
 
     events = past = None
     files = {EVENTS: data.events, VALIDATION: data.validation, TEST: data.test}
-    if tables := {part: as_rows(config, read(pattern, "events")) for part, pattern in files.items() if pattern}:
+    shaped = {part: as_rows(config, read(pattern, "events")) for part, pattern in files.items() if pattern}
+    if tables := {part: found.rows for part, found in shaped.items()}:
         parts = np.repeat(list(tables), [len(table) for table in tables.values()])
         table = concatenate(list(tables.values()))
         for name, column in () if lenient else config.event_columns().items():
@@ -136,7 +144,7 @@ def read_log(config: Config, *, lenient: bool = False) -> Log:
         catalogues["user"] = _catalogue(read(data.users, "users"), data.users_id or data.user_id, data.user_id)
     if data.items:
         catalogues["item"] = _catalogue(read(data.items, "items"), data.items_id or data.item_id, data.item_id)
-    return Log(config, events, past, catalogues)
+    return Log(config, events, past, catalogues, pl.concat([NONE_LOOSE, *(found.loose for found in shaped.values())]))
 
 
 def read_roles(config: Config, table: Table) -> dict[str, pl.Series]:

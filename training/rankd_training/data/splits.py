@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from rankd.errors import RankdError
+from rankd.features.schema import Schema
 from rankd_training.data.columns import Index
-from rankd_training.data.log import EVENTS, TEST, VALIDATION
+from rankd_training.data.log import EVENTS, TEST, UPDATED_AT, VALIDATION, Log
 from rankd_training.data.samples import Samples
 
 
@@ -41,3 +42,22 @@ def split(samples: Samples) -> Split:
         if f"label.{head.name}" in samples.rows and np.isnan(samples.targets[samples.rows_of(train), k]).all():
             raise RankdError(f'No training row has the label "{head.name}": it is empty, or its window never closes.')
     return Split(train, validation, test, events[part[events] != EVENTS] if samples.timed else events[:0])
+
+
+def untested_labels(samples: Samples, parts: Split) -> list[str]:
+    unknown = np.isnan(samples.targets[samples.rows_of(parts.test)]).all(axis=0)
+    return [
+        f'No test row has the label "{head.name}", since its window is still open there; it is learned unmeasured.'
+        for k, head in enumerate(samples.heads)
+        if np.asarray(unknown)[k] and f"label.{head.name}" in samples.rows
+    ]
+
+
+def check_versions(log: Log, schema: Schema, samples: Samples, groups: Index) -> None:
+    for kind, file in log.catalogues.items():
+        for field in schema.side(kind):
+            if file.updated_at is not None and field.name in file.table and not samples.codes(field, groups).any():
+                raise RankdError(
+                    f'{file.table.sources[0].path}: no value of "{field.name}" was known at any training row, going by'
+                    f" {UPDATED_AT}. Remove that column if the values held before then."
+                )

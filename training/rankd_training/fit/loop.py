@@ -67,6 +67,9 @@ class Standing(BaseModel):
     drawn: bool = False  # the negatives
     set_aside: int = 0  # periods in a row
     rejected: int = 0  # the same
+    late: dict[
+        str, tuple[float, int, int]
+    ] = {}  # each late label's last sound rate and rows, and parts set aside since
     carry: bool = False  # the last period's gate rows are still to be learned
 
 
@@ -97,7 +100,7 @@ class Loop:
         held &= not held.all()
         gate, groups = new[held], np.concatenate([carried, new[~held]])
         standing.carry = False
-        late = [part for part in period.late if len(part.groups)]
+        late = [part for part in map(self._check_late, period.late) if part.labels]
         if refusal and not len(groups) and not (late and self.trainer):
             return refusal
         before = trainer_state(self.trainer) if self.trainer else None, standing.model_copy(deep=True)
@@ -146,6 +149,24 @@ class Loop:
         standing.normal_rate = share * _rate(labels) + (1 - share) * (normal or 0)
         standing.drawn, standing.set_aside = drawn, 0
         return None
+
+    def _check_late(self, part: Late) -> Late:
+        """Without the labels whose rate is absurd, as when their events have stopped. The gate never sees them."""
+        sound, names = [], [head.name for head in part.samples.heads]
+        for name in part.labels if len(part.groups) else ():
+            labels = part.samples.targets[part.samples.rows_of(part.groups), names.index(name)]
+            labels = (labels[~np.isnan(labels)] != 0).astype(np.float32)
+            normal, rows, aside = self.standing.late.get(name, (0, 0, 0))
+            if (
+                rows
+                and rate_is_absurd(labels, normal, rows)
+                and aside < (_LASTING if labels.any() else _LASTING_OUTAGE)
+            ):
+                self.standing.late[name] = normal, rows, aside + 1
+            elif len(labels):
+                self.standing.late[name] = _rate(labels), len(labels), 0
+                sound.append(name)
+        return part._replace(labels=sound)
 
     def _learn(self, samples: Samples, groups: Index, advance: Callable[[int], None]) -> Trainer:
         standing, trainer = self.standing, self.trainer

@@ -14,11 +14,11 @@ from rankd.features.vocabulary import Vocabulary
 from rankd_training.config import Config
 from rankd_training.data.batches import Batches
 from rankd_training.data.file_facts import FileFacts
-from rankd_training.data.leaks import leak
+from rankd_training.data.leaks import leak, total_of_outcomes
 from rankd_training.data.log import Log, read_log
 from rankd_training.data.samples import Samples, build_samples
 from rankd_training.data.schemas import model_schema
-from rankd_training.data.splits import split
+from rankd_training.data.splits import check_versions, split, untested_labels
 from rankd_training.data.statistics import count_ids, fit_schema
 from rankd_training.models.scorer import Scorer
 
@@ -35,6 +35,7 @@ def check(config: Config, name: str | None = None) -> dict[str, Any]:
     schema = model_schema(config, name, log.events.roles.columns)
     parts = split(samples := build_samples(FileFacts(log), schema, config.negatives.count, system_clock()))
     schema, held = fit_schema(schema, samples, parts.train), np.concatenate([parts.validation, parts.test])
+    check_versions(log, schema, samples, parts.train)
     ids, _ = count_ids(schema, samples, parts.train)
     batches = Batches(samples, schema, Vocabulary(ids, schema.reserved_rows))
     fields = [
@@ -55,7 +56,7 @@ def check(config: Config, name: str | None = None) -> dict[str, Any]:
     return result | {
         "values": len(ids),
         "memory_mb": round(peak + 4 * floats / 1e6 + _WORKING_MB),
-        "warnings": _warnings(result),
+        "warnings": [*log.warnings(), *untested_labels(samples, parts), *_warnings(result)],
     }
 
 
@@ -78,7 +79,11 @@ def _leaks(log: Log) -> dict[str, str]:
     assert events is not None
     names = [f.name for f in log.config.fields if f.name in events.table and f.name not in (data.user_id, data.item_id)]
     labels = events.roles["label"].head(_SAMPLE) if data.label else None
-    return {name: reason for name in names if (reason := leak(events.table.frame[name].head(_SAMPLE), labels))}
+    found = {name: leak(events.table.frame[name].head(_SAMPLE), labels) for name in names}
+    for kind, file in log.catalogues.items():
+        own = (f.name for f in log.config.fields if f.side == kind and f.name in file.table and file.updated_at is None)
+        found |= {name: total_of_outcomes(name) for name in own}
+    return {name: reason for name, reason in found.items() if reason}
 
 
 def _warnings(result: dict[str, Any]) -> list[str]:

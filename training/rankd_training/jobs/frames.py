@@ -12,7 +12,13 @@ from rankd_training.jobs.train import train
 
 
 def train_frames(
-    events: Any, *, items: Any = None, users: Any = None, folder: str | Path = ".", **data: Any
+    events: Any,
+    *,
+    items: Any = None,
+    users: Any = None,
+    folder: str | Path = ".",
+    clicks_only: bool = False,
+    **data: Any,
 ) -> dict[str, Any]:
     """`rankd init`, `train` and `load` on polars or pandas frames, inside `folder`. Returns what `train --json` prints.
 
@@ -35,7 +41,7 @@ def train_frames(
     for name, frame in given.items():
         _as_polars(frame).write_parquet(files[name])
     if not path.exists():
-        init(path, files, data)
+        init(path, files, data, clicks_only=clicks_only)
     result = train(config := Config(path), folder / "models_store")
     load(config, str(folder / ".rankd/store.sqlite"))
     return result

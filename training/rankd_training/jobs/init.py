@@ -34,14 +34,19 @@ def init(
         raise RankdError(f"{path} exists; give --force to replace it, or --config for another name.")
     if not path.parent.is_dir():
         raise RankdError(f"{path}: expected a file in a folder that exists.")
+    files = {key: file for key, file in files.items() if file or key == "events"}
+    given = {key: value for key, value in given.items() if value is not None}
     why, encoding = {}, given.get("encoding")
     data: dict[str, Any] = {key: _relative(file, path.parent) for key, file in files.items()}
-    for key, sibling in _held_out(Path(files["events"])).items():
-        if key not in data:
-            data[key], why[key] = _relative(sibling, path.parent), "it lies beside the training file"
     table, unnamed = read_unknown(Path(), files["events"], KNOWN, encoding)
     if not len(table):
         raise RankdError(f"{files['events']} has no rows.")
+    for key, sibling in _held_out(Path(files["events"])).items():
+        if (
+            key not in data
+            and read_unknown(Path(), str(sibling), KNOWN, encoding)[0].frame.columns == table.frame.columns
+        ):
+            data[key], why[key] = _relative(sibling, path.parent), "it lies beside the training file"
     if unnamed:
         better = {old: new for old, new in name_events(table).items() if old not in given.values()}
         table = table.with_columns(*(table.frame[old].alias(new) for old, new in better.items()))
@@ -53,7 +58,7 @@ def init(
     events = read_log(Config(path, "\n".join(data_section(alone, {})))).events
     assert events is not None
     for kind in (kind for kind in ("user", "item") if f"{kind}s" in files):
-        if kind not in events:
+        if kind not in events or events.roles[kind].is_null().all():
             raise RankdError(f"No column of the events is plainly the {kind}'s id; name it with --{kind}-id.")
         _join(kind, files[f"{kind}s"], events.roles[kind], data, why)
     log = read_log(Config(path, "\n".join(section := data_section(data, why))))
@@ -74,7 +79,7 @@ def init(
 
 
 def _relative(file: str | Path, folder: Path) -> str:
-    return str(file) if Path(file).is_absolute() else os.path.relpath(file, folder)
+    return str(file) if Path(file).is_absolute() else os.path.relpath(file or ".", folder)
 
 
 def _held_out(events: Path) -> dict[str, Path]:

@@ -18,7 +18,7 @@ from rankd_training.data.files import read_table
 from rankd_training.data.log import Events, column_names, read_labels, read_log, read_roles
 from rankd_training.data.output import check_output, score_columns, write_scores
 from rankd_training.data.samples import build_samples
-from rankd_training.data.shapes import as_rows
+from rankd_training.data.shapes import from_lists
 from rankd_training.progress import Progress
 
 
@@ -39,7 +39,7 @@ def score(
     with progress.bar("Reading"):
         names, data = column_names(config) | {field.name for field in bundle.schema.fields}, config.data
         table = read_table(Path(), str(file), names, data.columns.get("events", ()), data.encoding)
-        table = as_rows(config, table) if data.shown in table else table
+        table = from_lists(config, table, labelled=False) if data.shown in table and len(table) else table
         log = read_log(config, lenient=True)
         check_output(output, [source.path for source in table.sources] + log.paths())
         if not len(table):

@@ -9,16 +9,15 @@ from rankd.bundles.manifest import Manifest
 from rankd.bundles.remote import open_models
 from rankd.bundles.versions import ModelsStore
 from rankd.clock import Clock, system_clock
-from rankd.errors import RankdError
-from rankd.features.schema import Field, Schema
+from rankd.features.schema import Field
 from rankd_training.config import Config
 from rankd_training.data.columns import Index
 from rankd_training.data.file_facts import FileFacts
-from rankd_training.data.log import UPDATED_AT, Log, read_log
+from rankd_training.data.log import read_log
 from rankd_training.data.output import check_output, score_columns, write_predictions
-from rankd_training.data.samples import Samples, build_samples
+from rankd_training.data.samples import build_samples
 from rankd_training.data.schemas import model_schema
-from rankd_training.data.splits import split
+from rankd_training.data.splits import check_versions, split, untested_labels
 from rankd_training.evaluate.page import check_page, run_of, write_page
 from rankd_training.evaluate.report import report, scored
 from rankd_training.export.bundle import write_bundle
@@ -98,7 +97,9 @@ def fit_files(
         schema = model_schema(config, name, log.events.roles.columns, fields=fields)
         samples = build_samples(FileFacts(log, lenient=bool(sized)), schema, config.negatives.count, clock())
         parts = split(samples)
-        _check_versions(log, schema, samples, parts.train)
+        check_versions(log, schema, samples, parts.train)
+    for warning in (*log.warnings(), *untested_labels(samples, parts)):
+        progress.say(warning)
     rows = {part: int(samples.sizes[getattr(parts, part)].sum()) for part in ("train", "validation", "test")}
     progress.say("Rows: {train:,} to train on, {validation:,} to validate, {test:,} to test.".format(**rows))
     with joining():
@@ -117,13 +118,3 @@ def fit_files(
     facts["learned_rows"] = len(samples.rows)
     until = min(int(samples.times.max()), clock()) if samples.timed else 0
     return Fitted(Loop.after_fit(trainer, parts.test), until, parts.validation, facts)
-
-
-def _check_versions(log: Log, schema: Schema, samples: Samples, groups: Index) -> None:
-    for kind, file in log.catalogues.items():
-        for field in schema.side(kind):
-            if file.updated_at is not None and field.name in file.table and not samples.codes(field, groups).any():
-                raise RankdError(
-                    f'{file.table.sources[0].path}: no value of "{field.name}" was known at any training row, going by'
-                    f" {UPDATED_AT}. Remove that column if the values held before then."
-                )

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import polars as pl
 
 from rankd.features.schema import Side
+from rankd.store.records import Kind
 from rankd_training.data.files import Table, as_text
-from rankd_training.data.leaks import leak, words
+from rankd_training.data.leaks import leak, total_of_outcomes, words
 from rankd_training.data.log import UPDATED_AT, Log
 from rankd_training.data.shapes import WHEN
 from rankd_training.propose.headers import share
@@ -27,50 +28,42 @@ class Proposal(NamedTuple):
 
 
 def propose_features(log: Log) -> Iterator[Proposal]:
-    data, events, seen = log.config.data, log.events, set()
+    data, events, seen = log.config.data, log.events, set[str]()
     assert events is not None
-    for kind, key in (("user", data.user_id), ("item", data.item_id)):
-        side: Side = "user" if kind == "user" else "item"
+    roles = data.user_id, data.item_id, data.timestamp, data.request_id, data.label, data.position, data.weight
+    used, timed = {*roles, data.event_type, data.shown, data.clicked}, "time" in events
+    keys: dict[Kind, str] = {"user": data.user_id, "item": data.item_id}
+    for kind, key in keys.items():
         if kind in events:
-            yield Proposal(key, side, Guess({"type": "category"}))
-        if file := log.catalogues.get(side):  # type: ignore[arg-type]
-            for name in (name for name in file.table.frame.columns if name not in (key, UPDATED_AT)):
-                seen.add(name)
-                reason = _no_feature(file.table, name, data.label)
-                yield Proposal(
-                    name, side, Guess(None, reason) if reason else guess_type(file.table, name, timed="time" in events)
-                )
-    used = {
-        data.user_id,
-        data.item_id,
-        data.timestamp,
-        data.request_id,
-        data.label,
-        data.position,
-        data.weight,
-        data.event_type,
-    }
-    roles, frame = events.roles.head(_SAMPLE), events.table.frame.head(_SAMPLE)
+            yield Proposal(key, kind, Guess({"type": "category"}))
+        if not (file := log.catalogues.get(kind)):
+            continue
+        dates = file.updated_at
+        late = timed and dates is not None and not (dates.fill_null(0) < events.roles["time"].median()).any()
+        for name in (name for name in file.table.frame.columns if name not in (key, UPDATED_AT)):
+            reason = "the events use its name for something else" if name in used else _no_feature(file.table, name)
+            if late:
+                reason = f"by {UPDATED_AT}, it was not known during most of the log; remove that column if it was"
+            reason = reason or (total_of_outcomes(name) if dates is None else None)
+            seen |= set() if late else {name}
+            yield Proposal(name, kind, Guess(None, reason) if reason else guess_type(file.table, name, timed=timed))
+    rows, frame = events.roles.head(_SAMPLE), events.table.frame.head(_SAMPLE)
     for name in (name for name in frame.columns if name not in used | seen and not name.startswith(WHEN)):
-        side, fixed = _side(roles, frame[name])
-        reason = _no_feature(events.table, name, data.label)
-        suspect = leak(frame[name], roles["label"] if data.label else None)
+        side, fixed = _side(rows, frame[name])
+        reason = _no_feature(events.table, name)
+        suspect = leak(frame[name], rows["label"] if data.label else None)
         reason = reason or (suspect if not (fixed and "its name" in (suspect or "")) else None)
         if side == "candidate" and not data.label:
             reason = reason or "it differs by shown item, and drawn negatives would not have it"
-        yield Proposal(
-            name, side, Guess(None, reason) if reason else guess_type(events.table, name, timed="time" in events)
-        )
+        yield Proposal(name, side, Guess(None, reason) if reason else guess_type(events.table, name, timed=timed))
 
 
-def _no_feature(table: Table, name: str, label: str | None) -> str | None:
+def _no_feature(table: Table, name: str) -> str | None:
     column, named = table.frame[name], words(name)
     if _PROPENSITY.search(named):
         return "it is a propensity, which describes the old ranker and is not known at a request"
     if not name.strip():
         return "it has no name"
-    if name == label:
-        return "it has the label's name"
     if "session" in named and named.endswith("id"):
         return "a session's id does not come again"
     if named == "history":

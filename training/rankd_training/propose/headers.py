@@ -6,7 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from rankd_training.data.files import Table, read_table
+from rankd_training.data.files import Table, as_text, read_table
 from rankd_training.data.leaks import words
 
 
@@ -34,7 +34,7 @@ def share(column: pl.Series, pattern: str) -> float:
     values = column.drop_nulls().head(2000)
     if column.dtype.is_nested() or not len(values):
         return 0
-    return float(values.cast(pl.String).str.strip_chars().str.contains(pattern).sum() / len(values))
+    return float(as_text(values).str.strip_chars().str.contains(pattern).sum() / len(values))
 
 
 def name_events(table: Table) -> dict[str, str]:

@@ -15,7 +15,7 @@ from rankd_training.data.shapes import entries
 from rankd_training.propose.headers import share
 
 _NUMBER = r"^[-+]?(\d{1,3}(\s\d{3})+([.,]\d+)?|[\d.,]*\d)([eE][-+]?\d+)?$"
-_DATE = r"^\d{4}[-/.]\d\d?[-/.]\d\d?|^\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d{2,4}|^[A-Za-z]{3,9} \d\d?,? \d{4}"
+DATE = r"^\d{4}[-/.]\d\d?[-/.]\d\d?|^\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d{2,4}|^[A-Za-z]{3,9} \d\d?,? \d{4}"
 _CODE = re.compile(
     r"(^|_)(id|code|zip|zipcode|postcode|postal|type|kind|city|region|country|category|occupation|device)(_|$)"
 )
@@ -46,8 +46,14 @@ def guess_type(table: Table, name: str, *, timed: bool) -> Guess:
     return guess
 
 
+def is_time(column: pl.Series) -> bool:
+    return share(column, DATE) > 0.9 or bool(share(column, r"^\d{9,13}$") == 1 and _MOMENT.search(words(column.name)))
+
+
 def _by_values(table: Table, name: str) -> Guess:
     column, named = table.frame[name], words(name)
+    if column.dtype == pl.Duration:
+        return Guess(None, "it is a duration; give it as a number")
     if column.dtype == pl.Struct or (column.dtype.is_nested() and column.explode().dtype.is_nested()):
         return Guess(None, "it is nested")
     if column.dtype.is_nested():
@@ -55,7 +61,7 @@ def _by_values(table: Table, name: str) -> Guess:
     values = columns.trimmed(column).drop_nulls()
     if (distinct := values.n_unique()) + (len(values) < len(column)) < 2:
         return Guess(None, "it is the same in every row")
-    if share(values, _DATE) > 0.9 or (share(values, r"^\d{9,13}$") == 1 and _MOMENT.search(named)):
+    if is_time(values):
         return Guess({"type": "time"}, "used as its age")
     if share(values, _NUMBER) > 0.9:
         return Guess({"type": "number" if _is_amount(values, named) else "category"})
