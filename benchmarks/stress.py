@@ -147,12 +147,12 @@ def swaps(folder):
     with loaded(folder) as (url, _, _):
         with serving(url, models) as http:
             quiet, busy, memory = [], [], megabytes(http.pid)
-            for start in range(0, 100, 20):  # in turns, since the machine's own speed varies
-                with http.traffic.arriving(http.capacity / 2) as answers:
-                    time.sleep(6)
+            for start in range(0, 100, 10):  # in turns, since the machine's own speed varies
+                with http.traffic.arriving(rate := http.traffic.capacity(1) / 2) as answers:
+                    time.sleep(4)
                 quiet += answers
-                with http.traffic.arriving(http.capacity / 2) as answers:
-                    for version in versions[start : start + 20]:
+                with http.traffic.arriving(rate) as answers:
+                    for version in versions[start : start + 10]:
                         store.write_note("main/PIN", version.encode())
                         eventually(
                             lambda v=version: http.post("/v1/rank", json={"candidates": []}).json().get("version") == v
@@ -160,7 +160,12 @@ def swaps(folder):
                 busy += answers
             time.sleep(2)
             count, after = metric(http, served) - 1, megabytes(http.pid)
-            check(f"{count:.0f} swaps at half load: failed", failures(busy), 0, count == 100 and not failures(busy))
+            check(
+                f"{count:.0f} swaps at half load: failed",
+                f"{failures(busy)}, and {failures(quiet)} without swaps",
+                0,
+                count == 100 and not failures(busy),
+            )
             check(
                 "Their p99 over the quiet one",
                 f"{p99(busy):.1f} / {p99(quiet):.1f} ms",

@@ -27,6 +27,11 @@ class Cache:
     def __len__(self) -> int:
         return int(np.count_nonzero(self._tags))
 
+    def touch(self) -> None:
+        """Have an empty cache's memory mapped now. Each first write to a huge page would hold a request for long."""
+        for array in (self._tags, self._used, *(array for array in self.arrays if array.dtype != object)):
+            array.fill(0)
+
     def find(self, keys: Keys) -> tuple[Slots, Slots]:
         """The indices of the keys that are held, and their slots, which are valid until the cache next changes."""
         tags = keys | 1  # 0 is a free slot

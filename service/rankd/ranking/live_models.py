@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from rankd.bundles.bundle import Bundle
@@ -13,6 +14,7 @@ from rankd.bundles.remote import open_models
 from rankd.bundles.traffic import Split, read_split
 from rankd.bundles.versions import default_model
 from rankd.errors import InvalidRequest, RankdError, StoreUnavailable
+from rankd.ranking.background import Background, release_memory
 from rankd.ranking.items import cache_keys
 from rankd.ranking.live_counters import LiveCounters
 from rankd.ranking.model import ServedModel
@@ -22,7 +24,7 @@ from rankd.store.journal import Cursor
 
 log = logging.getLogger("rankd")
 
-_WARM_SECONDS, _WARM_CHUNK = 2.0, 200
+_WARM_SECONDS, _WARM_CHUNK = 2.0, 32
 _RETRY_SECONDS, _LISTING_SECONDS = 60.0, 1.0
 
 
@@ -41,6 +43,7 @@ class LiveModels:
         self.rejected: dict[tuple[str, str], Rejection] = {}
         self.on_load: Callable[[str, ServedModel | None], None] = lambda name, model: None  # None: it was rejected
         self.store_answers = self.models_answer = True
+        self._background, self._swapped = Background(), False
         self._warming: list[ServedModel] = []
         self._cursor: Cursor | None = None
 
@@ -84,6 +87,9 @@ class LiveModels:
 
     async def refresh(self) -> None:
         """Serve each model's most preferred version that opens. A removed model goes, unless none would be left."""
+        if self._swapped:  # by now no request holds the old model
+            self._swapped = False
+            await self._background.run(release_memory)
         wanted = await asyncio.to_thread(self._look)
         self.rejected = {key: why for key, why in self.rejected.items() if key[1] in wanted.get(key[0], ())}
         for name, versions in wanted.items():
@@ -92,7 +98,8 @@ class LiveModels:
                 if current and current.bundle.version == version:
                     break
                 if bundle := await self._open(name, version):
-                    await self._swap(ServedModel(name, bundle, self._store, self._settings.item_cache_mb), current)
+                    build = partial(ServedModel, name, bundle, self._store, self._settings.item_cache_mb)
+                    await self._swap(await self._background.run(build), current)
                     break
         self.served = {name: model for name, model in self.served.items() if name in wanted} or self.served
 
@@ -121,7 +128,9 @@ class LiveModels:
             return None
         try:
             allow_int8 = settings.precision == "auto"
-            bundle = await asyncio.to_thread(Bundle, folder, allow_int8=allow_int8, threads=settings.threads)
+            # onnxruntime's own threads would inherit a low priority.
+            run = self._background.run if settings.threads == 1 else asyncio.to_thread
+            bundle = await run(partial(Bundle, folder, allow_int8=allow_int8, threads=settings.threads))
         except BrokenBundle as error:
             self.rejected[name, version] = Rejection(str(error), files, time.monotonic())
             if not before or before.reason != str(error):
@@ -134,6 +143,8 @@ class LiveModels:
     async def _swap(self, model: ServedModel, old: ServedModel | None) -> None:
         """Encode the items in use for the new vocabulary first, a few at a time between requests."""
         keys = old.items.most_recent()[: model.items.cache.capacity] if old else []
+        if keys:
+            await self._background.run(model.items.cache.touch)
         deadline = time.monotonic() + _WARM_SECONDS
         self._warming.append(model)
         try:
@@ -144,6 +155,6 @@ class LiveModels:
                 await asyncio.sleep(0)
         finally:
             self._warming.remove(model)
-        self.served[model.name] = model
+        self.served[model.name], self._swapped = model, True
         log.info("Serving %s %s in %s.", model.name, model.bundle.version, model.bundle.precision)
         self.on_load(model.name, model)

@@ -49,6 +49,10 @@ class Node:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._pool.disconnect()
 
+    @property
+    def answers(self) -> bool:
+        return self._open_since is None
+
     async def call(self, commands: Sequence[Command]) -> list[Any]:
         """In one round trip."""
         if self._open_since is not None and time.monotonic() > self._open_since + _WRITES_GIVE_UP:

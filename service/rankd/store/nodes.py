@@ -80,8 +80,9 @@ class Nodes:
         return self._look
 
     async def _find_owners(self) -> None:
-        """From the first node to answer."""
-        asked = [asyncio.ensure_future(_slots(address, node)) for address, node in self._nodes.items()]
+        """From the first node to answer. One that hangs would hold up the next look."""
+        nodes = {address: node for address, node in self._nodes.items() if node.answers} or self._nodes
+        asked = [asyncio.ensure_future(_slots(address, node)) for address, node in nodes.items()]
         try:
             for answer in asyncio.as_completed(asked):
                 with suppress(StoreUnavailable):
