@@ -59,5 +59,5 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.with-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[train,$*]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[train,$*]'
 	@touch $@
