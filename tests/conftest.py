@@ -1,8 +1,11 @@
+import os
+import pickle
 import shutil
 from types import SimpleNamespace
 
 import pytest
 import redis
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 from rankd_training.config import Config
@@ -38,11 +41,17 @@ def new_store(request, tmp_path_factory):
 @pytest.fixture(scope="session")
 def site(tmp_path_factory):
     """The site with every field type, and both of its models. Tests only read it."""
-    folder = tmp_path_factory.mktemp("site")
-    sites.write_site(folder)
-    config, models = Config(folder / "rankd.toml"), folder / "models_store"
-    trained = {name: sites.fitted(config, name, models) for name in config.models}
-    return SimpleNamespace(folder=folder, config=config, models=models, trained=trained)
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "site"  # one for all processes
+    with FileLock(f"{folder}.lock"):
+        if not (kept := folder.with_suffix(".pickle")).exists():
+            sites.write_site(folder)
+            config, models = Config(folder / "rankd.toml"), folder / "models_store"
+            trained = {name: sites.fitted(config, name, models) for name in config.models}
+            kept.write_bytes(
+                pickle.dumps(SimpleNamespace(folder=folder, config=config, models=models, trained=trained))
+            )
+        return pickle.loads(kept.read_bytes())
 
 
 @pytest.fixture

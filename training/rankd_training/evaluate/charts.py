@@ -4,7 +4,7 @@ import io
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -16,23 +16,12 @@ from matplotlib.rcsetup import cycler
 from matplotlib.ticker import MaxNLocator
 
 from rankd.clock import HOUR
-from rankd_training.evaluate.metrics import Metrics, measure
+from rankd_training.evaluate.metrics import measure
+from rankd_training.evaluate.report import Run
 
 _STYLE: Any = {"svg.fonttype": "none", "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 _STYLE |= {"axes.prop_cycle": cycler(linestyle=["-", "--", ":"]) * matplotlib.rcParams["axes.prop_cycle"]}
 _MOST_POINTS, _LEAST_ROWS = 200, 200
-
-
-class Run(NamedTuple):
-    """One model's results."""
-
-    name: str
-    rows: pl.DataFrame  # scored, with `id`, the item's
-    regression: bool
-    timed: bool
-    slices: Mapping[str, Metrics]
-    epochs: Sequence[Mapping[str, Any]] = ()
-    importance: Mapping[str, float] = {}
 
 
 def drawn(draw: Callable[[Axes], object], height: float = 3.4, path: Path | None = None) -> str:

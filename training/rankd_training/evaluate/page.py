@@ -12,8 +12,7 @@ from rankd.durable import replacing
 from rankd.errors import RankdError
 from rankd.tables import Table, comparison_table, quality_table, text_of
 from rankd_training.data.samples import Samples
-from rankd_training.evaluate import charts
-from rankd_training.evaluate.charts import Run, drawn
+from rankd_training.evaluate.report import Run
 
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -41,6 +40,8 @@ def run_of(name: str, samples: Samples, rows: pl.DataFrame, *results: Any) -> Ru
 
 def write_page(path: Path, title: str, runs: Sequence[Run], comparison: Sequence[Mapping[str, Any]] = ()) -> None:
     """The first of the runs is shown in detail."""
+    from rankd_training.evaluate import charts  # matplotlib takes a second, and most runs write no page
+
     parts = [_HEAD, f"<title>{escape(title)}</title><h1>{escape(title)}</h1>"]
 
     def section(heading: str, text: str, *contents: str) -> None:
@@ -48,17 +49,21 @@ def write_page(path: Path, title: str, runs: Sequence[Run], comparison: Sequence
 
     if comparison:
         failures = " ".join(f"{row['model']} failed: {row['error']}." for row in comparison if row["error"])
-        chart = drawn(partial(charts.against_latency, rows=comparison), 4)
+        chart = charts.drawn(partial(charts.against_latency, rows=comparison), 4)
         section("Models", f"On the same test rows. {failures}", _table(comparison_table(comparison)), chart)
     for best in runs[:1]:
         measures = {"rmse": "RMSE"} if best.regression else {"auc": "AUC", "log_loss": "log loss"}
         section(f"Slices: {best.name}", "No row was learned before it was scored.", _table(quality_table(best.slices)))
         if best.epochs:
             curves = {"loss": "training loss"} | ({} if best.regression else {"validation_auc": "validation AUC"})
-            found = (drawn(partial(charts.learning, runs=runs, key=key, title=name)) for key, name in curves.items())
+            found = (
+                charts.drawn(partial(charts.learning, runs=runs, key=key, title=name)) for key, name in curves.items()
+            )
             section("Learning curves", "The epoch that does best on the validation rows is kept.", *found)
         if best.timed and len(best.rows):
-            found = (drawn(partial(charts.by_hour, runs=runs, key=key, title=name)) for key, name in measures.items())
+            found = (
+                charts.drawn(partial(charts.by_hour, runs=runs, key=key, title=name)) for key, name in measures.items()
+            )
             section(
                 "Quality by hour",
                 "A fall shows how soon a model ages." if best.epochs else "The loop's learning curve.",
@@ -67,10 +72,10 @@ def write_page(path: Path, title: str, runs: Sequence[Run], comparison: Sequence
         section(
             "Calibration",
             "On the dotted line, scores mean what they say.",
-            drawn(partial(charts.calibration, runs=runs)),
+            charts.drawn(partial(charts.calibration, runs=runs)),
         )
         if best.importance:
-            chart = drawn(partial(charts.importance, run=best), 1 + 0.22 * min(30, len(best.importance)))
+            chart = charts.drawn(partial(charts.importance, run=best), 1 + 0.22 * min(30, len(best.importance)))
             section(f"Field importance: {best.name}", "Fields that stand in for each other both look small.", chart)
         items = best.rows.drop_nulls("id").group_by("id").agg(pl.len(), pl.mean("label", "score"))
         if len(items):

@@ -1,5 +1,8 @@
 """The test table: all rows, those of unknown users and of unknown items, the popularity baseline, and further heads."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
@@ -12,6 +15,18 @@ from rankd_training.evaluate.metrics import Metrics, measure
 _PRIOR_ROWS = 10
 _KINDS = "user", "item"
 _SEEN = {"clicks": pl.col("label").sum(), "shown": pl.len()}
+
+
+class Run(NamedTuple):
+    """One model's results."""
+
+    name: str
+    rows: pl.DataFrame  # scored, with `id`, the item's
+    regression: bool
+    timed: bool
+    slices: Mapping[str, Metrics]
+    epochs: Sequence[Mapping[str, Any]] = ()
+    importance: Mapping[str, float] = {}
 
 
 def scored(samples: Samples, rows: Index, heads: NDArray[np.float32], head: int = 0) -> pl.DataFrame:

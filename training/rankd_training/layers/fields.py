@@ -88,7 +88,7 @@ class GroupEmbedding(nn.Module):
             rows = inputs[f"{self.group}.list{k}"]
             is_unknown = rows == unknown_row
             unknown = is_unknown.to(table.dtype).sum(2, keepdim=True)
-            known = embedding(rows.masked_fill(is_unknown, PADDING_ROW), table).sum(2)
+            known = _summed(rows.masked_fill(is_unknown, PADDING_ROW), table)
             # However many values are unknown, the default row enters once, so that it cannot swamp the known ones.
             embedded.append((known + unknown.clamp(max=1) * table[unknown_row]).unsqueeze(2))
             counts += [unknown, unknown + (rows >= self.reserved).to(table.dtype).sum(2, keepdim=True)]
@@ -172,6 +172,16 @@ class FieldEmbedding(nn.Module):
     def _embeddings(self, rows: Tensor, items: GroupEmbedding | None = None) -> Tensor:
         found = rows[:, :, :, : self.dim] if self.width + self.keyed > self.dim else rows
         return self.centres.added(found, items.fields) if self.centres and items else found
+
+
+def _summed(rows: Tensor, table: Tensor) -> Tensor:
+    """The sum of each list's rows. Most are padding, which training skips."""
+    if not table.requires_grad:
+        return embedding(rows, table).sum(2)
+    real = rows != PADDING_ROW
+    owners = real.flatten(0, 1).nonzero()[:, 0]
+    sums = table.new_zeros(rows.shape[0] * rows.shape[1], table.shape[1])
+    return sums.index_add_(0, owners, table.index_select(0, rows[real])).view(*rows.shape[:2], -1)
 
 
 def _scaled(counts: Tensor) -> Tensor:
