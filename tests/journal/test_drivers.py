@@ -29,8 +29,8 @@ SCHEMA = Schema(
     history_length=3,
     history_fields=("item_id",),
     history_events=("click", "buy"),
-    counters=2,
-    counter_fields=("section",),
+    counters=3,
+    counter_fields=("section", "label:buy"),
 )
 
 step = st.tuples(
@@ -51,7 +51,7 @@ def test_online_and_batch_drivers_are_equal(new_store, tmp_path_factory, steps, 
     files, clock = JournalFiles(tmp_path_factory.mktemp("journal")), Clock()
 
     async def work(store):
-        await drain(store, files, ["section"])
+        await drain(store, files, SCHEMA.counter_fields)
         for k, (kind, user, item, wait, late, request) in enumerate(steps):
             clock.now += wait
             entry = Entry("event", clock.now, user, request, kind, [item], None if late is None else clock.now - late)
@@ -68,7 +68,9 @@ def test_online_and_batch_drivers_are_equal(new_store, tmp_path_factory, steps, 
             await Counters(store).catch_up()
         clock.now += 1
         (record,), (_, history) = await store.items(["a"]), await store.user_with("u", SCHEMA.history_events, 3)
-        ids = np.append(counters.item_counters(["a"]), field_counters("section", [record]))
+        ids = np.append(
+            counters.item_counters(["a"]), [field_counters(name, ["a"], [record]) for name in SCHEMA.counter_fields]
+        )
         states = await Counters(store).read(ids)
         await store.backend.append(RANKINGS, encode_lines([Entry("ranking", clock.now, "u", "probe")]))
         await store.add_events([Event(Entry("event", clock.now, "u", "probe", "impression", ["a"]))])

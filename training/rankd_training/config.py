@@ -20,6 +20,7 @@ from pydantic import Field as Constraint
 from rankd.bundles.versions import MODEL_NAME, default_model
 from rankd.clock import DAY, HOUR, MINUTE
 from rankd.errors import RankdError, suggest
+from rankd.features.counters import LABEL
 from rankd.features.formula import Formula
 from rankd.features.schema import CLICK, MAX_HISTORY, Field, FieldType, Head, Side
 from rankd.store.history import NOT_KEPT
@@ -243,6 +244,10 @@ class Config:
             ),
         )
         self.windows = {name: label.window or 0 for name, label in self.labels.items()}
+
+    def counted(self) -> tuple[str, ...]:
+        """What has a counter besides an item's clicks: some fields, and each further label."""
+        return (*self.counters.fields, *(LABEL + name for name in self.labels)) if self.counters.enabled else ()
 
     def late_windows(self) -> dict[int, list[str]]:
         """The labels that close after the main one, by their window."""

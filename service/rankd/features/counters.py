@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 
 from rankd.clock import DAY, HOUR, MINUTE
 from rankd.features.ids import feature_id
+from rankd.features.schema import CLICK
 
 Ids = NDArray[np.uint64]
 States = NDArray[np.float64]  # […, WIDTH]: latest event, first event, impressions and clicks as of the latest event
 
 HALF_LIVES = 10 * MINUTE, HOUR, 6 * HOUR, 2 * DAY, np.inf
+LABEL = "label:"  # among the names of counted fields, this and a further label
 LIFE = 90 * DAY  # a counter is forgotten this long after it last changed
 _H = len(HALF_LIVES)
 WIDTH, FEATURES = 2 + 2 * _H, 2 + 3 * _H
@@ -27,9 +29,14 @@ _RATES_A_MINUTE = (_RATES * MINUTE).astype(np.float32)
 _OLDEST = 30 * DAY
 
 
-def item_counters(keys: Iterable[str | None]) -> Ids:
-    """The id of each item's counter. That of a field's value is the value's FeatureID."""
-    return np.array([feature_id("", key) for key in keys], np.uint64)
+def item_counters(keys: Iterable[str | None], name: str = "") -> Ids:
+    """The id of each item's own counter, or of that for a label. That of a field's value is the value's FeatureID."""
+    return np.array([feature_id(name, key) for key in keys], np.uint64)
+
+
+def counted_type(name: str) -> str:
+    """The events that a counter sets against the impressions."""
+    return name.removeprefix(LABEL) if name.startswith(LABEL) else CLICK
 
 
 def of_events(times: NDArray[Any], clicked: NDArray[np.bool_]) -> States:

@@ -65,7 +65,7 @@ class Schema(BaseModel):
     history_fields: tuple[str, ...] = ()
     history_events: tuple[str, ...] = (CLICK,)  # a sequence for each
     session_gap: int = 0  # milliseconds between two entries that start a new session; 0 if the model reads none
-    counters: int = 0  # for each candidate: none, or its own and one for each of these fields
+    counters: int = 0  # for each candidate: none, or its own and one for each of these fields and labels
     counter_fields: tuple[str, ...] = ()
     click_rate: float = 0.0  # fitted: what the counters' rates are smoothed towards
     heads: tuple[Head, ...] = (Head(),)  # the main one first

@@ -87,7 +87,7 @@ class ItemSource:
             record[schema.item_id] = key
         ids = np.zeros((len(keys), schema.counters), np.uint64)
         if schema.counters:
-            ids.T[:] = [item_counters(keys), *(field_counters(name, records) for name in schema.counter_fields)]
+            ids.T[:] = [item_counters(keys), *(field_counters(name, keys, records) for name in schema.counter_fields)]
         return [*self._encoder.read(values, strict=False), ids]
 
 

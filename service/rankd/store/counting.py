@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from functools import partial
 
 import msgspec
@@ -35,7 +35,9 @@ def counts_entry(id: int, state: States, at: int) -> Entry:
     return Entry("counts", at, request=str(id), data=encode(state.tolist()).decode())
 
 
-def field_counters(name: str, records: Sequence[dict[str, object]]) -> Ids:
+def field_counters(name: str, keys: Iterable[str], records: Sequence[dict[str, object]]) -> Ids:
+    if name.startswith(counters.LABEL):
+        return counters.item_counters(keys, name)
     field = Field(name=name, side="item", type="category")
     return parse(field, [record.get(name) for record in records], strict=False)[:, 0]
 
@@ -113,16 +115,22 @@ class Counters:
             yield [counts_entry(int(key), state, self._store.clock()) for key, state in zip(keys, states, strict=True)]
 
     async def _increments(self, entries: list[Entry], fields: dict[str, int]) -> tuple[Ids, States]:
-        events = [entry for entry in entries if entry.type in ("impression", "click")]
-        facts = [(e.at, e.at if e.timestamp is None else min(e.timestamp, e.at), e.type == "click") for e in events]
-        arrival, times, clicked = np.array(facts, np.int64).reshape(-1, 3).repeat([len(e.items) for e in events], 0).T
+        types = list(dict.fromkeys(["impression", *map(counters.counted_type, ["", *fields])]))
+        events = [entry for entry in entries if entry.kind == "event" and entry.type in types]
+        facts = [
+            (e.at, e.at if e.timestamp is None else min(e.timestamp, e.at), types.index(e.type or "")) for e in events
+        ]
+        arrival, times, type = np.array(facts, np.int64).reshape(-1, 3).repeat([len(e.items) for e in events], 0).T
         numbers: dict[str, int] = {}
         item = np.array([numbers.setdefault(key, len(numbers)) for event in events for key in event.items], np.intp)
-        ids = [counters.item_counters(numbers)[item]]
         records = await self._store.items(list(numbers)) if fields else []
-        ids += [field_counters(name, records)[item] * (arrival >= since) for name, since in fields.items()]
+        ids = []
+        for name, since in {"": 0, **fields}.items():
+            own = field_counters(name, numbers, records) if name else counters.item_counters(numbers)
+            counted = (type == 0) | (type == types.index(counters.counted_type(name)))
+            ids.append(own[item] * (counted & (arrival >= since)))
         loaded = [entry for entry in entries if entry.kind == "counts"]
-        states = [counters.of_events(times, clicked == 1)] * len(ids)
+        states = [counters.of_events(times, type > 0)] * len(ids)
         states.append(np.array([msgspec.json.decode(entry.data or "") for entry in loaded]).reshape(-1, WIDTH))
         ids.append(np.array([int(entry.request or 0) for entry in loaded], np.uint64))
         return counters.totals(np.concatenate(ids), np.concatenate(states))

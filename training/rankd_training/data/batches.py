@@ -51,10 +51,8 @@ class Batches:
         size: int,
         random: np.random.Generator | None = None,
         keep: NDArray[np.bool_] | None = None,
-        share: tuple[int, int] = (0, 1),
     ) -> Iterator[Batch]:
         """Batches of about `size` rows; shuffled if `random` is given. `keep` chooses among the groups' rows.
-        `share` is which part of each batch to take, and of how many.
 
         Requests are cut into pieces of one width, so that every batch is a fair sample and little of it is padding.
         """
@@ -71,7 +69,6 @@ class Batches:
         first = (ends - sizes)[owner] + (np.arange(len(owner)) - (counts.cumsum() - counts)[owner]) * width
         order = np.arange(len(owner)) if random is None else random.permutation(len(owner))
         for pieces in np.array_split(order, min(len(order), -(-len(chosen) // size))):
-            pieces = pieces[share[0] % len(pieces) :: share[1]]
             places, end = first[pieces, None] + np.arange(width), ends[owner[pieces], None]
             rows = chosen[np.minimum(places, end - 1)]
             yield Batch(self.inputs(groups[owner[pieces]], rows), rows, places < end)

@@ -15,26 +15,33 @@ from rankd_training.data.timeline import Timeline, Times
 
 
 class CounterIds:
-    """Which counters an item has: its own, and one for the value that each of some fields has in the store."""
+    """Which counters an item has: its own, one for the value that each of some fields has, and one for some labels."""
 
     def __init__(self, facts: Facts, ids: dict[Kind, pl.Series], fields: tuple[str, ...]) -> None:
-        self._facts, self._items, self._own = facts, ids["item"], counters.item_counters(ids["item"])
+        self._facts, self._items, self._names = facts, ids["item"], ("", *fields)
+        self._own = {
+            n: counters.item_counters(ids["item"], n) for n in self._names if not n or n.startswith(counters.LABEL)
+        }
         self._sources: Mapping[str, Source] = {
-            name: facts.source(Field(name=name, side="item", type="category"), ids) for name in fields
+            name: facts.source(Field(name=name, side="item", type="category"), ids)
+            for name in fields
+            if name not in self._own
         }
 
     def of(self, items: Index, times: Times) -> Ids:
         """[n, counters]."""
-        by_field = (source.parsed[source.known.latest(items, times), 0] for source in self._sources.values())
-        return np.stack([self._own[items], *by_field], axis=1)
+        found = {name: source.parsed[source.known.latest(items, times), 0] for name, source in self._sources.items()}
+        return np.stack([found[name] if name in found else self._own[name][items] for name in self._names], axis=1)
 
     def counts(self) -> Counts:
         """All that the facts add to any counter."""
         tallies = self._facts.tallies
-        arrivals = tallies["arrival"].to_numpy()
+        arrivals, shown = tallies["arrival"].to_numpy(), (tallies["type"] == "impression").to_numpy()
         ids = self.of(codes(tallies["item"], self._items), arrivals)
-        ids[:, 1:] *= arrivals[:, None] >= np.array(list(map(self._facts.counted_since, self._sources)), np.int64)
-        states = counters.of_events(tallies["time"].to_numpy(), tallies["clicked"].to_numpy())
+        for k, name in enumerate(self._names):
+            ids[:, k] *= shown | (tallies["type"] == counters.counted_type(name)).to_numpy()
+            ids[:, k] *= not name or arrivals >= self._facts.counted_since(name)
+        states = counters.of_events(tallies["time"].to_numpy(), ~shown)
         parts = [self._facts.counts, *(Counts(column, arrivals, states) for column in ids.T)]
         return Counts._make(map(np.concatenate, zip(*parts, strict=True)))
 

@@ -43,7 +43,7 @@ class Facts(ABC):
     # now (the moment for ages, if not `time`), history (the request's own, newest first) and page (of its request)
     rows: pl.DataFrame
     clicks: pl.DataFrame  # user, item, time, arrival, type: the entries of histories
-    tallies: pl.DataFrame  # item, time, arrival, clicked: the impressions and clicks that counters count
+    tallies: pl.DataFrame  # item, time, arrival, type: the events that counters count
     counts: Counts = NO_COUNTS  # what else they hold
     only_clicks: bool  # the rows need drawn negatives
     has_own_ids = False  # a row's own values may hold the feature of an id, as a request's inline ones may

@@ -75,19 +75,25 @@ class Log:
         return clicks.filter(identity.is_first_distinct(), ~bare | bare.all().over("user", "item", "time", "type"))
 
     def tallies(self, *others: Events) -> pl.DataFrame:
-        """item, time, arrival, clicked. With a label, a row is an impression and perhaps a click."""
-        data, columns = self.config.data, ("user", "item", "time", "request", "label", "at.")
-        schema = dict(zip(columns, (pl.String, pl.String, pl.Int64, pl.String, pl.Int8, pl.Int64), strict=True))
-        rows = pl.DataFrame(schema=schema)
+        """item, time, arrival, type. With a label, a row is an impression, and an event for each label that it has."""
+        config, loose = self.config, self.loose.drop_nulls("item").select("item", "time", arrival="time", type="type")
+        rows = pl.DataFrame(schema={"user": pl.String, "item": pl.String, "time": pl.Int64, "label": pl.Int8})
         for events in {id(events): events for events in (self.events, *others)}.values():
             if events is not None and all(role in events for role in ("item", "time", "label")):
-                new = pl.concat([rows.clear(), events.roles], how="diagonal").select(columns)
-                rows = pl.concat([rows, new.join(rows, ["user", "item", "time"], "anti", nulls_equal=True)])
-        shown = rows.select("item", "time", arrival="time", clicked=False)
-        time, arrival = (pl.coalesce("at.", pl.col("time") + delay) for delay in (0, data.delay))
-        clicks = rows.filter(label=1).select("item", time=time, arrival=arrival, clicked=True)
-        loose = self.loose.filter(type=CLICK).drop_nulls("item").select("item", "time", arrival="time", clicked=True)
-        return pl.concat([shown, clicks, loose]) if data.label else clicks
+                new = pl.concat([rows.clear(), events.roles], how="diagonal")
+                new = new.join(rows, ["user", "item", "time"], "anti", nulls_equal=True)
+                rows = pl.concat([rows, new], how="diagonal")
+        found = [rows.select("item", "time", arrival="time", type=pl.lit("impression"))] * bool(config.data.label)
+        for name, delay in {"": config.data.delay, **{name: x.delay for name, x in config.labels.items()}}.items():
+            if (column := f"label.{name}" if name else "label") in rows.schema:
+                exact = pl.col(f"at.{name}") if f"at.{name}" in rows.schema else pl.lit(None, pl.Int64)
+                time, arrival = (pl.coalesce(exact, pl.col("time") + wait) for wait in (0, delay))
+                found.append(
+                    rows.filter(pl.col(column) > 0).select(
+                        "item", time=time, arrival=arrival, type=pl.lit(name or CLICK)
+                    )
+                )
+        return pl.concat([*found, loose])
 
     def warnings(self) -> list[str]:
         return [

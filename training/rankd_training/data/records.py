@@ -81,5 +81,5 @@ def counter_states(log: Log, now: int) -> tuple[Ids, States]:
     if settings.enabled and events is not None and "item" in events and "time" in events:
         facts = FileFacts(log, lenient=True)
         facts.tallies = facts.tallies.with_columns(pl.col("time").clip(upper_bound=now))
-        counts = CounterIds(facts, facts.ids(), settings.fields).counts()
+        counts = CounterIds(facts, facts.ids(), log.config.counted()).counts()
     return totals(counts.ids, counts.states)

@@ -33,7 +33,7 @@ def model_schema(
     if lack and config.counters.enabled and config.counters.model_fields_set:
         raise config.error(f"counters are on, but {lack}.")
     if config.counters.enabled and not lack:
-        schema |= {"counters": 1 + len(config.counters.fields), "counter_fields": config.counters.fields}
+        schema |= {"counters": 1 + len(config.counted()), "counter_fields": config.counted()}
     if name:
         _check_centres(config, name)
     return Schema.model_validate(schema | (_history(config, name, list(lacks.values())) if name else {}) | overrides)

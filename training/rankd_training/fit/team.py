@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, distributed
 
+from rankd_training.data.batches import Batch
+
 
 class Team:
     """Of one, unless it was joined."""
@@ -14,6 +16,11 @@ class Team:
     def __init__(self) -> None:
         joined = distributed.is_initialized()
         self.rank, self.size = (distributed.get_rank(), distributed.get_world_size()) if joined else (0, 1)
+
+    def share(self, batch: Batch) -> Batch:
+        """Every process makes the whole batch, so that the order and the hidden ids are those of one process."""
+        own = slice(self.rank % len(batch.rows), None, self.size)
+        return Batch({name: array[own] for name, array in batch.inputs.items()}, batch.rows[own], batch.mask[own])
 
     def sum_gradients(self, parameters: Iterable[Tensor]) -> None:
         if self.size > 1:

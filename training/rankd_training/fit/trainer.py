@@ -124,9 +124,9 @@ class Trainer:
         columns = slice(config.dim, config.dim + len(self.schema.heads) - 1) if late else slice(None)
         stage.begin(batch_size, config.bfloat16, late=bool(late))
         team = Team()
-        own = self.random if team.size == 1 else self.random.spawn(team.size)[team.rank]  # the order must stay in step
-        for batch in self.batches.of(groups, batch_size, self.random, lesson.keep, (team.rank, team.size)):
-            inputs, index = self.table.localise(dropout(batch.inputs, own))
+        for whole in self.batches.of(groups, batch_size, self.random, lesson.keep):
+            batch = team.share(whole._replace(inputs=dropout(whole.inputs, self.random)))
+            inputs, index = self.table.localise(batch.inputs)
             rows = self.table.weights[index].requires_grad_(stage is self.second)
             losses.append(stage.step(self._served(rows, index), inputs, lesson.targets(batch), rates))
             if not np.isfinite(losses[-1]):
@@ -138,7 +138,7 @@ class Trainer:
                 gradient += self.table.penalty_gradient(index, config.l2 * pace.l2)
                 self.table.step(index, gradient, rates[1], columns)
             for listener in listeners:
-                listener(round(batch.mask.sum() * team.size / lesson.share))
+                listener(round(whole.mask.sum() / lesson.share))
         stage.eval()
         return float(np.mean(losses or 0))
 

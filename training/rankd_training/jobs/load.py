@@ -47,7 +47,7 @@ async def _load(config: Config, location: str, progress: Progress, clock: Clock,
                 counts["new_clicks"] += await store.add_clicks(list(entries(part)))
                 advance(len(part))
             counters = Counters(store)
-            await counters.count_by(config.counters.fields if config.counters.enabled else ())
+            await counters.count_by(config.counted())
             for start in range(0, len(ids), _ROWS_AT_ONCE):
                 await counters.load(some := ids[start : start + _ROWS_AT_ONCE], states[start : start + _ROWS_AT_ONCE])
                 advance(len(some))

@@ -136,8 +136,7 @@ async def _drain(
     try:
         if not if_filling or await is_filling(store, files, settings.journal_mb):
             with _naming_damage(files):
-                counted = config.counters.fields if config.counters.enabled else ()
-                await drain(store, files, counted, State(config, settings.state).push)
+                await drain(store, files, config.counted(), State(config, settings.state).push)
     finally:
         await store.close()
     if files.state.gaps > gaps:

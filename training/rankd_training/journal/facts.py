@@ -58,10 +58,8 @@ class JournalFacts(Facts):
             self.rows = self.rows.with_columns(history=given.gather(self._which))
         self.clicks = history_entries(frame.join(rows.select("user").unique(), "user", "semi", maintain_order="left"))
         self.tallies = (
-            frame.filter(pl.col("type").is_in(["impression", "click"]), pl.col("items").list.len() > 0)
-            .select(
-                item="items", time=pl.min_horizontal("timestamp", "at"), arrival="at", clicked=pl.col("type") == "click"
-            )
+            frame.filter(pl.col("kind").is_in(["event", "tally"]), pl.col("items").list.len() > 0)
+            .select("type", item="items", time=pl.min_horizontal("timestamp", "at"), arrival="at")
             .explode("item")
         )
         added = frame.filter(kind="counts")

@@ -8,7 +8,7 @@ from rankd_training.journal.files import JournalFiles, entries, write
 def purge(files: JournalFiles) -> None:
     """All up to each user's delete, and what names no user but is of one of their requests.
 
-    Counters still hold what they did, so each impression and click stays as a `tally` of its items and times alone.
+    Counters still hold what they did, so each event stays as a `tally` of its items and times alone.
     """
     state = files.state
     if not (due := {user: at for user, at in state.deleted.items() if at < state.complete}):
@@ -21,7 +21,7 @@ def purge(files: JournalFiles) -> None:
         for path in files.paths():
             if pl.scan_parquet(path, glob=False).select(gone.any()).collect().item():
                 frame = pl.read_parquet(path, glob=False)
-                counted = frame.filter(gone, pl.col("type").is_in(["impression", "click"]))
+                counted = frame.filter(gone, pl.col("type") != "identify", kind="event")
                 tallies = counted.select("at", "type", "items", "timestamp", kind=pl.lit("tally"))
                 write(path, pl.concat([frame.filter(~gone), entries(tallies)]))
     state.deleted = {user: at for user, at in state.deleted.items() if user not in due}
