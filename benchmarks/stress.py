@@ -5,6 +5,7 @@ site, and a request has 100 candidates.
 """
 
 import argparse
+import gc
 import json
 import os
 import signal
@@ -366,6 +367,7 @@ if __name__ == "__main__":
             text = (SITE / "rankd.toml").read_text().replace("enabled = false", "enabled = true")
             (SITE / "rankd.toml").write_text(text.replace("hidden = [128, 128]\nepochs = 4", "epochs = 1"))
             rankd("train", cwd=SITE)
+        gc.freeze()  # a full collection over torch's modules would hold back the arrivals, and then send them at once
         for name in options.only:
             (folder := Path(scratch, name)).mkdir()
             parts[name](folder)

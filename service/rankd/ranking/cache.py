@@ -1,5 +1,7 @@
 """Rows of arrays under 64-bit keys, within a memory bound. A dict would spend its time waiting for memory."""
 
+import math
+import mmap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +14,13 @@ Slots = NDArray[np.intp]
 _WAYS = 8  # a set's keys fill one line of the processor's cache
 
 
+def _zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """In small pages. numpy asks for huge ones, and the first write to each holds the core for milliseconds."""
+    if dtype.hasobject or not (size := math.prod(shape) * dtype.itemsize):
+        return np.zeros(shape, dtype)
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype).reshape(shape)
+
+
 class Cache:
     """A key can sit in any slot of one set. In a full set, it replaces the one that was used longest ago."""
 
@@ -19,18 +28,13 @@ class Cache:
         """`like` holds one row of each array; `overhead` is the bytes of the objects that a row refers to."""
         self._sets = max(1, int(megabytes * 1e6 / (sum(row.nbytes for row in like) + 16 + overhead) / _WAYS))
         self.capacity = self._sets * _WAYS
-        self.arrays = [np.zeros((self.capacity, *row.shape[1:]), row.dtype) for row in like]
+        self.arrays = [_zeros((self.capacity, *row.shape[1:]), row.dtype) for row in like]
         self._tags, self._used = np.zeros((self._sets, _WAYS), np.int64), np.zeros(self.capacity, np.int64)
         self._tick = 1
         self._fetches: list[list[Keys | None]] = []
 
     def __len__(self) -> int:
         return int(np.count_nonzero(self._tags))
-
-    def touch(self) -> None:
-        """Have an empty cache's memory mapped now. Each first write to a huge page would hold a request for long."""
-        for array in (self._tags, self._used, *(array for array in self.arrays if array.dtype != object)):
-            array.fill(0)
 
     def find(self, keys: Keys) -> tuple[Slots, Slots]:
         """The indices of the keys that are held, and their slots, which are valid until the cache next changes."""

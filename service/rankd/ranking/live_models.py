@@ -143,8 +143,6 @@ class LiveModels:
     async def _swap(self, model: ServedModel, old: ServedModel | None) -> None:
         """Encode the items in use for the new vocabulary first, a few at a time between requests."""
         keys = old.items.most_recent()[: model.items.cache.capacity] if old else []
-        if keys:
-            await self._background.run(model.items.cache.touch)
         deadline = time.monotonic() + _WARM_SECONDS
         self._warming.append(model)
         try:
@@ -152,7 +150,7 @@ class LiveModels:
                 items = await model.items.get(keys[start : start + _WARM_CHUNK])
                 if items.failed or time.monotonic() > deadline:
                     break
-                await asyncio.sleep(0)
+                await asyncio.sleep(0.001)
         finally:
             self._warming.remove(model)
         self.served[model.name], self._swapped = model, True
