@@ -75,9 +75,9 @@ class Engine:
         """`jobs` are further ones to repeat, each with its pause."""
         await self.models.follow_feed()
         await self.models.refresh()
-        own = dict[Job, float].fromkeys([self.models.follow_feed, self.count, self.recorder.flush], STORE_INTERVAL)
-        jobs = dict([*own.items(), (self.models.refresh, WATCH_INTERVAL), *jobs.items()])
-        self._tasks = [asyncio.create_task(_repeat(job, interval)) for job, interval in jobs.items()]
+        pauses: list[tuple[Job, float]] = [(self.models.refresh, WATCH_INTERVAL), *jobs.items()]
+        pauses += [(job, STORE_INTERVAL) for job in (self.models.follow_feed, self.count, self.recorder.flush)]
+        self._tasks = [asyncio.create_task(_repeat(job, pause)) for job, pause in pauses]
 
     async def close(self) -> None:
         for task in self._tasks:

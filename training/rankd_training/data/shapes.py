@@ -22,7 +22,7 @@ class Shaped(NamedTuple):
 
 _LOOSE = {"user": pl.String, "item": pl.String, "time": pl.Int64, "request": pl.String, "type": pl.String}
 NONE_LOOSE = pl.DataFrame(schema=_LOOSE)
-_OVERTAKING = MINUTE  # how far an event's time may be ahead of its impression's
+OVERTAKING = MINUTE  # how far an event's time may be ahead of its impression's
 
 
 def as_rows(config: Config, table: Table) -> Shaped:
@@ -117,7 +117,7 @@ def _typed_events(config: Config, table: Table) -> pl.DataFrame:
 
 def _impressions(events: pl.DataFrame, rows: pl.DataFrame, window: int) -> pl.Series:
     """The row that each event labels: its item's last in its request, or else for its user, within the window."""
-    ways: list[tuple[Any, int]] = [("backward", window), ("forward", _OVERTAKING)]
+    ways: list[tuple[Any, int]] = [("backward", window), ("forward", OVERTAKING)]
     tries = [
         events.drop("row").join_asof(
             rows.drop_nulls(key), on="time", by=[key, "item"], strategy=way, tolerance=reach, check_sortedness=False

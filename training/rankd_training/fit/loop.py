@@ -67,9 +67,7 @@ class Standing(BaseModel):
     drawn: bool = False  # the negatives
     set_aside: int = 0  # periods in a row
     rejected: int = 0  # the same
-    late: dict[
-        str, tuple[float, int, int]
-    ] = {}  # each late label's last sound rate and rows, and parts set aside since
+    late: dict[str, tuple[float, int, int]] = {}  # by label: the last sound rate, its rows, and parts set aside since
     carry: bool = False  # the last period's gate rows are still to be learned
 
 
@@ -113,10 +111,11 @@ class Loop:
                 learn_late(trainer, part, _CALIBRATION_INERTIA)
             if refusal:
                 return refusal
-            if can_tell(samples.heads[0], samples.targets[samples.rows_of(gate), 0]):
+            labels = samples.targets[samples.rows_of(gate), 0]
+            if telling := can_tell(samples.heads[0], labels):
                 trainer.calibrate(gate, trainer.logits(gate), _CALIBRATION_INERTIA)
-            live, labels = release.live(samples, gate), samples.targets[samples.rows_of(gate), 0]
-            if live is not None and can_tell(samples.heads[0], labels) and labels.sum() > 0:
+            live = release.live(samples, gate)
+            if live is not None and telling and labels.sum() > 0:
                 self.live_calibration = float(np.nansum(live[:, 0]) / labels.sum())
             verdict = judge(samples, gate, release.candidate(trainer, period, gate), live)
         except Diverged:

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import polars as pl
 
-from rankd.clock import MINUTE
 from rankd_training.data.samples import is_held
+from rankd_training.data.shapes import OVERTAKING
 
 NEW, CARRIED, EARLIER = range(3)  # a row's part
 _FEWEST_LONE_CLICKS = 20  # fewer are stragglers, not a backend that sends no impressions
-_OVERTAKING = MINUTE  # how far a click without a request id may be ahead of its impression
 _COUNTS = pl.col("outcome").is_in(["joined", "early"])
 _AMOUNT = pl.col("value").fill_null(1).clip(-1e15, 1e15)  # its square must fit a float32
 
@@ -127,7 +126,7 @@ def _with_rows(clicks: pl.DataFrame, rows: pl.DataFrame, window: int) -> pl.Data
     own, anyones = (_asof(clicks, rows, "at", ["request", "item", *by], "nearest") for by in (["person"], []))
     last, following = (_asof(clicks, rows, "sent", ["person", "item"], way) for way in ("backward", "forward"))
     ahead = rows.select("sent", "ranked").select(pl.all().gather(following))
-    overtook = (ahead["sent"] - clicks["sent"] <= _OVERTAKING) & (ahead["ranked"] <= clicks["at"]).fill_null(True)
+    overtook = (ahead["sent"] - clicks["sent"] <= OVERTAKING) & (ahead["ranked"] <= clicks["at"]).fill_null(True)
     unnamed = pl.coalesce(pl.when(overtook & (ahead["ranked"].is_not_null() | last.is_null())).then(following), last)
     row = pl.when(pl.col("request").is_null()).then(unnamed).otherwise(own.fill_null(anyones))
     clicks = clicks.select("at", "value", row=row).join(
