@@ -1,21 +1,15 @@
-"""The hourly loop on the reference workload: events a second into one worker, and the time of each hour's retrain.
+"""The hourly loop on the reference workload: events a second into one worker, and the time of each hour's retrain."""
 
-Needs what serving.py needs.
-"""
-
-import argparse
 import asyncio
 import json
-import os
 import shutil
-import subprocess
 import time
-from pathlib import Path
 
+import harness
 import numpy as np
 import polars as pl
-import workload
-from serving import RANKD, SERVICE_CORE, run, server, stage, wrk
+from harness import RANKD, line, run, wrk
+from workload import REFERENCE, SHOWN
 
 from rankd.clock import HOUR, MINUTE, system_clock
 from rankd.store import open_store
@@ -36,29 +30,28 @@ async def counted(location):
         await asyncio.sleep(0.02)
 
 
-def ingest(folder, store, items, seconds):
+def ingest(models, scratch, store, items, seconds):
     """Counting is part of the work, so the time runs until it is done."""
-    workload.write_events(folder / "events.jsonl", BODIES, items)
-    env = {"RANKD_STORE": store, "RANKD_MODELS": str(folder / "counting-fibinet")}
-    with server(SERVICE_CORE, *RANKD, "serve", **env) as (_, port):
-        time.sleep(3)
-        sent = wrk(f"http://127.0.0.1:{port}/v1/events", folder / "events.jsonl", 4, seconds)["rps"] * seconds
+    file = harness.write_requests(scratch / "events", "/v1/events", REFERENCE.events(BODIES, items))
+    with harness.serving(models, store) as (_, address):
+        time.sleep(1)
+        sent = wrk(address, file, seconds, 4)["requests"]
         assert sent < BODIES, "events were repeated; lower --seconds"
         start = time.perf_counter()
         asyncio.run(counted(store))
         lag = time.perf_counter() - start
-    print(f"| {store.split(':')[0]} | {items} | {100 * sent / (seconds + lag):,.0f} | {lag:.2f} |", flush=True)
+    line(store.split(":")[0], items, f"{100 * sent / (seconds + lag):,.0f}", f"{lag:.2f}")
 
 
 async def journal_an_hour(location, folder, start, rows):
     """The workload's logged requests again, under new ids, as the service journals them."""
-    logged = pl.read_parquet(folder / "events.parquet").group_by("request_id", "user_id", *workload.CONTEXT)
+    logged = pl.read_parquet(folder / "events").group_by("request_id", "user_id", *REFERENCE.context)
     logged = logged.agg("item_id", clicks=pl.col("item_id").filter("clicked"))
-    requests = logged.sample(rows // workload.SHOWN, with_replacement=True, seed=start // HOUR)
+    requests = logged.sample(rows // SHOWN, with_replacement=True, seed=start // HOUR)
     times = np.linspace(start, start + 25 * MINUTE, len(requests)).astype(int).tolist()
     store, rankings, events = open_store(location), [], []
     for at, row in zip(times, requests.iter_rows(named=True), strict=True):
-        about, context = (row["user_id"], f"r{at}"), {name: row[name] for name in workload.CONTEXT}
+        about, context = (row["user_id"], f"r{at}"), {name: row[name] for name in REFERENCE.context}
         data = json.dumps({"model": "fibinet", "version": "", "user": context})
         rankings.append(Entry("ranking", at, *about, data=data))
         events.append(Event(Entry("event", at + 100, *about, "impression", row["item_id"])))
@@ -70,35 +63,34 @@ async def journal_an_hour(location, folder, start, rows):
 
 
 def hours(folder, scratch, store, options):
-    env = {"RANKD_STORE": store, "RANKD_CLOCK": str(scratch / "clock.json")}
-    env["RANKD_MODELS"] = str(shutil.copytree(folder / "counting-fibinet", scratch / "models"))
-    env["RANKD_STATE"] = str(shutil.copytree(folder / "counting-state", scratch / "state"))
+    env = {"RANKD_STORE": store, "RANKD_CLOCK": scratch / "clock.json"}
+    env["RANKD_MODELS"] = shutil.copytree(harness.trained(folder, options.model, "counting"), scratch / "models")
+    env["RANKD_STATE"] = shutil.copytree(folder / "counting-state", scratch / "state")
     run(*RANKD, "load", "--config", folder / "counting.toml", RANKD_STORE=store)
-    print("| hour | rows | outcome | seconds of `rankd retrain` | peak MB |")
+    line("hour", "rows", "outcome", "seconds of `rankd retrain`", "peak MB")
     first = (system_clock() // HOUR + 2) * HOUR
     for hour, start in enumerate(range(first, first + options.hours * HOUR, HOUR)):
         asyncio.run(journal_an_hour(store, folder, start, options.rows))
         (scratch / "clock.json").write_text(json.dumps([start + HOUR, 0]))
-        command = [*RANKD, "retrain", "--json", "--model", "fibinet", "--config", str(folder / "counting.toml")]
-        began = time.perf_counter()
-        with subprocess.Popen(command, env=os.environ | env, stdout=subprocess.PIPE) as process:
-            (report,), (_, _, usage) = json.load(process.stdout), os.wait4(process.pid, 0)
-        cells = f"{report['outcome']} | {time.perf_counter() - began:.0f} | {usage.ru_maxrss // 1000:,}"
-        print(f"| {hour + 1} | {report['rows']:,} | {cells} |", flush=True)
+        command = "retrain", "--json", "--model", options.model, "--config", folder / "counting.toml"
+        output, seconds, megabytes = run(*RANKD, *command, **env)
+        (report,) = json.loads(output)
+        line(hour + 1, f"{report['rows']:,}", report["outcome"], round(seconds), f"{megabytes:,}")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, help="keep the data and the trained models here between runs")
+    parser = harness.parser(__doc__)
+    parser.add_argument("--model", default="duet")
     parser.add_argument("--seconds", type=int, default=4, help="of sending events; 0 leaves that out")
     parser.add_argument("--hours", type=int, default=3)
     parser.add_argument("--rows", type=int, default=1_000_000, help="in each hour")
     options = parser.parse_args()
-    with stage(options.folder) as (folder, scratch, redis):
-        print("| store | items an impression | events a second | seconds until all are counted |")
+    folder = harness.files_of(REFERENCE, options.folder)
+    with harness.empty_redis() as (redis, scratch):
+        line("store", "items an impression", "events a second", "seconds until all are counted")
         for store in (f"{redis}/1", f"sqlite://{scratch}/store.sqlite") * bool(options.seconds):
             for items in (1, 10):
-                ingest(folder, store, items, options.seconds)
+                ingest(harness.trained(folder, options.model, "counting"), scratch, store, items, options.seconds)
         if options.hours:
             hours(folder, scratch, redis, options)
 

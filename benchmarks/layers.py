@@ -104,7 +104,7 @@ def pairs_and_gates():
     senet, fuxi = randomised(Senet(U, I, 3, "mean")), peer(f"{FUXI}.attentions.squeeze_excitation").SqueezeExcitation
     for zoo, layer in {"Torch-RecHub": rechub.SENETLayer, "DeepCTR-Torch": deepctr.SENETLayer, "FuxiCTR": fuxi}.items():
         theirs = filled(layer(F, 3), torch.cat([senet.user, senet.item]).T, senet.out.T)
-        row("SENET, mean", zoo, x * senet(user, item)[0, :, :, None], theirs(x))
+        row("SENET, mean", zoo, x * senet(user, item).values[0, :, :, None], theirs(x))
     afm = randomised(AFM(SIZES, AFM.Config(type="afm")))
     ours, theirs = afm.interact(None, user, item), filled(deepctr.AFMLayer(D, 16), afm.weight, afm.bias, afm.h, afm.p)
     theirs, reason = theirs(x.split(1, 1)), "Ours is times the number of pairs, so that even attention is an FM."

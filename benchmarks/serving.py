@@ -1,177 +1,97 @@
-"""Requests a second of rankd and of the hand-written service in baseline/, taking turns on one core.
+"""Requests a second of rankd and of its peers on the reference workload, taking turns on one core."""
 
-Needs Linux, two cores, redis-server and wrk. The service runs on the first core, Redis and wrk on the second.
-"""
-
-import argparse
-import json
-import os
-import re
-import socket
-import subprocess
-import sys
 import time
-import urllib.request
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import ExitStack
 from statistics import median
-from tempfile import TemporaryDirectory
 
-import psutil
-import workload
+import harness
+import numpy as np
+import peers
+from harness import CONNECTIONS, RANKD, Turns, line, metric, write_requests
+from workload import REFERENCE, fill_baseline
 
-HERE = Path(__file__).parent
-SERVICE_CORE, LOAD_CORE = sorted(os.sched_getaffinity(0))[:2]
-CONNECTIONS, BODIES = 8, 3000
-RANKD = [sys.executable, "-m", "rankd"]
-VARIANTS = {
-    "rankd": {},
-    "rankd float32": {"RANKD_PRECISION": "float32"},
-    "rankd, no item cache": {"RANKD_ITEM_CACHE_MB": "0.001"},
-    "rankd with counters": {},
-    "rankd, no records": {},
-}
-# The service has no such setting. This is only to show what the records of rankings cost.
-UNRECORDED = "import rankd.ranking.recorder as r, rankd.cli.main as m; r.Recorder.add = lambda *_: None; m.main()"
+MAIN = "fibinet", "din"
+BODIES = 3000
+AS_SHIPPED = "baseline", "Triton"
+VARIANTS = {"rankd": {}, "float32": {"RANKD_PRECISION": "float32"}, "counters": {}}
+NETWORK = 'rankd_stage_duration_seconds_sum{stage="network"}'
 
 
-def run(*command, **env):
-    subprocess.run(list(map(str, command)), env=os.environ | env, check=True, stdout=sys.stderr)
+def requests_file(folder, service, candidates):
+    kind = service.split()[0] if service.split()[0] in AS_SHIPPED else "rankd"
+    if not (file := folder / f"{kind}-{candidates}.requests").exists():
+        requests = REFERENCE.requests_for(candidates, BODIES)
+        if kind == "Triton":
+            table = np.load(folder / "baseline/items.npy")
+            write_requests(file, "/v2/models/ranker/infer", peers.for_triton(requests, table))
+        elif kind == "baseline":
+            write_requests(file, "/rank", map(peers.for_baseline, requests))
+        else:
+            write_requests(file, "/v1/rank", requests)
+    return file
 
 
-@contextmanager
-def server(core, *command, **env):
-    """Starts the command with `--port`, and yields its process and port."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    arguments = ["taskset", "-c", core, *command, "--port", port]
-    process = psutil.Popen(list(map(str, arguments)), env=os.environ | env, stdout=subprocess.DEVNULL)
-    try:
-        deadline = time.monotonic() + 60
-        while not listening(port):
-            if process.poll() is not None or time.monotonic() > deadline:
-                sys.exit(f"Did not start: {command}")
-            time.sleep(0.05)
-        yield process, port
-    finally:
-        if process.poll() is None:
-            process.resume()
-            process.terminate()
-        process.wait(30)
-
-
-def listening(port):
-    with socket.socket() as client:
-        return client.connect_ex(("127.0.0.1", port)) == 0
-
-
-def wrk(url, bodies, connections, seconds):
-    command = ["taskset", "-c", LOAD_CORE, "wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "30s"]
-    command += ["-s", HERE / "post.lua", url, "--", bodies]
-    result = json.loads(subprocess.check_output(list(map(str, command)), text=True).splitlines()[-1])
-    if result["errors"]:
-        sys.exit(f"{url}: {result['errors']} requests failed.")
-    return result
-
-
-def prepare(folder):
-    """What is already in the folder is kept."""
-    if not (folder / "rankd.toml").exists():
-        workload.write_files(folder)
-    if not (folder / "baseline").exists():
-        run(sys.executable, HERE / "baseline/build.py", folder / "baseline")
-    for model in ("fibinet", "din"):
-        for config in ("rankd", "counting"):
-            if not (models := folder / f"{config}-{model}").exists():
-                env = {"RANKD_MODELS": str(models), "RANKD_STATE": str(folder / f"{config}-state")}
-                run(*RANKD, "train", "--config", folder / f"{config}.toml", "--model", model, **env)
-
-
-@contextmanager
-def stage(kept):
-    """Yields the prepared folder, a scratch folder, and the URL of an empty Redis."""
-    with TemporaryDirectory() as scratch:
-        (folder := kept or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        prepare(folder)
-        with server(LOAD_CORE, "redis-server", "--bind", "127.0.0.1", "--save", "", "--dir", scratch) as (_, port):
-            yield folder, Path(scratch), f"redis://127.0.0.1:{port}"
-
-
-def contest(folder, model, store, options):
+def contest(folder, scratch, store, model, options):
+    """FiBiNET's peers are also those of `duet`, which is meant to rank as well."""
     with ExitStack() as stack:
-        uvicorn = [sys.executable, "-m", "uvicorn", "app:app", "--app-dir", HERE / "baseline", "--loop", "uvloop"]
-        uvicorn += ["--http", "httptools", "--log-level", "warning", "--no-access-log"]
-        onnx = str(folder / f"baseline/{model}.onnx")
-        services = {"baseline": stack.enter_context(server(SERVICE_CORE, *uvicorn, MODEL=onnx, REDIS_URL=store))}
-        for name, env in VARIANTS.items():
-            models = folder / f"{'counting' if 'counters' in name else 'rankd'}-{model}"
-            env = env | {"RANKD_STORE": store, "RANKD_MODELS": str(models)}
-            command = [sys.executable, "-c", UNRECORDED] if "records" in name else RANKD
-            services[name] = stack.enter_context(server(SERVICE_CORE, *command, "serve", **env))
-
-        def turn(name, connections, seconds):
-            for other, (process, _) in services.items():  # an idle rankd still polls, and must not slow the others
-                process.resume() if other == name else process.suspend()
-            path, bodies = ("/rank", "baseline.jsonl") if name == "baseline" else ("/v1/rank", "rankd.jsonl")
-            result = wrk(f"http://127.0.0.1:{services[name][1]}{path}", folder / bodies, connections, seconds)
-            time.sleep(0.2)  # for the requests that were under way
-            return result
-
-        for name, (_, port) in services.items():
-            if name != "baseline" and "no item cache" not in name:
-                ask_for_every_item(port)
-        for candidates in sorted(options.candidates, reverse=True):
-            workload.write_bodies(folder / "baseline.jsonl", candidates, BODIES, model=None)
-            workload.write_bodies(folder / "rankd.jsonl", candidates, BODIES, model=model)
-            for name in services:
-                turn(name, CONNECTIONS, 1)
-            rounds = [
-                {name: turn(name, CONNECTIONS, options.seconds) for name in services} for _ in range(options.rounds)
-            ]
-            for name, (process, port) in services.items():
-                alone = turn(name, 1, 1)
-                yield {
-                    "model": model,
-                    "candidates": candidates,
-                    "service": name,
-                    "precision": "float32" if name == "baseline" else checked_precision(port),
-                    "requests/s": round(median(found[name]["rps"] for found in rounds)),
-                    "ratio": round(median(found[name]["rps"] / found["baseline"]["rps"] for found in rounds), 2),
-                    "p50 ms alone": alone["p50"],
-                    "MB": process.memory_info().rss // 10**6,
-                }
+        graph, turns = peers.graphs(folder) / f"{model}.onnx", Turns()
+        turns["baseline"] = stack.enter_context(peers.baseline(graph, store))
+        turns["Triton"] = stack.enter_context(peers.triton(graph, scratch))
+        turns["baseline int8"] = stack.enter_context(peers.baseline(graph.with_suffix(".int8.onnx"), store))
+        own = (VARIANTS if model in MAIN else {"rankd": {}}) | ({"duet": {}} if model == "fibinet" else {})
+        for name, env in own.items():
+            models = harness.trained(
+                folder, "duet" if name == "duet" else model, "counting" if name == "counters" else "rankd"
+            )
+            turns[name] = stack.enter_context(harness.serving(models, store, **env))
+            harness.ask_for_every_item(turns[name][1], REFERENCE.items)
+        for candidates in options.candidates if model in MAIN else options.candidates[-1:]:
+            files = {name: requests_file(folder, name, candidates) for name in turns}
+            rounds = [{name: turns.wrk(name, files[name], 1)["rps"] for name in turns} for _ in range(options.rounds)]
+            rates = {name: median(found[name] for found in rounds) for name in turns}
+            best = max(AS_SHIPPED, key=rates.get)
+            for name in turns:
+                ratio = median(found[name] / found[best] for found in rounds)
+                cells = [f"{rates[name]:.0f}", f"{ratio:.2f}"]
+                if model in MAIN and name in (best, "rankd", "duet"):
+                    cells += at_half_load(turns, name, files[name], rates[best], options.seconds)
+                    cells += [f"{outside_the_network(turns, name, files[name]):.0f}"] if name in own else []
+                line(model, candidates, name, *cells)
+        for name in own:
+            harness.check_whole(turns.only(name))
 
 
-def ask_for_every_item(port):
-    """The baseline starts with all items in its memory. rankd has them there once each has been asked for."""
-    for first in range(1, workload.ITEMS + 1, 5000):
-        body = json.dumps({"candidates": [f"item{k}" for k in range(first, first + 5000)], "top_k": 1})
-        urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/rank", body.encode()).close()
+def at_half_load(turns, name, file, capacity, seconds):
+    """Of the fastest peer's capacity. Each connection waits a random time between its requests."""
+    found = turns.wrk(name, file, seconds, 4 * CONNECTIONS, pause_ms=4 * CONNECTIONS * 2000 / capacity)
+    return found["p50"], found["p99"]
 
 
-def checked_precision(port):
-    """A degraded answer is quick, and must not pass for a real one."""
-    with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as reply:
-        if re.search(rb"^rankd_degraded_total.* [1-9]", reply.read(), re.MULTILINE):
-            sys.exit("rankd gave degraded answers.")
-    with urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/models") as reply:
-        return json.load(reply)["models"][0]["precision"]
+def outside_the_network(turns, name, file):
+    """Microseconds of the core for each request, less those of the `network` stage."""
+    address = turns.only(name)
+    time.sleep(0.6)  # stages are counted twice a second
+    before, found = metric(address, NETWORK), turns.wrk(name, file, 2)
+    time.sleep(0.6)
+    return (1 / found["rps"] - (metric(address, NETWORK) - before) / found["requests"]) * 1e6
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, help="keep the data and the trained models here between runs")
-    parser.add_argument("--models", nargs="+", default=["fibinet", "din"])
-    parser.add_argument("--candidates", nargs="+", type=int, default=[20, 100, 500])
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=int, default=3)
+    parser = harness.parser(__doc__)
+    parser.add_argument(
+        "--models", nargs="+", default=[*MAIN, "deepfm", "wide_deep", "dcn_1", "dcn", "autoint", "dien"]
+    )
+    parser.add_argument("--candidates", nargs="+", type=int, default=[20, 100, 500], help="other models: the last")
+    parser.add_argument("--rounds", type=int, default=5, help="of one second each")
+    parser.add_argument("--seconds", type=int, default=4, help="at half load")
     options = parser.parse_args()
-    with stage(options.folder) as (folder, _, store):
-        workload.fill_baseline(folder, store)
-        run(*RANKD, "load", "--config", folder / "counting.toml", RANKD_STORE=store)
-        rows = [row for model in options.models for row in contest(folder, model, store, options)]
-    for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
-        print("|", " | ".join(map(str, cells)), "|")
+    folder = harness.files_of(REFERENCE, options.folder)
+    with harness.empty_redis() as (store, scratch):
+        fill_baseline(folder, store)
+        harness.run(*RANKD, "load", "--config", folder / "counting.toml", RANKD_STORE=store)
+        line("model", "candidates", "service", "requests/s", "over the fastest peer", "p50 ms", "p99 ms", "µs outside")
+        for model in options.models:
+            contest(folder, scratch, store, model, options)
 
 
 if __name__ == "__main__":

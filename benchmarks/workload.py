@@ -1,80 +1,135 @@
-"""The reference workload: 12 user and context fields, 8 item fields, 100,000 items, 10,000 users with 50 clicks each.
+"""Workloads. The reference has 12 user and context fields, 8 item fields, 100,000 items and 10,000 users.
 
 Labels follow hidden weights of the values and of one user × item pair, so that the networks have something to learn
 and int8 has an AUC to lose.
 """
 
 import json
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 import redis
 
-USERS, ITEMS, VALUES, HISTORY = 10_000, 100_000, 10_000, 50
-PROFILE, CONTEXT, ITEM = [f"u{i}" for i in range(10)], ["u10", "u11"], ["cat"] + [f"a{i}" for i in range(6)]
-REQUESTS, SHOWN = 25_000, 20
-
-MODELS = """
-[history]
-length = 50
-fields = ["item_id", "cat"]
-
-[counters]
-enabled = false
-
-[models.fibinet]
-type = "fibinet"
-history = "none"
-epochs = 2
-
-[models.din]
-type = "din"
-epochs = 2
-"""
+VALUES, SHOWN, CONTEXTS = 10_000, 20, 2
+MODELS = {name: {"type": name, "history": "none"} for name in ("fibinet", "duet", "deepfm", "wide_deep")}
+MODELS["autoint"] = {"type": "autoint", "history": "none", "head_width": 8}  # as Torch-RecHub's
+MODELS |= {"dcn": {"type": "dcn", "history": "none"}, "dcn_1": {"type": "dcn", "history": "none", "version": 1}}
+MODELS |= {name: {"type": name} for name in ("din", "dien", "dsin")}
 
 
 def named(prefix, numbers):
     return prefix + pl.Series(np.ravel(numbers)).cast(pl.String)
 
 
-def write_files(folder):
-    """Events, items, users, past clicks, and configs without counters, as the baseline is, and with them."""
-    random = np.random.default_rng(0)
-    profiles, items = random.integers(1, VALUES + 1, (USERS, 10)), random.integers(1, VALUES + 1, (ITEMS + 1, 7))
-    user, context = random.integers(USERS, size=REQUESTS), random.integers(1, VALUES + 1, (REQUESTS, 2))
-    shown = random.integers(1, ITEMS + 1, (REQUESTS, SHOWN))
-    effect, taste = random.normal(size=(2, VALUES + 1))
-    logit = effect[items[shown, :3]].sum(axis=2) * 0.6 + effect[profiles[user, :1]] * 0.5 - 1.5
-    logit += taste[profiles[user, 1:2]] * taste[items[shown, 0]]
-    tables = {
-        "users": {"user_id": named("user", np.arange(USERS))} | columns(PROFILE, profiles),
-        "items": {"item_id": named("item", np.arange(1, ITEMS + 1))} | columns(ITEM, items[1:]),
-        "past": {
-            "user_id": named("user", np.arange(USERS).repeat(HISTORY)),
-            "item_id": named("item", random.integers(1, ITEMS + 1, USERS * HISTORY)),
-            "timestamp": 1_700_000_000 + np.tile(np.arange(HISTORY), USERS),
-        },
-        "events": {
-            "request_id": np.arange(REQUESTS).repeat(SHOWN),
-            "timestamp": 1_700_001_000 + np.arange(REQUESTS).repeat(SHOWN),
-            "user_id": named("user", user.repeat(SHOWN)),
-            "item_id": named("item", shown),
-            "clicked": (random.logistic(size=logit.shape) < logit).ravel(),
-        }
-        | columns(CONTEXT, context.repeat(SHOWN, axis=0)),
-    }
-    for name, table in tables.items():
-        pl.DataFrame(table).write_parquet(folder / f"{name}.parquet")
-    config = '[data]\nhistory = "past.parquet"\nlabel = "clicked"\n'
-    config += "".join(f'{name} = "{name}.parquet"\n' for name in ("events", "items", "users"))
-    for side, names in {"user": PROFILE, "context": CONTEXT, "item": ["item_id", *ITEM]}.items():
-        config += f"\n[features.{side}]\n" + "".join(f'{name} = "category"\n' for name in names)
-    (folder / "rankd.toml").write_text(config + MODELS)
-    (folder / "counting.toml").write_text(config + MODELS.replace("enabled = false", "enabled = true"))
-
-
 def columns(names, values):
     return {name: named("v", values[:, k]) for k, name in enumerate(names)}
+
+
+@dataclass(frozen=True)
+class Workload:
+    user_fields: int = 12
+    item_fields: int = 8
+    history: int = 50
+    users: int = 10_000
+    items: int = 100_000
+    requests: int = 25_000  # in the log, each of SHOWN rows
+
+    @property
+    def profile(self):
+        return [f"u{k}" for k in range(self.user_fields - CONTEXTS)]
+
+    @property
+    def context(self):
+        return [f"u{k}" for k in range(self.user_fields - CONTEXTS, self.user_fields)]
+
+    @property
+    def attributes(self):
+        return ["cat", *(f"a{k}" for k in range(self.item_fields - 2))]
+
+    def write_files(self, folder, requests_a_file=250_000):
+        """Events, items, users, past clicks, and configs without counters, as the peers are, and with them."""
+        random = np.random.default_rng(0)
+        profiles = random.integers(1, VALUES + 1, (self.users, len(self.profile)), np.int16)
+        items = random.integers(1, VALUES + 1, (self.items + 1, len(self.attributes)), np.int16)
+        effect, taste = random.normal(size=(2, VALUES + 1))
+
+        def write(name, table):
+            pl.DataFrame(table).write_parquet(folder / f"{name}.parquet")
+
+        (folder / "events").mkdir(parents=True, exist_ok=True)
+        write("users", {"user_id": named("user", np.arange(self.users))} | columns(self.profile, profiles))
+        write("items", {"item_id": named("item", np.arange(1, self.items + 1))} | columns(self.attributes, items[1:]))
+        past = {"user_id": named("user", np.arange(self.users).repeat(self.history))}
+        past["item_id"] = named("item", random.integers(1, self.items + 1, self.users * self.history))
+        write("past", past | {"timestamp": 1_700_000_000 + np.tile(np.arange(self.history), self.users)})
+        for first in range(0, self.requests, requests_a_file):
+            number = np.arange(first, min(self.requests, first + requests_a_file))
+            user = random.integers(self.users, size=len(number))
+            context = random.integers(1, VALUES + 1, (len(number), CONTEXTS))
+            shown = random.integers(1, self.items + 1, (len(number), SHOWN))
+            logit = effect[items[shown, :3]].sum(axis=2) * 0.6 + effect[profiles[user, :1]] * 0.5 - 1.5
+            logit += taste[profiles[user, -1:]] * taste[items[shown, 0]]
+            events = {"request_id": number.repeat(SHOWN), "timestamp": 1_700_001_000 + number.repeat(SHOWN)}
+            events |= {"user_id": named("user", user.repeat(SHOWN)), "item_id": named("item", shown)}
+            events["clicked"] = (random.logistic(size=logit.shape) < logit).ravel()
+            write(f"events/{first:010}", events | columns(self.context, context.repeat(SHOWN, axis=0)))
+        self.write_configs(folder)
+
+    def write_configs(self, folder):
+        text = '[data]\nlabel = "clicked"\nevents = "events"\nitems = "items.parquet"\nusers = "users.parquet"\n'
+        text += 'history = "past.parquet"\n'
+        sides = {"user": self.profile, "context": self.context, "item": ["item_id", *self.attributes]}
+        for side, names in sides.items():
+            text += f"\n[features.{side}]\n" + "".join(f'{name} = "category"\n' for name in names)
+        text += f'\n[history]\nlength = {self.history or 50}\nfields = ["item_id", "cat"]\n'
+        for name, settings in MODELS.items():
+            text += f"\n[models.{name}]\nepochs = 1\n" + "".join(
+                f"{k} = {json.dumps(v)}\n" for k, v in settings.items()
+            )
+        (folder / "rankd.toml").write_text(f"{text}\n[counters]\nenabled = false\n")
+        (folder / "counting.toml").write_text(text)
+
+    def requests_for(self, candidates, count, skew=None):
+        """Users, contexts and candidates: even, or with a chance that falls as their rank to the power of `skew`."""
+        random = np.random.default_rng(candidates)
+
+        def drawn(population, size):
+            if skew is None:
+                return random.choice(population, size, replace=False)
+            found = {}
+            while len(found) < size:
+                ranks = (1 + random.random(size) * (population ** (1 - skew) - 1)) ** (1 / (1 - skew))
+                found |= dict.fromkeys((ranks.astype(np.int64) * 7_368_787 % population).tolist())  # scattered
+            return list(found)[:size]
+
+        for _ in range(count):
+            context = {name: f"v{random.integers(1, VALUES + 1)}" for name in self.context}
+            items = [f"item{k + 1}" for k in drawn(self.items, candidates)]
+            yield {"user_id": f"user{drawn(self.users, 1)[0]}", "context": context, "candidates": items}
+
+    def with_features(self, request):
+        """With every item feature inline."""
+        random = np.random.default_rng(int(request["user_id"][4:]))
+        values = random.integers(1, VALUES + 1, (len(request["candidates"]), len(self.attributes))).tolist()
+        features = ({name: f"v{v}" for name, v in zip(self.attributes, row, strict=True)} for row in values)
+        candidates = [{"id": id, "features": own} for id, own in zip(request["candidates"], features, strict=True)]
+        return request | {"candidates": candidates}
+
+    def events(self, bodies, items):
+        """Bodies of 100 events each: impressions of `items` items, and after every fifth a click."""
+        random = np.random.default_rng(items)
+        for body in range(bodies):
+            events = []
+            for k in range(84):
+                about = {"user_id": f"user{random.integers(self.users)}", "request_id": f"{items}-{body}-{k}"}
+                shown = [f"item{i + 1}" for i in random.integers(self.items, size=items).tolist()]
+                events.append(about | {"type": "impression", "item_ids": shown})
+                events += [about | {"type": "click", "item_id": shown[0]}] * (k % 5 == 4)
+            yield {"events": events}
+
+
+REFERENCE = Workload()
 
 
 def fill_baseline(folder, url):
@@ -85,29 +140,3 @@ def fill_baseline(folder, url):
         for user, items in pl.read_parquet(folder / "past.parquet").group_by("user_id").agg("item_id").iter_rows():
             pipe.rpush(f"history:{user}", *items)
         pipe.execute()
-
-
-def write_bodies(path, candidates, count, *, model):
-    """Random users, contexts and candidates; the same ones for the baseline, whose `model` is None."""
-    random = np.random.default_rng(candidates)
-    with path.open("w") as file:
-        for _ in range(count):
-            user = f"user{random.integers(USERS)}"
-            context = {name: f"v{random.integers(1, VALUES + 1)}" for name in CONTEXT}
-            items = [f"item{i + 1}" for i in random.choice(ITEMS, candidates, replace=False)]
-            body = {"user_id": user, "candidates": items, "model": model} if model else {"user": user, "items": items}
-            file.write(json.dumps(body | {"context": context}) + "\n")
-
-
-def write_events(path, bodies, items):
-    """Bodies of 100 events each: impressions of `items` items, and after every fifth a click."""
-    random = np.random.default_rng(items)
-    with path.open("w") as file:
-        for body in range(bodies):
-            events = []
-            for k in range(84):
-                about = {"user_id": f"user{random.integers(USERS)}", "request_id": f"{items}-{body}-{k}"}
-                shown = [f"item{i + 1}" for i in random.integers(ITEMS, size=items).tolist()]
-                events.append(about | {"type": "impression", "item_ids": shown})
-                events += [about | {"type": "click", "item_id": shown[0]}] * (k % 5 == 4)
-            file.write(json.dumps({"events": events}) + "\n")

@@ -75,7 +75,7 @@ def test_item_features_are_taken_as_they_were(tmp_path):
         schema.fields[1:], (["cheap", "cheap", "dear", None], [None, "hot", "hot", None]), strict=True
     ):
         values = samples.of(field)
-        assert values.parsed[values.codes, 0].tolist() == [feature_id(field.name, value) for value in expected]
+        assert values.parsed[values.codes[:], 0].tolist() == [feature_id(field.name, value) for value in expected]
 
 
 @pytest.mark.parametrize("timed", [True, False])

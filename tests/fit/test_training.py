@@ -155,8 +155,9 @@ def test_the_penalty_is_once_for_each_distinct_id_over_its_frequency():
     inputs, index = table.localise({"item.rows": np.array([[[5], [1], [3], [5]]], np.int32)})
     local = torch.cat([torch.zeros(3, 2), table.weights[index]])[inputs["item.rows"].ravel()]
     assert torch.equal(local, torch.stack([table.weights[2], torch.zeros(2), table.weights[0], table.weights[2]]))
-    expected = {0: 0.5 * table.weights[0] / 4, 2: 0.5 * table.weights[2] / 8}
-    torch.testing.assert_close(dict(zip(index.tolist(), table.penalty_gradient(index, 0.5), strict=True)), expected)
+    expected = 0.5 * table.weights * torch.tensor([[1 / 4], [0], [1 / 8]])
+    table.step(index, torch.zeros(2, 2), 0.01, 0.5)
+    torch.testing.assert_close(torch.tensor(table.state()["moments"][:, 0]), 0.1 * expected)  # Adam's first mean
 
 
 def test_the_tables_step_is_adam_on_the_batchs_rows_alone():
@@ -166,7 +167,7 @@ def test_the_tables_step_is_adam_on_the_batchs_rows_alone():
     for gradient in torch.randn(5, 2, generator=torch.Generator().manual_seed(0)):
         row.grad = gradient
         adam.step()
-        table.step(torch.tensor([1]), gradient[None], 0.01)
+        table.step(torch.tensor([1]), gradient[None], 0.01, 0)
     table.admit(np.array([15], np.uint64), np.ones(1), 1)
     torch.testing.assert_close(table.weights[[0, 2]], torch.stack([other, row.detach()]))
 
@@ -175,7 +176,7 @@ def test_an_id_is_admitted_when_frequent_and_comes_back_clean_after_its_eviction
     table, ids = EmbeddingTable(3, [0, 1]), np.array([10, 20], np.uint64)
     table.admit(ids, np.array([2.0, 3.0]), 3, period=1)
     assert table.vocabulary.ids.tolist() == [20]
-    table.step(torch.tensor([0]), torch.ones(1, 2), 5.0)
+    table.step(torch.tensor([0]), torch.ones(1, 2), 5.0, 0)
     table.admit(ids[:1], np.ones(1), 3, period=2)
     assert (table.evict(1), table.vocabulary.ids.tolist()) == (1, [10])
     table.admit(ids[1:], np.array([3.0]), 3, period=3)

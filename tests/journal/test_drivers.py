@@ -85,7 +85,7 @@ def test_online_and_batch_drivers_are_equal(new_store, tmp_path_factory, steps, 
     samples = build_samples(facts, SCHEMA, 0)
     recent = [sequence.recent(np.arange(len(samples)), 3) for sequence in samples.sequences.values()]
     assert [samples.item_ids.gather(items[mask]).to_list() for items, _, mask in recent] == history
-    assert samples.of(SECTION).parsed[samples.of(SECTION).codes, 0] == feature_id("section", record.get("section"))
+    assert samples.of(SECTION).parsed[samples.of(SECTION).codes[:], 0] == feature_id("section", record.get("section"))
     np.testing.assert_allclose(samples.counters[:, 0], counts, rtol=1e-5, atol=1e-9)
 
 

@@ -77,7 +77,7 @@ def test_senet(squeeze):
     senet, (_, fields) = shaken(Senet(3, 2, 8, squeeze)), random_fields(3, 2, 3)
     expected = each_candidate(3, lambda b, n: gates(senet, torch.cat([fields.user[b, 0], fields.item[b, n]])))
     assert expected.any()
-    close(senet(fields.user, fields.item), expected)
+    close(senet(fields.user, fields.item).values, expected)
 
 
 @pytest.mark.parametrize("n", CANDIDATES)

@@ -101,8 +101,8 @@ def in_torch(model, inputs):
 def test_onnx_equals_torch(model):
     graph = Bundle(model.path, allow_int8=False).graph
     for inputs in (request(model, candidates, entries) for candidates in (1, 7, 500) for entries in (0, 1, 6)):
-        np.testing.assert_allclose(graph.scores(inputs), in_torch(model, inputs), rtol=0, atol=1e-5)
-    assert graph.scores(inputs).std() > 1e-3
+        np.testing.assert_allclose(graph.heads(inputs)[:, :, 0], in_torch(model, inputs), rtol=0, atol=1e-5)
+    assert graph.heads(inputs)[:, :, 0].std() > 1e-3
 
 
 def test_a_score_depends_on_neither_the_other_candidates_nor_padding(model):

@@ -1,7 +1,8 @@
 """Which rankings a worker takes on, and when.
 
-Scoring holds the event loop, so excess load would wait unseen in the sockets. Here each turn of the loop starts only a
-few milliseconds of work. The rest wait in a queue, where their age is known, and health checks get their turn.
+Scoring holds the event loop, so excess load would wait unseen in the sockets. Here requests start in groups of a few
+milliseconds' work. The rest wait in a queue, where their age is known, and health checks get their turn. A group
+shares one round trip to the store, and takes each step together, while its code is in the processor's cache.
 """
 
 import asyncio
@@ -10,7 +11,8 @@ from time import monotonic, thread_time
 
 from rankd.errors import Overloaded
 
-_WORK_A_TURN, _MOST_A_TURN = 0.004, 32  # seconds, and requests
+_GROUP_WORK, _GROUP_MOST = 0.010, 32  # seconds, and requests
+_GROUP_TURNS = 6  # of the loop, which a ranking needs
 _FEW = 8  # so few are no overload, however slow the model; they wait up to the deadline
 _DEADLINE, _OVERLOAD_LASTS = 1.0, 0.5
 _MOST_PAUSES = 64
@@ -22,7 +24,7 @@ class Admission:
     def __init__(self, limit: float) -> None:
         self._limit, self._overloaded_until = limit, 0.0
         self._queue: deque[tuple[float, asyncio.Future[None]]] = deque()
-        self._turns, self._pauses, self._arrived = 0, 0, False
+        self._turns, self._pauses, self._arrived, self._rest = 0, 0, False, 0
         self._cpu, self._spent, self._started = thread_time(), 0.0, 0.0
 
     async def enter(self) -> None:
@@ -37,12 +39,13 @@ class Admission:
 
     def _turn(self, loop: asyncio.AbstractEventLoop) -> None:
         queue, arrived, self._arrived = self._queue, self._arrived, False
+        self._rest -= 1
         if queue:
             self._shed(monotonic())
             # The loop accepts one connection a turn, so it gets empty turns until no request is left outside.
             self._pauses = self._pauses + 1 if arrived and self._pauses < _MOST_PAUSES else 0
-            for _ in range(0 if self._pauses else min(len(queue), self._share())):
-                self._started += 1
+            for _ in range(0 if self._pauses or self._rest > 0 else min(len(queue), self._share())):
+                self._started, self._rest = self._started + 1, _GROUP_TURNS
                 if not (future := queue.popleft()[1]).done():
                     future.set_result(None)
         else:
@@ -54,7 +57,7 @@ class Admission:
         """From the processor time that a request has taken lately."""
         self._spent, self._cpu = (self._spent + (now := thread_time()) - self._cpu) * 0.95, now
         self._started *= 0.95
-        return max(1, min(_MOST_A_TURN, int(_WORK_A_TURN * self._started / (self._spent or 1))))
+        return max(1, min(_GROUP_MOST, int(_GROUP_WORK * self._started / (self._spent or 1))))
 
     def _shed(self, now: float) -> None:
         queue = self._queue

@@ -54,7 +54,7 @@ class Bundle:
             self.vocabulary = Vocabulary(ids, self.schema.reserved_rows)
             if rows != len(ids) + self.schema.reserved_rows:
                 raise BrokenBundle(f"{folder}: the embeddings do not match the vocabulary and the schema.")
-            self.graph = Graph(folder / GRAPHS[self.precision], table, threads)
+            self.graph = Graph(folder / GRAPHS[self.precision], table, threads, fused=self.precision == "int8")
             if self.precision == "int8" and not self._passes(folder):
                 log.warning("%s: int8 scores are off on this processor; using float32.", folder)
                 self.precision = "float32"
@@ -63,7 +63,7 @@ class Bundle:
                 raise BrokenBundle(f"{folder}: its probe requests do not get the scores that it recorded.")
             self._table, self._explaining = table, (folder / EXPLAINING).read_bytes() if self.manifest.explains else b""
             self.encoder = RequestEncoder(self.schema, self.vocabulary)
-            self.graph.scores(self.encoder.blank())  # the probes are encoded already, and so say nothing of the schema
+            self.graph.heads(self.encoder.blank())  # the probes are encoded already, and so say nothing of the schema
         except BrokenBundle:
             raise
         except Exception as error:  # onnxruntime's errors have no narrower base

@@ -26,6 +26,9 @@ class Encoded(NamedTuple):
     times: NDArray[np.float64]  # these become rows only at the moment of a request
     dense: NDArray[np.float32]  # vectors and dense numbers
 
+    def at(self, index: Any) -> "Encoded":
+        return Encoded(self.rows[index], self.times[index], self.dense[index])
+
     def take(self, index: NDArray[np.intp] | list[int]) -> "Encoded":
         return Encoded(self.rows.take(index, 0), self.times.take(index, 0), self.dense.take(index, 0))
 
@@ -59,8 +62,9 @@ class Encoder:
         self._buckets = {k: (np.array(f.edges), bucket_ids(f)) for k, f in enumerate(fields) if f.type in _BUCKETED}
         self._clocks = [k for k, field in enumerate(fields) if field.type == "time"]
         self._vectors = [k for k, field in enumerate(fields) if field.type == "vector"]
-        self._categories = [(field.name, field.namespace) for field in fields if field.type == "category"]
-        self._category_columns = self.columns([field for field in fields if field.type == "category"])
+        categories = [field for field in fields if field.type == "category"]
+        self._categories, self._namespaces = [f.name for f in categories], [f.namespace for f in categories]
+        self._category_columns = self.columns(categories)
         self._others = [(k, field) for k, field in enumerate(fields) if field.type != "category"]
         self._single = self.columns([field for field in fields if not field.multi_valued])
         self._lists = [span for field, span in zip(fields, self._rows, strict=True) if field.multi_valued]
@@ -79,16 +83,18 @@ class Encoder:
         def parsed(fields: Iterable[tuple[int, Field]]) -> dict[int, NDArray[Any]]:
             return {k: parse(f, [record.get(f.name) for record in records], strict=strict) for k, f in fields}
 
-        ids = np.zeros((len(records), self._widths[0]), np.uint64)
         try:  # most fields are categories, and an array for each would cost more than its hash
-            block = [[feature_id(space, record.get(name)) for name, space in self._categories] for record in records]
+            block = [list(map(feature_id, self._namespaces, map(record.get, self._categories))) for record in records]
         except ValueError:
-            return self._encode(parsed(enumerate(self.fields)), ids)
+            return self.encode(list(parsed(enumerate(self.fields)).values()), len(records))
+        if not self._others:
+            return self._encode({}, np.array(block, np.uint64).reshape(len(records), len(self.fields)))
+        ids = np.zeros((len(records), self._widths[0]), np.uint64)
         ids[:, self._category_columns] = np.array(block, np.uint64)
         return self._encode(parsed(self._others), ids)
 
     def _encode(self, parsed: Mapping[int, NDArray[Any]], ids: NDArray[np.uint64]) -> Encoded:
-        rows, times, dense = self.empty(len(ids))
+        times, dense = np.zeros((len(ids), self._widths[1])), np.zeros((len(ids), self._widths[2]), np.float32)
         for k, values in parsed.items():
             field = self.fields[k]
             if field.type == "time":
@@ -100,9 +106,11 @@ class Encoder:
             else:
                 start = self._rows[k].start
                 ids[:, start : start + values.shape[1]] = self._bucket(k, values) if k in self._buckets else values
-        rows[:] = self._absent
-        present = ids != MISSING_ID  # most columns of tags and text are padding: look up only the rest
-        rows[present] = self._vocabulary.rows(ids[present], self._unknown[present.nonzero()[1]])
+        rows = np.where(present := ids != MISSING_ID, self._unknown, self._absent)
+        if self._lists:  # most of their columns are padding
+            rows[present] = self._vocabulary.rows(ids[present], rows[present])
+        else:
+            rows = self._vocabulary.rows(ids, rows)
         for k in self._vectors:  # the projected vector stands in for an embedding
             rows[~np.isnan(parsed[k][:, 0]), self._rows[k]] = PADDING_ROW
         return Encoded(rows, times, dense)

@@ -4,6 +4,8 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import repeat
 from typing import Any
 
 import msgspec
@@ -35,6 +37,9 @@ def parse(field: Field, values: Sequence[object], *, strict: bool = True) -> NDA
     category, tags, text: FeatureIDs [n, W], filled up with MISSING_ID.
     number, time, vector: floats [n, W], NaN where missing.
     """
+    if field.type == "category":  # most values are of this type, and a tuple for each would cost more than its hash
+        with suppress(ValueError):
+            return np.array(list(map(feature_id, repeat(field.namespace), values)), np.uint64)[:, None]
     read = _READERS[field.type]
     rows: list[Sequence[float]] = []
     for value in values:

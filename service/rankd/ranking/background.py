@@ -1,7 +1,6 @@
 """Work that must not hold up requests: it runs on a thread that gives way to them."""
 
 import asyncio
-import ctypes
 import os
 import sys
 import threading
@@ -25,9 +24,3 @@ def _give_way() -> None:
     if sys.platform == "linux":  # elsewhere it would slow the whole process
         own = threading.get_native_id()
         os.setpriority(os.PRIO_PROCESS, own, min(19, os.getpriority(os.PRIO_PROCESS, own) + _NICENESS))
-
-
-def release_memory() -> None:
-    """glibc keeps what a dropped model has freed."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

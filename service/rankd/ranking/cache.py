@@ -1,7 +1,5 @@
 """Rows of arrays under 64-bit keys, within a memory bound. A dict would spend its time waiting for memory."""
 
-import math
-import mmap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,16 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rankd.memory import sparse_zeros
+
 Keys = NDArray[np.int64]
 Slots = NDArray[np.intp]
 _WAYS = 8  # a set's keys fill one line of the processor's cache
-
-
-def _zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """In small pages. numpy asks for huge ones, and the first write to each holds the core for milliseconds."""
-    if dtype.hasobject or not (size := math.prod(shape) * dtype.itemsize):
-        return np.zeros(shape, dtype)
-    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype).reshape(shape)
 
 
 class Cache:
@@ -28,8 +21,8 @@ class Cache:
         """`like` holds one row of each array; `overhead` is the bytes of the objects that a row refers to."""
         self._sets = max(1, int(megabytes * 1e6 / (sum(row.nbytes for row in like) + 16 + overhead) / _WAYS))
         self.capacity = self._sets * _WAYS
-        self.arrays = [_zeros((self.capacity, *row.shape[1:]), row.dtype) for row in like]
-        self._tags, self._used = np.zeros((self._sets, _WAYS), np.int64), np.zeros(self.capacity, np.int64)
+        self.arrays = [sparse_zeros((self.capacity, *row.shape[1:]), row.dtype) for row in like]
+        self._tags, self._used = (sparse_zeros(s, np.dtype(np.int64)) for s in ((self._sets, _WAYS), (self.capacity,)))
         self._tick = 1
         self._fetches: list[list[Keys | None]] = []
 
@@ -40,11 +33,11 @@ class Cache:
         """The indices of the keys that are held, and their slots, which are valid until the cache next changes."""
         tags = keys | 1  # 0 is a free slot
         sets = (tags >> 1) % self._sets
-        matches = np.flatnonzero(self._tags.take(sets, 0) == tags[:, None])
+        (matches,) = (self._tags.take(sets, 0).ravel() == tags.repeat(_WAYS)).nonzero()
         held = matches // _WAYS
-        slots = (sets[held] - held) * _WAYS + matches
+        slots = (sets.take(held) - held) * _WAYS + matches
         self._tick += 1
-        self._used[slots] = self._tick
+        self._used.put(slots, self._tick)
         return held, slots
 
     def most_recent(self) -> Slots:

@@ -14,11 +14,10 @@ from numpy.typing import NDArray
 
 from rankd.clock import Clock, read_clock
 from rankd.errors import Overloaded, RankdError, StoreUnavailable, TooLarge
-from rankd.features.encoder import Encoded
 from rankd.features.ids import record_key
 from rankd.features.schema import MAX_HISTORY
-from rankd.ranking.explain import explain_items, used
-from rankd.ranking.items import Items
+from rankd.ranking.candidates import Candidates, distinct, look_up
+from rankd.ranking.explain import Scoring, used
 from rankd.ranking.live_counters import LiveCounters
 from rankd.ranking.live_models import LiveModels
 from rankd.ranking.messages import Explanation, Features, Id, Ranking, RankRequest, Scored, key_at, optional_key_at
@@ -36,14 +35,6 @@ STAGES = "user", "items", "network"
 _MOST_LARGE = 16
 
 Job = Callable[[], Awaitable[None]]
-
-
-class Candidates(NamedTuple):
-    """A request's candidates, each once."""
-
-    ids: list[Id]  # as they were sent
-    keys: list[str]
-    inline: list[tuple[int, int, Features]]  # index here, position in the request, features
 
 
 class Trace(NamedTuple):
@@ -118,7 +109,7 @@ class Engine:
         at, model = self.clock(), self.models.get(request.model, user_key or str(request_id))
         given = None if request.history is None else _history(request.history)
         if model is None:
-            candidates = _distinct(request)
+            candidates = distinct(request.candidates)
             unranked = [Scored(id, None) for id in candidates.ids[: request.top_k]]
             ranking = Ranking(request_id, None, None, ["model"], [], [], unranked)
         else:
@@ -134,7 +125,42 @@ class Engine:
     async def _score(
         self, request: RankRequest, id: str | int, model: ServedModel, key: str | None, given: list[str] | None, at: int
     ) -> tuple[Ranking, Candidates]:
-        length, failed, marks = model.schema.history_length, not self.models.store_answers, [perf_counter()]
+        marks, now = [perf_counter()], at if request.timestamp is None else request.timestamp
+        profile, histories, times, failed = await self._user(model, key, given)
+        inline = {"user": request.user or {}, "context": request.context or {}}
+        user = model.user(values := model.user_values(key, profile, inline), inline)
+        marks.append(perf_counter())
+        candidates, found = await look_up(request.candidates, model.items, list(chain.from_iterable(histories)))
+        ranking = Ranking(id, model.name, model.bundle.version, [], *model.unmatched(inline, candidates), [])
+        if count := len(candidates.keys):
+            ends, states = pairwise(accumulate([0, count, *map(len, histories)])), None
+            items, *entries = [found.encoded.at(slice(*span)) for span in ends] if histories else [found.encoded]
+            if candidates.inline:
+                model.override(items, candidates.inline)
+            if model.schema.counters:
+                states, stale = await self.counters.states(found.counters[:count])
+                failed |= stale
+            marks.append(perf_counter())
+            heads = await model.heads(inputs := model.inputs(user, items, entries, times, states, now), count)
+            marks.append(perf_counter())
+            self.on_score(Trace(model, user.rows[0], items.rows, heads, len(found.counters), found.misses, marks))
+            order, ranking.items = model.ranked(candidates.ids, heads, request.top_k)
+            if request.explain:
+                scored = Scoring(model, candidates, inputs, items.rows, states, next(iter(histories), []), now)
+                for item, explanation in zip(ranking.items, await scored.explain(order, self.store), strict=True):
+                    item.explain = explanation
+        if failed or found.failed:
+            ranking.degraded.append("store")
+        if request.explain:
+            past = {event: history[::-1] for event, history in zip(model.events, histories, strict=True)}
+            ranking.explain = Explanation(used(model.bundle.encoder.user, user.rows[0, 0], values), past)
+        return ranking, candidates
+
+    async def _user(
+        self, model: ServedModel, key: str | None, given: list[str] | None
+    ) -> tuple[Features, list[list[str]], list[int] | None, bool]:
+        """The profile, each history, the first one's times if the model reads them, and whether the store failed."""
+        length, failed = model.schema.history_length, not self.models.store_answers
         profile: Features = {}
         histories: list[list[str]] = [[] for _ in model.events]
         times: list[int] | None = [] if model.schema.session_gap and given is None else None
@@ -145,56 +171,7 @@ class Engine:
                 failed = True
         if histories and given is not None:
             histories[0] = given[:length]
-        inline = {"user": request.user or {}, "context": request.context or {}}
-        user = model.user(values := model.user_values(key, profile, inline), inline)
-        marks.append(perf_counter())
-        candidates, found = await _look_up(request, model, list(chain.from_iterable(histories)))
-        count, ranked, states, stale = len(candidates.keys), [], None, False
-        if count:
-            ends = pairwise(accumulate([0, count, *map(len, histories)]))
-            items, *entries = (Encoded._make([a[start:end] for a in found.encoded]) for start, end in ends)
-            if candidates.inline:
-                model.override(items, candidates.inline)
-            if model.schema.counters:
-                states, stale = await self.counters.states(found.counters[:count])
-            marks.append(perf_counter())
-            now = at if request.timestamp is None else request.timestamp
-            inputs = model.inputs(user, items, entries, times, states, now)
-            scores = model.bundle.formula(heads := await model.heads(inputs, count))
-            marks.append(perf_counter())
-            self.on_score(Trace(model, user.rows[0], items.rows, heads, len(found.counters), found.misses, marks))
-            order = (-scores).argsort(kind="stable")[: request.top_k]
-            ranked = list(map(Scored, map(candidates.ids.__getitem__, order.tolist()), scores[order].tolist()))
-            if model.head_names:
-                for item, own in zip(ranked, heads[order].tolist(), strict=True):
-                    item.scores = dict(zip(model.head_names, own, strict=True))
-            if request.explain:
-                records, counts = (
-                    await self._records(model, candidates, order.tolist()),
-                    None if states is None else states[order],
-                )
-                about = items.rows[order], records, counts, histories[0] if histories else [], now
-                for item, explanation in zip(ranked, explain_items(model, inputs(order.tolist()), *about), strict=True):
-                    item.explain = explanation
-        ignored, missing = _unmatched(model, inline["user"] | inline["context"], candidates)
-        degraded = ["store"] if failed or stale or found.failed else []
-        ranking = Ranking(id, model.name, model.bundle.version, degraded, ignored, missing, ranked)
-        if request.explain:
-            past = {event: history[::-1] for event, history in zip(model.events, histories, strict=True)}
-            ranking.explain = Explanation(used(model.bundle.encoder.user, user.rows[0, 0], values), past)
-        return ranking, candidates
-
-    async def _records(self, model: ServedModel, candidates: Candidates, chosen: list[int]) -> list[Features]:
-        """The raw values of some candidates. The cache holds only encoded ones."""
-        keys, own = [candidates.keys[k] for k in chosen], {k: features for k, _, features in candidates.inline}
-        stored: list[Features] = [{}] * len(keys)
-        with suppress(StoreUnavailable):
-            stored = await self.store.items(keys, quick=True)
-        names = [field.name for field in model.schema.side("item")]
-        return [
-            {name: record.get(name) for name in names} | {model.schema.item_id: key} | own.get(k, {})
-            for k, key, record in zip(chosen, keys, stored, strict=True)
-        ]
+        return profile, histories, times, failed
 
 
 async def _repeat(job: Job, interval: float) -> None:
@@ -209,48 +186,7 @@ async def _repeat(job: Job, interval: float) -> None:
 
 def _history(sent: list[Id]) -> list[str]:
     """Newest first."""
-    return [key_at(f"history[{k}]", sent[k]) for k in reversed(range(len(sent))[-MAX_HISTORY:])]
-
-
-async def _look_up(request: RankRequest, model: ServedModel, history: list[str]) -> tuple[Candidates, Items]:
-    """The candidates, and their items followed by the history's."""
-    types = set(map(type, request.candidates))
-    if types == {str} or types == {int}:
-        ids: list[Id] = list(dict.fromkeys(request.candidates))  # type: ignore[arg-type]
-        keys: list[str] = ids if types == {str} else list(map(str, ids))  # type: ignore[assignment]
-        if items := model.items.cached(keys + history):
-            return Candidates(ids, keys, []), items
-    candidates = _distinct(request)
-    return candidates, await model.items.get(candidates.keys + history)
-
-
-def _distinct(request: RankRequest) -> Candidates:
-    found: dict[str, Id] = {}
-    inline = []
-    for position, candidate in enumerate(request.candidates):
-        id, features = (
-            (candidate["id"], candidate.get("features")) if isinstance(candidate, dict) else (candidate, None)
-        )
-        try:
-            key = record_key(id)
-        except ValueError:
-            key = None
-        if key is None:
-            key = key_at(f"candidates[{position}]{'.id' * isinstance(candidate, dict)}", id)  # raises
-        if key not in found:
-            if features:
-                inline.append((len(found), position, features))
-            found[key] = id
-    return Candidates(list(found.values()), list(found), inline)
-
-
-def _unmatched(model: ServedModel, user_side: Features, candidates: Candidates) -> tuple[list[str], list[str]]:
-    """The features that the model does not know, and the context and candidate fields that the request lacks."""
-    ignored = user_side.keys() - model.user_names
-    missing = [name for name in model.context_names if name not in user_side]
-    for _, _, features in candidates.inline:
-        ignored |= features.keys() - model.item_names
-    for name in model.candidate_names:
-        if sum(name in features for _, _, features in candidates.inline) < len(candidates.keys):
-            missing.append(name)
-    return sorted(ignored), missing
+    with suppress(ValueError):
+        if len(keys := list(filter(None, map(record_key, latest := sent[: -MAX_HISTORY - 1 : -1])))) == len(latest):
+            return keys
+    return [key_at(f"history[{k}]", sent[k]) for k in reversed(range(len(sent)))]  # raises

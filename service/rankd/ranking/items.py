@@ -10,12 +10,17 @@ from numpy.typing import NDArray
 from rankd.errors import StoreUnavailable
 from rankd.features.counters import Ids, item_counters
 from rankd.features.encoder import Encoded, Encoder
+from rankd.features.ids import record_key
 from rankd.features.schema import Schema
 from rankd.ranking.cache import Cache, Keys, Slots
 from rankd.store.contract import Store
 from rankd.store.counting import field_counters
 
 _BYTES_PER_ID, _AT_ONCE = 64, 600
+
+
+class OtherSpelling(Exception):
+    pass
 
 
 class Items(NamedTuple):
@@ -35,17 +40,16 @@ class ItemSource:
         like: list[NDArray[Any]] = [*encoder.empty(1), np.zeros((1, schema.counters), np.uint64), np.zeros(1, object)]
         self.cache = Cache(like, megabytes, _BYTES_PER_ID)
         self._stored = [field.name for field in schema.side("item") if field.name != schema.item_id]
+        self._never_stored = [field.name for field in schema.side("candidate") if field.name not in self._stored]
 
     def most_recent(self) -> list[str]:
         return list(self.cache.arrays[-1][self.cache.most_recent()])
 
-    def cached(self, keys: Sequence[str]) -> Items | None:
-        """If all are, which also shows that each is a valid id in its canonical spelling."""
-        held, slots = self.cache.find(cache_keys(keys))
-        return _items(self._take(slots)) if len(held) == len(keys) else None
-
     async def get(self, keys: Sequence[str]) -> Items:
-        """Many are taken in parts, and other requests get a turn in between."""
+        """Many are taken in parts, and other requests get a turn in between.
+
+        Raises OtherSpelling for a key that is not a valid id in its canonical spelling. A cached one is known to be.
+        """
         if len(keys) <= _AT_ONCE:
             return await self._get(keys)
         parts = []
@@ -56,24 +60,25 @@ class ItemSource:
         return _items(arrays, any(part.failed for part in parts), sum(part.misses for part in parts))
 
     async def _get(self, keys: Sequence[str]) -> Items:
-        hashes = cache_keys(keys)
-        held, slots = self.cache.find(hashes)
+        held, slots = self.cache.find(cache_keys(keys))
         cached = self._take(slots)
         if len(held) == len(keys):
             return _items(cached)
-        misses = np.delete(np.arange(len(keys)), held)
-        distinct, first, which = np.unique(hashes[misses], return_index=True, return_inverse=True)
-        wanted, failed = [keys[k] for k in misses[first].tolist()], False
-        records: list[dict[str, Any]] = [{}] * len(wanted)
-        with self.cache.fetching(distinct) as keep:
+        order = np.full(len(keys), -1)
+        order[held] = np.arange(len(held))
+        misses, places = np.flatnonzero(order < 0), dict[str, int]()
+        order[misses] = [places.setdefault(keys[k], len(held) + len(places)) for k in misses.tolist()]
+        wanted, failed = list(places), False
+        if not _canonical(wanted):
+            raise OtherSpelling
+        records: list[dict[str, Any]] = [{} for _ in wanted]
+        with self.cache.fetching(cache_keys(wanted)) as keep:
             try:
                 records = await self._store.items(wanted, quick=True) if self._stored else records
             except StoreUnavailable:
                 failed = True
             fetched = self._encode(wanted, records)
             keep += [] if failed else [*fetched, np.array(wanted, object)]
-        order = np.empty(len(keys), np.intp)
-        order[held], order[misses] = np.arange(len(held)), len(held) + which
         arrays = [np.concatenate(pair).take(order, 0) for pair in zip(cached, fetched, strict=True)]
         return _items(arrays, failed, len(misses))
 
@@ -81,14 +86,21 @@ class ItemSource:
         return [array.take(slots, 0) for array in self.cache.arrays[:-1]]
 
     def _encode(self, keys: list[str], records: list[dict[str, Any]]) -> list[NDArray[Any]]:
-        schema = self._schema
-        values = [{name: record.get(name) for name in self._stored} for record in records]
-        for key, record in zip(keys, values, strict=True):
-            record[schema.item_id] = key
-        ids = np.zeros((len(keys), schema.counters), np.uint64)
+        schema, ids = self._schema, np.zeros((len(keys), self._schema.counters), np.uint64)
         if schema.counters:
             ids.T[:] = [item_counters(keys), *(field_counters(name, keys, records) for name in schema.counter_fields)]
-        return [*self._encoder.read(values, strict=False), ids]
+        for key, record in zip(keys, records, strict=True):
+            for name in self._never_stored:
+                record.pop(name, None)
+            record[schema.item_id] = key
+        return [*self._encoder.read(records, strict=False), ids]
+
+
+def _canonical(keys: list[str]) -> bool:
+    try:
+        return list(map(record_key, keys)) == keys
+    except ValueError:
+        return False
 
 
 def _items(arrays: list[NDArray[Any]], failed: bool = False, misses: int = 0) -> Items:

@@ -14,7 +14,8 @@ from rankd.bundles.remote import open_models
 from rankd.bundles.traffic import Split, read_split
 from rankd.bundles.versions import default_model
 from rankd.errors import InvalidRequest, RankdError, StoreUnavailable
-from rankd.ranking.background import Background, release_memory
+from rankd.memory import release_memory
+from rankd.ranking.background import Background
 from rankd.ranking.items import cache_keys
 from rankd.ranking.live_counters import LiveCounters
 from rankd.ranking.model import ServedModel

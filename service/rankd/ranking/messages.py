@@ -14,7 +14,7 @@ from rankd.features.ids import MAX_ID_LENGTH, record_key
 from rankd.features.times import parse_time
 
 T = TypeVar("T")
-STRICT = ConfigDict(extra="forbid", strict=True)
+STRICT = ConfigDict(extra="forbid", strict=True, cache_strings="keys")  # ids are too many for the cache to gain
 
 Many = Annotated[list[T], Field(fail_fast=True)]  # or a million bad entries would make a million errors
 Id = str | int | float | bool

@@ -11,8 +11,9 @@ from rankd.errors import InvalidRequest
 from rankd.features.counters import States, as_of
 from rankd.features.encoder import Encoded, Inputs
 from rankd.features.parsing import BadValue, parse
+from rankd.ranking.candidates import Candidates
 from rankd.ranking.items import ItemSource
-from rankd.ranking.messages import Features
+from rankd.ranking.messages import Features, Id, Scored
 from rankd.store.contract import Store
 
 Chosen = slice | list[int]
@@ -24,11 +25,11 @@ class ServedModel:
         self.name, self.bundle, self.schema = name, bundle, bundle.schema
         self._encoder = bundle.encoder
         self.items = ItemSource(self.schema, self._encoder.item, store, cache_megabytes)
-        self.user_names = {field.name for field in self.schema.per_request}
-        self.item_names = {field.name for field in self.schema.per_candidate}
+        self._user_names = {field.name for field in self.schema.per_request}
+        self._item_names = {field.name for field in self.schema.per_candidate}
         self._profile_names = [field.name for field in self.schema.side("user")]
-        self.context_names = [f.name for f in self.schema.side("context") if f.name != self.schema.user_id]
-        self.candidate_names = [f.name for f in self.schema.side("candidate") if f.name != self.schema.item_id]
+        self._context_names = [f.name for f in self.schema.side("context") if f.name != self.schema.user_id]
+        self._candidate_names = [f.name for f in self.schema.side("candidate") if f.name != self.schema.item_id]
         self.events = tuple(self.schema.sequences.values())
         named = len(self.schema.heads) > 1 or bundle.manifest.formula
         self.head_names = [head.name for head in self.schema.heads] if named else []
@@ -46,11 +47,10 @@ class ServedModel:
     def user(self, values: Features, inline: dict[str, Features]) -> Encoded:
         """[1, 1, …]."""
         try:
-            rows, times, dense = self._encoder.user.read([values], strict=True)
+            return self._encoder.user.read([values], strict=True).at(None)
         except ValueError:
             self._check(inline)  # or else it was stored before any model knew the field's type
-            rows, times, dense = self._encoder.user.read([values], strict=False)
-        return Encoded(rows[None], times[None], dense[None])
+            return self._encoder.user.read([values], strict=False).at(None)
 
     def _check(self, inline: dict[str, Features]) -> None:
         for where, features in inline.items():
@@ -90,10 +90,10 @@ class ServedModel:
             length = len(history.rows)
             entries = self._encoder.as_history(history) if length else self._encoder.history.empty(1)
             mask, moments = np.full((1, length or 1), length > 0), np.array([times]) if times else None
-            shared |= self._encoder.history_inputs(group, _batch(entries, slice(None)), mask, moments)
+            shared |= self._encoder.history_inputs(group, entries.at(None), mask, moments)
 
         def of(chosen: Chosen) -> Inputs:
-            inputs = self._encoder.inputs(user, _batch(items, chosen), now) | shared
+            inputs = self._encoder.inputs(user, items.at((None, chosen)), now) | shared
             return (
                 inputs
                 if counters is None
@@ -111,6 +111,24 @@ class ServedModel:
             parts.append((await asyncio.to_thread(run, chunk) if count > CHUNK else run(chunk))[0, : count - start])
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
+    def ranked(self, ids: list[Id], heads: NDArray[np.float32], top_k: int | None) -> tuple[list[int], list[Scored]]:
+        """The indices of the best, and their entries. Ties keep the request's order."""
+        scores = self.bundle.formula(heads)
+        order = (-scores).argsort(kind="stable")[:top_k]
+        ranked = list(map(Scored, map(ids.__getitem__, indices := order.tolist()), scores.take(order).tolist()))
+        if self.head_names:
+            for item, own in zip(ranked, heads[order].tolist(), strict=True):
+                item.scores = dict(zip(self.head_names, own, strict=True))
+        return indices, ranked
 
-def _batch(encoded: Encoded, index: Chosen) -> Encoded:
-    return Encoded(encoded.rows[None, index], encoded.times[None, index], encoded.dense[None, index])
+    def unmatched(self, inline: dict[str, Features], candidates: Candidates) -> tuple[list[str], list[str]]:
+        """The features that the model does not know, and the context and candidate fields that the request lacks."""
+        user_side = inline["user"] | inline["context"]
+        ignored = user_side.keys() - self._user_names
+        missing = [name for name in self._context_names if name not in user_side]
+        for _, _, features in candidates.inline:
+            ignored |= features.keys() - self._item_names
+        for name in self._candidate_names:
+            if sum(name in features for _, _, features in candidates.inline) < len(candidates.keys):
+                missing.append(name)
+        return sorted(ignored), missing

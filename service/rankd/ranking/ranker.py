@@ -6,6 +6,8 @@ from collections.abc import Coroutine, Iterable
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
 
+import uvloop
+
 from rankd.errors import InvalidRequest, RankdError
 from rankd.ranking.engine import Engine
 from rankd.ranking.messages import Ranking, RankOptions, RankRequest, listed, plain, validated
@@ -22,7 +24,7 @@ class Ranker:
 
     def __init__(self, models: str | Path | None = None, store: str | Path | None = None, **settings: Any) -> None:
         self._engine = Engine(read_settings(models=models, store=store and str(store), **settings))
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="rankd", daemon=True)
         self._thread.start()
         try:

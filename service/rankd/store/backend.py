@@ -65,7 +65,7 @@ class Backend(ABC):
 
     @abstractmethod
     async def swap(self, space: Space, swaps: Sequence[Swap], feed: bytes = b"") -> dict[str, bytes | None]:
-        """In one step with the feed's lines. Returns the present value of each key that did not have its old one."""
+        """With the feed's lines, unless none is done. Returns the present value of each key that lacked its old one."""
 
     @abstractmethod
     async def add_clicks(self, clicks: Sequence[Click], lines: Sequence[bytes]) -> int:

@@ -2,21 +2,21 @@
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, NamedTuple
 
 import msgspec
 
 from rankd.clock import DAY, Clock
-from rankd.features.schema import CLICK, MAX_HISTORY
+from rankd.features.schema import CLICK
 from rankd.store import events
 from rankd.store.backend import Backend, Space, Swap
 from rankd.store.history import HISTORY_LIFE, Click, items_of
-from rankd.store.journal import FEED, FEED_BYTES, ITEMS, Cursor, Entry, Page, encode_lines, stream_of
-from rankd.store.records import Kind, Record, Write, apply, decode, encode
+from rankd.store.journal import FEED, FEED_BYTES, ITEMS, Cursor, Entry, Page, encode_line, encode_lines, stream_of
+from rankd.store.records import Kind, Record, Write, apply, decode, encode, encode_new
 
 ALIASES = 200  # the latest of each user are remembered
-BATCH = 500  # values in one atomic step
+BATCH = 1000  # values in one atomic step
 TOMBSTONE_LIFE = 30 * DAY  # how long a delete holds off writes that are older than it
 
 Step = Callable[[bytes | None], tuple[Swap | None, int]]  # from a value to its change, and what that counts as
@@ -76,12 +76,23 @@ class Store:
 
     async def write(self, kind: Kind, writes: Sequence[Write]) -> int:
         """Store the writes that no later one has superseded, and count them."""
-        grouped: dict[str, list[Write]] = {}
         for write in (write for write in writes if write.mode == "delete" and kind == "user"):
             await self._delete_aliases(write)
+        grouped: dict[str, list[Write]] = {}
         for write in writes:
             grouped.setdefault(write.key, []).append(write)
         return await self.update(kind, {key: partial(self._merge, kind, part) for key, part in grouped.items()})
+
+    async def put_encoded(self, kind: Kind, keys: list[str], features: list[str], times: list[int]) -> int:
+        """As `write`, for one batch of distinct keys with their features as JSON. It is quick where they are new."""
+        values, now = encode_new(features, times), self.clock()
+        lines = [encode_line(_entry(kind, key, now, data)) for key, data in zip(keys, features, strict=True)]
+        streams = repeat(ITEMS) if kind == "item" else map(stream_of, keys)
+        swaps = list(map(Swap, keys, streams, repeat(None), values, lines))
+        found = await self.backend.swap(kind, swaps, _feed(kind, keys))
+        others = [k for k, key in enumerate(keys) if key in found and found[key] != values[k]]
+        writes = [Write(keys[k], msgspec.json.decode(features[k]), times[k]) for k in others]
+        return len(keys) - len(writes) + await self.write(kind, writes)
 
     async def add_events(self, sent: Sequence[events.Event]) -> Added:
         """Journal the events that are new, and add their clicks to histories."""
@@ -101,11 +112,11 @@ class Store:
     async def add_clicks(self, clicks: Sequence[Click]) -> int:
         """Add to histories alone, and count the clicks that are new. Those from before a user's delete stay deleted."""
         added = 0
-        for start in range(0, len(clicks), MAX_HISTORY):
-            batch = clicks[start : start + MAX_HISTORY]
+        for start in range(0, len(clicks), BATCH):
+            batch = clicks[start : start + BATCH]
             deleted, now = await self._deleted(list({click.user for click in batch})), self.clock()
             if kept := [c for c in batch if c.user not in deleted or c.timestamp > deleted[c.user]]:
-                added += await self.backend.add_clicks(kept, [encode_lines([c.journalled(now)]) for c in kept])
+                added += await self.backend.add_clicks(kept, [encode_line(c.journalled(now)) for c in kept])
         return added
 
     async def update(self, space: Space, steps: Mapping[str, Step]) -> int:
@@ -117,7 +128,7 @@ class Store:
             while pending:
                 results = {key: steps[key](old) for key, old in pending.items()}
                 swaps = [swap for swap, count in results.values() if swap and count]
-                feed = encode_lines([Change([swap.key for swap in swaps])]) if space == "item" else b""
+                feed = _feed(space, [swap.key for swap in swaps])
                 pending = await self.backend.swap(space, swaps, feed) if swaps else {}
                 total += sum(count for key, (_, count) in results.items() if key not in pending)
         return total
@@ -171,15 +182,22 @@ class Store:
                 record, applied = result, applied + 1
         if (new := encode(record)) == old and not record.deleted:  # a repeated load leaves the workers' caches warm
             return None, applied
-        lines, life = encode_lines([self._entry(kind, key, record)]), TOMBSTONE_LIFE * record.deleted
+        lines, life = encode_line(self._entry(kind, key, record)), TOMBSTONE_LIFE * record.deleted
         if kind == "item":
             return Swap(key, ITEMS, old, new, lines, life), applied
         return Swap(key, stream_of(key), old, new, lines, life, key, forget=record.deleted), applied
 
     def _entry(self, kind: Kind, key: str, record: Record) -> Entry:
         data = None if record.deleted else encode(record.features).decode()
-        user, items = (key, []) if kind == "user" else (None, [key])
-        return Entry(kind, self.clock(), user, items=items, data=data)
+        return _entry(kind, key, self.clock(), data)
+
+
+def _entry(kind: Kind, key: str, at: int, data: str | None) -> Entry:
+    return Entry(kind, at, key, data=data) if kind == "user" else Entry(kind, at, items=[key], data=data)
+
+
+def _feed(space: Space, keys: list[str]) -> bytes:
+    return encode_lines([Change(keys)]) if space == "item" else b""
 
 
 def _time(entry: Entry) -> int:

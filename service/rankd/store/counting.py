@@ -14,12 +14,13 @@ from rankd.features.parsing import parse
 from rankd.features.schema import Field
 from rankd.store.backend import Swap
 from rankd.store.contract import Change, Store
-from rankd.store.journal import ITEMS, USER_STREAMS, Cursor, Entry, decode_lines, encode_lines
+from rankd.store.journal import ITEMS, USER_STREAMS, Cursor, Entry, decode_lines, encode_line, encode_lines
 from rankd.store.records import encode
 
 _KEY = "counting"
 _STREAMS = (*USER_STREAMS, ITEMS)
 _BYTES_A_STREAM = 8_000  # in one step, which holds up the worker's requests
+_COUNTED = b'"event"', b'"counts"'  # most of what a load journals need not be decoded
 _TURN = 0.5  # seconds for which other workers leave the counting to the last one that did it
 
 
@@ -74,18 +75,18 @@ class Counters:
         await self._store.update("state", {_KEY: step})
         return (await self.state()).fields
 
-    async def load(self, ids: Ids, states: States) -> None:
-        """Set what the files add to each counter, in place of what an earlier load added."""
+    async def load(self, ids: Ids, states: States) -> int:
+        """Set what the files add to each counter, in place of what an earlier load added, and count the changes."""
 
         def step(id: int, state: States, old: bytes | None) -> tuple[Swap, int]:
             added = counters.add(state[None], counters.negated(np.frombuffer(old)[None]))[0] if old else state
-            line = encode_lines([counts_entry(id, added, self._store.clock())])
+            line = encode_line(counts_entry(id, added, self._store.clock()))
             return Swap(str(id), ITEMS, old, new := state.tobytes(), line, counters.LIFE), new != old
 
         pairs = zip(ids.tolist(), states, strict=True)
-        await self._store.update("loaded", {str(id): partial(step, id, state) for id, state in pairs})
+        return await self._store.update("loaded", {str(id): partial(step, id, state) for id, state in pairs})
 
-    async def catch_up(self, fields: Collection[str] = (), *, share: bool = False) -> None:
+    async def catch_up(self, fields: Collection[str] = (), *, share: bool = False, step: int = _BYTES_A_STREAM) -> None:
         """Count what the journal holds now, by these fields too. With `share`, leave it to a worker that is at it."""
         goal: Cursor | None = None
         while True:
@@ -96,11 +97,12 @@ class Counters:
                 continue
             if share and state.worker != self._name and 0 <= time.time() - state.at < _TURN:
                 return
-            page = await self._store.read(_STREAMS, state.cursor, _BYTES_A_STREAM)
+            page = await self._store.read(_STREAMS, state.cursor, step)
             goal = goal if goal and goal.epoch == page.end.epoch else page.end
             if not page.lines and (not state.cursor or page.next == state.cursor):
                 return
-            ids, added = await self._increments(decode_lines(page.lines), state.fields)
+            entries = decode_lines(page.lines) if any(kind in page.lines for kind in _COUNTED) else []
+            ids, added = await self._increments(entries, state.fields)
             states = counters.add(await self.read(ids), added).tobytes()
             new = encode(Counting(page.next, state.fields, self._name if share else "", time.time() * share))
             feed = encode_lines([Change(ids=ids.tobytes(), states=states)] if len(ids) else [])

@@ -65,5 +65,9 @@ def stream_bytes(stream: str, megabytes: float) -> int:
     return FEED_BYTES if stream == FEED else int(megabytes * 1e6 / (4 if stream in (ITEMS, RANKINGS) else 2 * SHARDS))
 
 
+def encode_line(entry: Entry) -> bytes:
+    return msgspec.json.encode(entry) + b"\n"
+
+
 encode_lines = msgspec.json.Encoder().encode_lines
 decode_lines = msgspec.json.Decoder(Entry).decode_lines

@@ -41,6 +41,8 @@ def apply(record: Record, write: Write) -> Record | None:
         return None
     # A write in the millisecond of a delete counts as just after it, so that the record shows.
     at += at == record.deleted_at
+    if write.mode == "put" and not record.patched_at:
+        return Record(write.features, at, deleted_at=record.deleted_at)
     newer = {name: when for name, when in record.patched_at.items() if when > at}
     if write.mode == "put":
         features = write.features | {name: record.features[name] for name in newer}
@@ -54,6 +56,12 @@ def apply(record: Record, write: Write) -> Record | None:
 
 encode = msgspec.json.Encoder().encode
 decode = msgspec.json.Decoder(Record).decode
+
+
+def encode_new(features: list[str], times: list[int]) -> list[bytes]:
+    """The records of first writes, from their features as JSON."""
+    make: Any = Record
+    return list(map(encode, map(make, map(msgspec.Raw, features), times)))
 
 
 def storable(value: object) -> bool:

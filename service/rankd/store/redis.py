@@ -10,7 +10,7 @@ rankd:{items}:meta             format and epoch
 
 import asyncio
 import secrets
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -29,13 +29,27 @@ _META = "rankd:{items}:meta"
 
 # What every writing script starts with. The shebang makes a full Redis refuse it whole, never halfway.
 _WRITING = f"""#!lua
-local pending, limits = {{}}, {{}}
+local pending, limits, grown = {{}}, {{}}, {{}}
 local function note(stream, limit, lines)
   if lines == '' then return end
   pending[stream], limits[stream] = pending[stream] or {{}}, limit
   table.insert(pending[stream], lines)
 end
+local function history(types, type) return (string.gsub(types, ':click:', ':did:' .. type .. ':', 1)) end
+local function click(key, types, type, time, entry)
+  local added = redis.call('ZADD', key, 'NX', time, entry) == 1
+  if added then grown[key] = grown[key] or {{types, type}} end
+  return added
+end
 local function finish(result)
+  for key, of in pairs(grown) do
+    redis.call('ZREMRANGEBYRANK', key, 0, -{MAX_HISTORY + 1})
+    redis.call('SADD', of[1], of[2])
+    for _, other in ipairs(redis.call('SMEMBERS', of[1])) do
+      redis.call('PEXPIRE', history(of[1], other), '{HISTORY_LIFE}')
+    end
+    redis.call('PEXPIRE', of[1], '{HISTORY_LIFE}')
+  end
   for stream, parts in pairs(pending) do
     local lines = table.concat(parts)
     local last = redis.call('INCRBY', stream .. ':end', #lines)
@@ -44,20 +58,6 @@ local function finish(result)
     redis.call('XADD', stream, 'MINID', oldest, string.format('%d-0', last), 'lines', lines)
   end
   return result
-end
-local function history(types, type) return (string.gsub(types, ':click:', ':did:' .. type .. ':', 1)) end
-local function click(types, type, time, entry)
-  local key = history(types, type)
-  local added = redis.call('ZADD', key, 'NX', time, entry) == 1
-  if added then
-    redis.call('ZREMRANGEBYRANK', key, 0, -{MAX_HISTORY + 1})
-    redis.call('SADD', types, type)
-    for _, other in ipairs(redis.call('SMEMBERS', types)) do
-      redis.call('PEXPIRE', history(types, other), '{HISTORY_LIFE}')
-    end
-    redis.call('PEXPIRE', types, '{HISTORY_LIFE}')
-  end
-  return added
 end
 """
 
@@ -77,23 +77,39 @@ for k = 2, #KEYS, 3 do
       for _, type in ipairs(redis.call('SMEMBERS', KEYS[k + 2])) do redis.call('DEL', history(KEYS[k + 2], type)) end
       redis.call('DEL', KEYS[k + 2])
     end
-    for c = a + 6, a + 3 + 3 * clicks, 3 do click(KEYS[k + 2], ARGV[c], ARGV[c + 1], ARGV[c + 2]) end
+    for c = a + 6, a + 3 + 3 * clicks, 3 do
+      click(history(KEYS[k + 2], ARGV[c]), KEYS[k + 2], ARGV[c], ARGV[c + 1], ARGV[c + 2])
+    end
   end
   a = a + 6 + 3 * math.max(0, clicks)
 end
-note(KEYS[1], ARGV[1], ARGV[2])
+if #lost < (#KEYS - 1) / 3 then note(KEYS[1], ARGV[1], ARGV[2]) end
 return finish(lost)
 """
 
-# KEYS: each click's history and stream. ARGV: each click's type, time, entry, limit and line.
+# Records that are all new, in far fewer commands; or else nothing.
+# KEYS: the feed, the values, the streams. ARGV: the feed's limit and lines, the values, each stream's limit and lines.
+_CREATE = f"""{_WRITING}
+local count, values = 2 * #KEYS - #ARGV, {{}}
+for k = 1, count do values[2 * k - 1], values[2 * k] = KEYS[k + 1], ARGV[k + 2] end
+if redis.call('MSETNX', unpack(values)) == 0 then return 0 end
+for k = count + 2, #KEYS do note(KEYS[k], ARGV[2 * k - count - 1], ARGV[2 * k - count]) end
+note(KEYS[1], ARGV[1], ARGV[2])
+return finish(1)
+"""
+
+# KEYS: each run's history and stream. ARGV: each run's type, limit and length, and its times, entries and lines.
 _ADD_CLICKS = f"""{_WRITING}
-local added = 0
+local added, a = 0, 1
 for k = 1, #KEYS, 2 do
-  local a = (k - 1) / 2 * 5
-  if click(KEYS[k], ARGV[a + 1], ARGV[a + 2], ARGV[a + 3]) then
-    added = added + 1
-    note(KEYS[k + 1], ARGV[a + 4], ARGV[a + 5])
+  local key, last = history(KEYS[k], ARGV[a]), a + 3 * ARGV[a + 2]
+  for c = a + 3, last, 3 do
+    if click(key, KEYS[k], ARGV[a], ARGV[c], ARGV[c + 1]) then
+      added = added + 1
+      note(KEYS[k + 1], ARGV[a + 1], ARGV[c + 2])
+    end
   end
+  a = last + 3
 end
 return finish(added)
 """
@@ -227,25 +243,42 @@ class RedisBackend(Backend):
         async def step(tag: str, indices: list[int]) -> dict[str, bytes | None]:
             keys = [_STREAM[FEED if feed else tag]]  # only items have lines for the feed, and they share its tag
             arguments: list[Any] = [self._limit[FEED], feed]
-            for key, stream, old, new, lines, life, user, clicks, forget in (swaps[k] for k in indices):
+            own = [swaps[k] for k in indices]
+            if not any(s.old or s.life or s.clicks for s in own) and await self._create(
+                tag, space, own, keys, arguments
+            ):
+                return {}
+            for key, stream, old, new, lines, life, user, clicks, forget in own:
                 keys += _key(space, key, stream), _STREAM[stream], _key("click", user, stream)
                 arguments += old or b"", new, life, self._limit[stream], lines, -1 if forget else len(clicks)
                 for click in clicks:
                     arguments += _hex(click.type), click.timestamp, click.entry
-            return {swaps[indices[k]].key: found for k, found in await self._script(tag, _SWAP, keys, arguments)}
+            return {own[k].key: found for k, found in await self._script(tag, _SWAP, keys, arguments)}
 
         return dict(ChainMap(*await self._by_tag([swap.stream for swap in swaps], step)))
 
+    async def _create(self, tag: str, space: Space, swaps: list[Swap], keys: list[str], arguments: list[Any]) -> bool:
+        lines = defaultdict(list)
+        for swap in swaps:
+            lines[swap.stream].append(swap.lines)
+        keys = [*keys, *[_key(space, swap.key, swap.stream) for swap in swaps], *map(_STREAM.__getitem__, lines)]
+        arguments = [*arguments, *[swap.new for swap in swaps]]
+        for stream, parts in lines.items():
+            arguments += self._limit[stream], b"".join(parts)
+        return bool(await self._script(tag, _CREATE, keys, arguments))
+
     async def add_clicks(self, clicks: Sequence[Click], lines: Sequence[bytes]) -> int:
-        streams = [stream_of(click.user) for click in clicks]
+        runs: dict[tuple[str, str], list[Any]] = defaultdict(list)
+        for (user, timestamp, entry, type), line in zip(clicks, lines, strict=True):
+            runs[user, type] += timestamp, entry, line
+        owners, streams = list(runs), [stream_of(user) for user, _ in runs]
 
         async def step(tag: str, indices: list[int]) -> int:
             keys: list[str] = []
             arguments: list[Any] = []
-            for k in indices:
-                (user, timestamp, entry, type), stream = clicks[k], streams[k]
+            for (user, type), stream in ((owners[k], streams[k]) for k in indices):
                 keys += _key("click", user, stream), _STREAM[stream]
-                arguments += _hex(type), timestamp, entry, self._limit[stream], lines[k]
+                arguments += _hex(type), self._limit[stream], len(run := runs[user, type]) // 3, *run
             return int(await self._script(tag, _ADD_CLICKS, keys, arguments))
 
         return sum(await self._by_tag(streams, step))

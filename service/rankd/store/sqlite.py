@@ -129,13 +129,13 @@ class SqliteBackend(Backend):
         def work(db: sqlite3.Connection) -> dict[str, bytes | None]:
             db.execute(_FORGET_IDLE, (now := system_clock(),))
             db.execute("DELETE FROM records WHERE expires < ?", (now,))
-            lost = {swap.key: found for swap in swaps if (found := _swap(db, space, swap)) is not None}
+            lost = _swap_all(db, space, swaps)
             won = [swap for swap in swaps if swap.key not in lost]
             db.executemany("DELETE FROM histories WHERE user = ?", [(swap.user,) for swap in won if swap.forget])
             db.executemany("DELETE FROM records WHERE space = 'click' AND id = ?", [(s.user,) for s in won if s.forget])
             _add_clicks(db, [click for swap in won for click in swap.clicks])
-            self._append(db, [(FEED, feed), *((swap.stream, swap.lines) for swap in won)])
-            return dict(lost)
+            self._append(db, [(FEED, feed * bool(won)), *((swap.stream, swap.lines) for swap in won)])
+            return lost
 
         return await self._transaction(work)
 
@@ -149,7 +149,7 @@ class SqliteBackend(Backend):
 
     async def commit_counts(self, cursor: Swap, keys: Sequence[str], states: bytes, feed: bytes) -> bool:
         def work(db: sqlite3.Connection) -> bool:
-            if _swap(db, "state", cursor) is not None:
+            if _swap_all(db, "state", [cursor]):
                 return False
             size, expires = counters.EMPTY.nbytes, system_clock() + counters.LIFE
             db.executemany(
@@ -194,21 +194,28 @@ class SqliteBackend(Backend):
         )
 
 
-def _swap(db: sqlite3.Connection, space: Space, swap: Swap) -> bytes | None:
-    """None if it is done, and else the value in the way."""
-    values = space, swap.key, swap.new, system_clock() + swap.life if swap.life else None, swap.old
-    if db.execute(f"{_PUT} WHERE value = ?5", values).rowcount:
-        return None
-    return bytes(db.execute("SELECT value FROM records WHERE space = ? AND id = ?", values[:2]).fetchone()[0])
+def _all_change(db: sqlite3.Connection, sql: str, rows: list[Any]) -> list[int]:
+    """The indices of the rows that changed something. Usually all do, and one call is enough."""
+    db.execute("SAVEPOINT together")
+    if db.executemany(sql, rows).rowcount == len(rows):
+        return list(range(len(rows)))
+    db.execute("ROLLBACK TO together")
+    return [k for k, row in enumerate(rows) if db.execute(sql, row).rowcount]
+
+
+def _swap_all(db: sqlite3.Connection, space: Space, swaps: Sequence[Swap]) -> dict[str, bytes | None]:
+    """Returns the values that were in the way."""
+    now, select = system_clock(), "SELECT value FROM records WHERE space = ? AND id = ?"
+    rows = [(space, swap.key, swap.new, now + swap.life if swap.life else None, swap.old) for swap in swaps]
+    won = set(_all_change(db, f"{_PUT} WHERE value = ?5", rows))
+    return {row[1]: db.execute(select, row[:2]).fetchone()[0] for k, row in enumerate(rows) if k not in won}
 
 
 def _add_clicks(db: sqlite3.Connection, clicks: Sequence[Click]) -> list[int]:
     """Returns the indices of those that are new."""
-    sql = "INSERT OR IGNORE INTO histories VALUES (?, ?, ?, ?)"
-    added = [
-        k for k, c in enumerate(clicks) if db.execute(sql, (c.user, c.type, c.timestamp, c.entry.encode())).rowcount
-    ]
-    users, expires = {clicks[k].user for k in added}, system_clock() + HISTORY_LIFE
-    db.executemany(_TRIM, {(clicks[k].user, clicks[k].type, MAX_HISTORY) for k in added})
-    db.executemany(_PUT, [("click", user, b"", expires) for user in users])
+    rows = [(click.user, click.type, click.timestamp, click.entry.encode()) for click in clicks]
+    added = _all_change(db, "INSERT OR IGNORE INTO histories VALUES (?, ?, ?, ?)", rows) if rows else []
+    grown, expires = {rows[k][:2] for k in added}, system_clock() + HISTORY_LIFE
+    db.executemany(_TRIM, [(*history, MAX_HISTORY) for history in grown])
+    db.executemany(_PUT, [("click", user, b"", expires) for user in {user for user, _ in grown}])
     return added

@@ -29,7 +29,7 @@ class _Distinct:
         self._encoded, self._done = encoder.empty(len(parsed)), np.zeros(len(parsed), bool)
 
     def prepare(self, codes: Index) -> None:
-        if len(new := codes[~self._done[codes]]):
+        if len(new := codes[~self._done.take(codes)]):
             new = np.unique(new)
             self._encoded.put(new, self._encoder.encode([self._parsed[new]], len(new)))
             self._done[new] = True
@@ -41,7 +41,7 @@ class _Distinct:
 
 class Batches:
     def __init__(self, samples: Samples, schema: Schema, vocabulary: Vocabulary) -> None:
-        self.samples, self.schema = samples, schema
+        self.samples, self.schema, self._counters = samples, schema, samples.counters
         self._encoder = RequestEncoder(schema, vocabulary)
         self._distinct = {f: _Distinct(Encoder([f], schema, vocabulary), samples.of(f).parsed) for f in schema.fields}
 
@@ -62,7 +62,7 @@ class Batches:
         if not len(chosen):
             return
         for field, distinct in self._distinct.items():  # at once is quicker than batch by batch
-            distinct.prepare(self.samples.codes(field, groups))
+            distinct.prepare(np.flatnonzero(self.samples.uses(field, groups)))
         width = _piece_width(sizes, size)
         counts = -(-sizes // width)
         owner, ends = np.arange(len(groups)).repeat(counts), sizes.cumsum()
@@ -80,7 +80,7 @@ class Batches:
         items = self._gather(schema.per_candidate, lambda field: samples.of(field).codes[rows])
         inputs = self._encoder.inputs(user, items, samples.moments[groups, None, None])
         if schema.counters:
-            inputs |= self._encoder.counter_inputs(samples.counters[:, rows])
+            inputs |= self._encoder.counter_inputs(self._counters.take(rows, 1))
         for group, event in schema.sequences.items():
             clicked, moments, mask = samples.sequences[event].recent(groups, schema.history_length)
             codes = {field: samples.of(field).at(clicked, times[:, None]) for field in schema.per_history_entry}
@@ -97,7 +97,8 @@ class Batches:
 
     def unknown_rate(self, field: Field, groups: Index) -> float:
         """The share of the field's values in the groups' rows that the vocabulary lacks."""
-        codes, uses = np.unique(self.samples.codes(field, groups), return_counts=True)
+        uses = self.samples.uses(field, groups)
+        uses = uses[codes := np.flatnonzero(uses)]
         rows = self._distinct[field].take(codes).rows
         unknown = uses @ (rows == self.schema.unknown_row(field)).sum(axis=1)
         return float(unknown / max(1, unknown + uses @ (rows >= self.schema.reserved_rows).sum(axis=1)))

@@ -1,7 +1,9 @@
 """A table's columns as ids, labels, numbers, times and feature values. A bad cell's error names its line."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec, cast
 
 import numpy as np
 import polars as pl
@@ -11,16 +13,19 @@ from rankd.features.ids import MISSING_ID, record_key
 from rankd.features.parsing import BadValue, parse
 from rankd.features.schema import Field
 from rankd.features.times import EARLIEST, EXPECTED, LATEST, epoch_millis, format_time, parse_time
+from rankd_training.data import files
 from rankd_training.data.files import Table, as_text
 
-Index = NDArray[np.intp]
+Index = NDArray[np.signedinteger[Any]]
+P = ParamSpec("P")
 
+_AT_ONCE = 2_000_000  # rows
 _BLANKS = ["", "nan", "null", "none", "na", "n/a", "#n/a", "nat", "\\n"]
 _LABELS = {"1": 1, "1.0": 1, "true": 1, "yes": 1, "t": 1, "y": 1, "0": 0, "0.0": 0, "false": 0, "no": 0, "f": 0, "n": 0}
 _POINT = r"(?-u)^[+-]?(\d{1,3}(,\d{3})+|\d+)(\.\d+)?$"  # 1,234.5
 _COMMA = r"^[+-]?([0-9]{1,3}([. \u00a0\u202f][0-9]{3})+|[0-9]+)(,[0-9]+)?([eE][+-]?[0-9]+)?$"  # 1.234,5
 _SPREADSHEET_DAYS = 25_569, 73_050  # 1970 to 2100
-_YEARS = 1800, 2100
+_YEARS, _EPOCHS = (1800, 2100), (1e8, 9e12)  # whole numbers of that size can only be seconds or milliseconds
 _CLOCKS = ["", " %H:%M", " %H:%M:%S%.f", " %I:%M %p", " %I:%M:%S %p"]
 _PLAIN_DATES = [
     "%Y/%m/%d",
@@ -46,8 +51,13 @@ class Column(NamedTuple):
     @property
     def present(self) -> NDArray[np.bool_]:
         """Of each row."""
+        return np.asarray(self.is_value[self.codes])
+
+    @property
+    def is_value(self) -> NDArray[np.bool_]:
+        """Of each distinct one."""
         first = self.values[:, 0]
-        return np.asarray((first != MISSING_ID if first.dtype == np.uint64 else ~np.isnan(first))[self.codes])
+        return np.asarray(first != MISSING_ID if first.dtype == np.uint64 else ~np.isnan(first))
 
 
 def distinct(column: pl.Series) -> tuple[list[Any], Index]:
@@ -57,9 +67,52 @@ def distinct(column: pl.Series) -> tuple[list[Any], Index]:
         first, index = np.unique(rows.select(pl.col("row").min().over("value")).to_series(), return_inverse=True)
         return [None, *column.gather(first).to_list()], np.where(column.is_null(), 0, index + 1)
     column = json_values(column)
-    values = column.drop_nulls().unique(maintain_order=True).to_frame("value").with_row_index("code", 1)
-    codes = column.to_frame("value").join(values, "value", "left", maintain_order="left")["code"]
-    return [None, *values["value"].to_list()], codes.fill_null(0).to_numpy().astype(np.intp)
+    values = pl.concat([column.clear(1), uniques(column).drop_nulls()])
+    return values.to_list(), codes(column, values)
+
+
+def uniques(column: pl.Series) -> pl.Series:
+    """In the order they appear."""
+    parts = [column.slice(start, _AT_ONCE).unique(maintain_order=True) for start in range(0, len(column), _AT_ONCE)]
+    return parts[0] if len(parts) == 1 else pl.concat([column.clear(), *parts]).unique(maintain_order=True)
+
+
+def codes(keys: pl.Series, values: pl.Series) -> Index:
+    """The position of each key among the distinct values, or 0."""
+    found = np.empty(len(keys), np.int32)
+    if keys.dtype == pl.Categorical:
+        numbers, own = keys.to_physical(), values.cast(pl.Categorical).to_physical()
+        places = np.zeros(max(cast(int, part.max() or 0) for part in (numbers, own)) + 2, np.int32)
+        places[own.drop_nulls()] = own.is_not_null().arg_true()
+        for start in range(0, len(keys), _AT_ONCE):
+            part = numbers.slice(start, _AT_ONCE).fill_null(len(places) - 1).to_numpy()
+            found[start : start + _AT_ONCE] = places.take(part)
+        return found
+    numbered, step = values.to_frame("id").with_row_index("code"), max(_AT_ONCE, len(values))
+    for start in range(0, len(keys), step):
+        joined = keys.slice(start, step).to_frame("id").join(numbered, "id", "left", maintain_order="left")
+        found[start : start + step] = joined["code"].fill_null(0)
+    return found
+
+
+def _once_each(
+    read: Callable[Concatenate[Table, str, P], pl.Series],
+) -> Callable[Concatenate[Table, str, P], pl.Series]:
+    """A reader of a column that works on the first row of each distinct value, which is also where an error is."""
+
+    @wraps(read)
+    def quick(table: Table, name: str, /, *arguments: P.args, **options: P.kwargs) -> pl.Series:
+        column = table.frame[name]
+        if len(column) < files.COMPACT_FROM or column.dtype.is_nested() or column.dtype.is_float():
+            return read(table, name, *arguments, **options)
+        if uniques(column.head(_AT_ONCE)).len() * 2 > min(len(column), _AT_ONCE):
+            return read(table, name, *arguments, **options)
+        index = codes(column, values := uniques(column))
+        index[column.is_null()] = values.is_null().arg_max() or 0
+        first = np.maximum.accumulate(index).searchsorted(np.arange(len(values), dtype=np.int32))
+        return read(Table(column.to_frame(), table.sources).take(first), name, *arguments, **options).gather(index)
+
+    return quick
 
 
 def refuse(table: Table, name: str, bad: pl.Series | NDArray[np.bool_], expected: str) -> None:
@@ -67,18 +120,19 @@ def refuse(table: Table, name: str, bad: pl.Series | NDArray[np.bool_], expected
         raise table.error(pl.Series(bad).arg_true()[0], name, expected)
 
 
-def keys(table: Table, name: str) -> pl.Series:
+def keys(table: Table, name: str, dtype: type[pl.DataType] = pl.String) -> pl.Series:
     """Ids in the spelling that the store uses."""
-    values, codes = distinct(table.frame[name])
+    values, index = distinct(table.frame[name])
     spelled: list[str | None] = []
     try:
         for value in values:
             spelled.append(record_key(value))
     except ValueError as error:
-        refuse(table, name, codes == len(spelled), str(error))
-    return pl.Series(name, spelled, pl.String).gather(codes)
+        refuse(table, name, index == len(spelled), str(error))
+    return pl.Series(name, spelled, dtype).gather(index)
 
 
+@_once_each
 def labels(table: Table, name: str, blank: int | None = None) -> pl.Series:
     text = as_text(table.frame[name]).str.strip_chars().str.to_lowercase().str.replace(r"^([01])[.,]0+$", "$1")
     result = text.replace_strict(_LABELS, default=None, return_dtype=pl.Int8)
@@ -93,6 +147,7 @@ def trimmed(column: pl.Series) -> pl.Series:
     return text.set(text.str.to_lowercase().is_in(_BLANKS).fill_null(False), None)
 
 
+@_once_each
 def numbers(table: Table, name: str) -> pl.Series:
     column = table.frame[name]
     if column.dtype.is_numeric() or column.dtype == pl.Boolean:
@@ -114,6 +169,7 @@ def numbers(table: Table, name: str) -> pl.Series:
     return result
 
 
+@_once_each
 def times(table: Table, name: str, *, hours: bool = False) -> pl.Series:
     """UTC milliseconds. With `hours`, YYMMDDHH is read too, which a request could not send."""
     column = table.frame[name]
@@ -122,6 +178,8 @@ def times(table: Table, name: str, *, hours: bool = False) -> pl.Series:
         shown = Table(result.to_frame(), table.sources)  # Python cannot show a date that is out of its range
         refuse(shown, name, ~result.is_between(EARLIEST, LATEST).fill_null(True), "expected a year from 1 to 9999")
         return result
+    if column.dtype.is_integer() and not column.has_nulls() and column.cast(pl.Float64).is_between(*_EPOCHS).all():
+        return pl.Series(name, epoch_millis(column.to_numpy()).astype(np.int64))
     text = trimmed(column).str.replace(r"^(\d+)\.0$", "$1")
     if hours and text.str.contains(r"^\d{8}$").all():
         by_hour = (text + "00").str.to_datetime("%y%m%d%H%M", time_unit="ms", strict=False)
@@ -181,22 +239,22 @@ def feature_values(table: Table, field: Field) -> pl.Series:
     if field.type == "number":
         return numbers(table, field.name)
     if field.type == "time":
-        values, codes = distinct(times(table, field.name))
-        return pl.Series(field.name, [v if v is None else format_time(v) for v in values], pl.String).gather(codes)
+        values, index = distinct(times(table, field.name))
+        return pl.Series(field.name, [v if v is None else format_time(v) for v in values], pl.String).gather(index)
     return json_values(table.frame[field.name])
 
 
 def json_values(column: pl.Series) -> pl.Series:
-    scalar = column.dtype in (pl.Float64, pl.Boolean) or column.dtype.is_integer()
+    scalar = column.dtype in (pl.Float64, pl.Boolean, pl.Categorical) or column.dtype.is_integer()
     return column if scalar or column.dtype.is_nested() else as_text(column)
 
 
 def feature(table: Table, field: Field) -> Column:
-    values, codes = distinct(feature_values(table, field))
+    values, index = distinct(feature_values(table, field))
     try:
         if field.type == "vector" and not field.size:  # the first one sets the length
             sizes = (int(np.isfinite(parse(field, [value], strict=False)).sum()) for value in values)
             field = field.model_copy(update={"size": next(filter(None, sizes), 0)})
-        return Column(parse(field, values), codes)
+        return Column(parse(field, values), index)
     except BadValue as error:
-        raise table.error(int(np.argmax(codes == error.index)), field.name, str(error)) from None
+        raise table.error(int(np.argmax(index == error.index)), field.name, str(error)) from None

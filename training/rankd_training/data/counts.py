@@ -1,62 +1,114 @@
 """Counters, in batch: the state that each had at any moment."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from rankd.features import counters
-from rankd.features.counters import EMPTY, Ids, States
+from rankd.features.counters import EMPTY, WIDTH, Ids, States
 from rankd.features.schema import Field
+from rankd.features.vocabulary import Vocabulary
 from rankd.store.records import Kind
-from rankd_training.data.columns import Index
-from rankd_training.data.facts import Counts, Facts, Source, codes
-from rankd_training.data.timeline import Timeline, Times
+from rankd_training.data.columns import Index, codes
+from rankd_training.data.facts import Counts, Facts
+from rankd_training.data.timeline import ALWAYS, Timeline, Times
+
+AT_ONCE = 500_000  # events; each takes several hundred bytes while it is added up
 
 
-class CounterIds:
-    """Which counters an item has: its own, one for the value that each of some fields has, and one for some labels."""
+class _Counter:
+    """One of an item's counters: its own, that for a label, or that for the value which it has in a field."""
+
+    def __init__(self, facts: Facts, ids: dict[Kind, pl.Series], name: str) -> None:
+        self.type, self.since = counters.counted_type(name), facts.counted_since(name) if name else ALWAYS
+        self._known: Timeline | None = None
+        if name and not name.startswith(counters.LABEL):
+            parsed, _, self._known = facts.source(Field(name=name, side="item", type="category"), ids)
+            self._ids: Ids = parsed[:, 0]
+        else:
+            self._ids = counters.item_counters(ids["item"], name)
+
+    def ids(self, rows: pl.DataFrame) -> Ids:
+        """For rows of an item and an arrival."""
+        items = rows["item"].to_numpy()
+        return self._ids[items if self._known is None else self._known.latest(items, rows["arrival"].to_numpy())]
+
+    def shares(self, rows: pl.DataFrame, count: int) -> NDArray[np.uint16]:
+        """Which of `count` shares each row's id is in. One share is added up at a time."""
+        found = [(self.ids(part) % np.uint64(count)).astype(np.uint16) for part in rows.iter_slices(AT_ONCE)]
+        return np.concatenate([np.zeros(0, np.uint16), *found])
+
+
+class BatchCounters:
+    """It keeps only what it needs of the facts."""
 
     def __init__(self, facts: Facts, ids: dict[Kind, pl.Series], fields: tuple[str, ...]) -> None:
-        self._facts, self._items, self._names = facts, ids["item"], ("", *fields)
-        self._own = {
-            n: counters.item_counters(ids["item"], n) for n in self._names if not n or n.startswith(counters.LABEL)
-        }
-        self._sources: Mapping[str, Source] = {
-            name: facts.source(Field(name=name, side="item", type="category"), ids)
-            for name in fields
-            if name not in self._own
-        }
+        self._counters, self._given = [_Counter(facts, ids, name) for name in ("", *fields)], facts.counts
+        self._tallies = facts.tallies.select("time", "arrival", "type", item=codes(facts.tallies["item"], ids["item"]))
 
-    def of(self, items: Index, times: Times) -> Ids:
-        """[n, counters]."""
-        found = {name: source.parsed[source.known.latest(items, times), 0] for name, source in self._sources.items()}
-        return np.stack([found[name] if name in found else self._own[name][items] for name in self._names], axis=1)
+    def _shares(self, counter: _Counter, count: int) -> Iterator[Counts]:
+        """What the events add to the ids of each share."""
+        shares = counter.shares(self._tallies, count)
+        for share in range(count):
+            events = self._tallies[np.flatnonzero(shares == share)]
+            events = events.filter(
+                pl.col("type").is_in(["impression", counter.type]), pl.col("arrival") >= counter.since
+            )
+            states = counters.of_events(events["time"].to_numpy(), (events["type"] != "impression").to_numpy())
+            yield Counts(counter.ids(events), events["arrival"].to_numpy(), states)
 
-    def counts(self) -> Counts:
-        """All that the facts add to any counter."""
-        tallies = self._facts.tallies
-        arrivals, shown = tallies["arrival"].to_numpy(), (tallies["type"] == "impression").to_numpy()
-        ids = self.of(codes(tallies["item"], self._items), arrivals)
-        for k, name in enumerate(self._names):
-            ids[:, k] *= shown | (tallies["type"] == counters.counted_type(name)).to_numpy()
-            ids[:, k] *= not name or arrivals >= self._facts.counted_since(name)
-        states = counters.of_events(tallies["time"].to_numpy(), ~shown)
-        parts = [self._facts.counts, *(Counts(column, arrivals, states) for column in ids.T)]
-        return Counts._make(map(np.concatenate, zip(*parts, strict=True)))
+    def totals(self) -> Counts:
+        """Every counter after all that the facts add to it, with the last arrival."""
+        shares = (part for c in self._counters for part in self._shares(c, 1 + len(self._tallies) // AT_ONCE))
+        return _summed(Counts._make(map(np.concatenate, zip(self._given, *map(_summed, shares), strict=True))))
+
+    def as_of(self, rows: pl.DataFrame) -> NDArray[np.float32]:
+        """[·, rows, counters] for rows of an item, a moment `now`, and an `arrival`: they count what came before it."""
+        found = np.empty((WIDTH, len(rows), len(self._counters)), np.float32)
+        count = 1 + max(len(rows), len(self._tallies)) // AT_ONCE
+        for k, counter in enumerate(self._counters):
+            shares = counter.shares(rows, count)
+            for share, added in enumerate(self._shares(counter, count)):
+                own, given = rows[index := np.flatnonzero(shares == share)], self._given.ids % np.uint64(count) == share
+                counts = Counts._make(np.concatenate([a[given], b]) for a, b in zip(self._given, added, strict=True))
+                states = _states_at(counts, counter.ids(own), own["arrival"].to_numpy())
+                found[:, index, k] = counters.as_of(states, own["now"].to_numpy())
+        return found
 
 
-def states_at(counts: Counts, ids: Ids, times: Times) -> States:
-    """Of counters `ids` [n, K], from all that arrived before `times` [n]."""
+class RowCounts:
+    """The counters of some rows. They are worked out when first read, by when the files' text has left the memory."""
+
+    def __init__(self, source: BatchCounters | None, rows: pl.DataFrame) -> None:
+        self._source, self._rows = source, rows
+
+    @cached_property
+    def array(self) -> NDArray[np.float32]:
+        source, self._source = self._source, None
+        return source.as_of(self._rows) if source else np.zeros((0, len(self._rows), 0), np.float32)
+
+
+def _summed(counts: Counts) -> Counts:
+    ids, states = counters.totals(counts.ids, counts.states)
+    arrivals, real = np.full(len(ids), ALWAYS), counts.ids != 0
+    np.maximum.at(arrivals, ids.searchsorted(counts.ids[real]), counts.arrivals[real])
+    return Counts(ids, arrivals, states)
+
+
+def _states_at(counts: Counts, ids: Ids, times: Times) -> States:
+    """From all that arrived before each time."""
     wanted, owners = np.unique(ids, return_inverse=True)
-    keep = np.flatnonzero(np.isin(counts.ids, wanted[wanted != 0]))
-    keep = keep[np.lexsort((counts.arrivals[keep], counts.ids[keep]))]
-    owner, arrivals = wanted.searchsorted(counts.ids[keep]), counts.arrivals[keep]
+    owner = Vocabulary(wanted, 0).rows(counts.ids, -1)
+    keep = np.flatnonzero((owner >= 0) & (counts.ids != 0))
+    keep = keep[np.lexsort((counts.arrivals[keep], owner[keep]))]
+    owner, arrivals = owner[keep], counts.arrivals[keep]
     starts = np.flatnonzero((np.diff(owner, prepend=-1) != 0) | (np.diff(arrivals, prepend=0) != 0))
     owner, arrivals = owner[starts], arrivals[starts]
-    states = np.vstack([EMPTY, _running(counters.sum_runs(counts.states[keep], starts), owner)])
-    timeline = Timeline(owner, arrivals, np.arange(1, len(states)))
-    return states[timeline.latest(owners.reshape(ids.shape), times[:, None])]
+    states = np.vstack([EMPTY, _running(counters.sum_runs(counts.states.take(keep, 0), starts), owner)])
+    return states.take(Timeline(owner, arrivals, np.arange(1, len(states))).latest(owners, times), 0)
 
 
 def _running(states: States, owners: Index) -> States:
@@ -67,5 +119,5 @@ def _running(states: States, owners: Index) -> States:
     down = [(step, (lowest == step) & (place > step)) for step in reversed(steps)]
     for step, mask in up + down:
         rows = np.flatnonzero(mask)
-        states[rows] = counters.add(states[rows - step], states[rows])
+        states[rows] = counters.add(states.take(rows - step, 0), states.take(rows, 0))
     return states

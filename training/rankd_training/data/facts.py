@@ -11,7 +11,7 @@ from rankd.features.counters import WIDTH, Ids, States
 from rankd.features.ids import MISSING_ID
 from rankd.features.schema import Field
 from rankd.store.records import Kind
-from rankd_training.data.columns import Index
+from rankd_training.data.columns import Index, uniques
 from rankd_training.data.timeline import Timeline, Times
 
 NOT_GIVEN = -1
@@ -21,7 +21,7 @@ class Source(NamedTuple):
     """One field's values. Codes index `parsed`, where 0 is the missing value."""
 
     parsed: NDArray[Any]
-    own: Index  # each row's own code, or NOT_GIVEN
+    own: Index | None  # each row's own code, or NOT_GIVEN; None if no row can have one
     known: Timeline  # the code that each user or item has in the store, over time
 
 
@@ -62,18 +62,12 @@ class Facts(ABC):
         found: dict[Kind, list[pl.Series]] = {"user": [], "item": [*items, self.tallies["item"]]}
         for kind, parts in found.items():
             parts[:0] = [pl.Series([None], dtype=pl.String), *(f[kind] for f in (self.clicks, self.rows) if kind in f)]
-        return {kind: pl.concat(parts).unique(maintain_order=True) for kind, parts in found.items()}
+        return {kind: uniques(pl.concat(uniques(x).cast(pl.String) for x in parts)) for kind, parts in found.items()}
 
 
 def kind_of(field: Field) -> Kind:
     """Whom the field describes."""
     return "user" if field.side in ("user", "context") else "item"
-
-
-def codes(keys: pl.Series, ids: pl.Series) -> Index:
-    """The position of each key in `ids`, or 0."""
-    joined = keys.to_frame("id").join(ids.to_frame("id").with_row_index("code"), "id", "left", maintain_order="left")
-    return joined["code"].fill_null(0).to_numpy().astype(np.intp)
 
 
 def stacked(parts: list[NDArray[Any]]) -> NDArray[Any]:

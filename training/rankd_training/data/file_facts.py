@@ -10,8 +10,8 @@ from rankd.errors import RankdError
 from rankd.features.parsing import parse
 from rankd.features.schema import Field
 from rankd.store.records import Kind
-from rankd_training.data.columns import Index, feature
-from rankd_training.data.facts import NOT_GIVEN, Facts, Source, codes, kind_of, stacked
+from rankd_training.data.columns import Index, codes, feature
+from rankd_training.data.facts import NOT_GIVEN, Facts, Source, kind_of, stacked
 from rankd_training.data.files import Table
 from rankd_training.data.log import Events, Log
 from rankd_training.data.timeline import ALWAYS, Timeline
@@ -24,13 +24,15 @@ class FileFacts(Facts):
         events = events or log.events
         assert events is not None
         self._log, self._events, self._lenient = log, events, lenient
-        data = log.config.data
+        data, self._asked = log.config.data, dict[Kind, tuple[pl.Series, Index]]()
         self.rows, self.only_clicks = events.roles, not data.label and events is log.events
         if self.only_clicks and "item" not in events:
             raise RankdError(f"{events.table.sources[0].path} has no item id to draw negatives from; set data.label.")
         delays = {name: label.delay for name, label in log.config.labels.items()}
         delay = (
-            pl.col("type").replace_strict(delays, default=data.delay, return_dtype=pl.Int64) if delays else data.delay
+            pl.col("type").cast(pl.String).replace_strict(delays, default=data.delay, return_dtype=pl.Int64)
+            if delays
+            else data.delay
         )
         self.clicks = log.clicks(events).with_columns(
             arrival=pl.col("time") + pl.when("exact").then(0).otherwise(delay)
@@ -44,6 +46,12 @@ class FileFacts(Facts):
 
     def counted_since(self, name: str) -> int:
         return ALWAYS
+
+    def _owners(self, kind: Kind, ids: pl.Series) -> Index:
+        """Of the rows of the users' or the items' file. Every field asks for them."""
+        if self._asked.get(kind, (None,))[0] is not ids:
+            self._asked[kind] = ids, codes(self._log.catalogues[kind].keys, ids)
+        return self._asked[kind][1]
 
     def source(self, field: Field, ids: dict[Kind, pl.Series]) -> Source:
         log, events = self._log, self._events
@@ -60,7 +68,7 @@ class FileFacts(Facts):
             parts.append(column.values)
             if field.type == "vector" and column.present.any():  # every other file must have the same length
                 field = field.model_copy(update={"size": column.values.shape[1]})
-            return np.where(column.present, column.codes + offset, 0)
+            return ((np.arange(len(column.values), dtype=np.int32) + offset) * column.is_value)[column.codes]
 
         if in_file:
             file = log.catalogues[kind]
@@ -68,20 +76,20 @@ class FileFacts(Facts):
             since = np.full(len(file.keys), ALWAYS)
             if file.updated_at is not None:  # a request in the very moment of an update sees it
                 since = file.updated_at.fill_null(ALWAYS).to_numpy() - 1
-            entries.append((codes(file.keys, ids[kind]), since, add(file.table)))
+            entries.append((self._owners(kind, ids[kind]), since, add(file.table)))
         elif not in_events and not logged and not self._lenient:
             table = log.catalogues[kind].table if stored and kind in log.catalogues else events.table
             table.require(field.name, f"features.{field.side}")
-        own = np.zeros(len(events.table), np.intp)
+        own = None
         for part in ([logged] if logged else []) + ([events] if in_events else []):
             if not in_file and not self._lenient:
                 part.table.require(field.name, f"features.{field.side}")
             found = add(part.table)
-            own = found if part is events else own
+            own = np.where(found, found, NOT_GIVEN) if part is events else own
             if stored and kind in part and (part is log.events or "time" in part):
                 owners = codes(part.roles[kind], ids[kind])
                 since = part.roles["time"].to_numpy() if "time" in part else np.full(len(owners), ALWAYS)
                 keep = (found != 0) & (owners != 0)
                 entries.append((owners[keep], since[keep], found[keep]))
         known = Timeline(*map(np.concatenate, zip(*entries, strict=True)))
-        return Source(stacked(parts), np.where(own, own, NOT_GIVEN), known)
+        return Source(stacked(parts), own, known)

@@ -9,7 +9,8 @@ import gzip
 import json
 import re
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -27,6 +28,7 @@ _FORMATS = dict.fromkeys([".csv", ".tsv", ".txt", ".dat"], "csv") | {".parquet":
 _FORMATS |= {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 _SEPARATORS, _ONE = (",", "\t", ";", "|", "::"), "\x1f"  # the readers take one character, which stands for "::"
 _HEADER_WITHIN = 30  # lines
+COMPACT_FROM, _PIECE_ROWS, _PIECE_BYTES = 200_000, 2_000_000, 64_000_000
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 csv.field_size_limit(2**31 - 1)
@@ -154,7 +156,12 @@ def with_common_types(frames: list[pl.DataFrame]) -> list[pl.DataFrame]:
         for name, dtype in frame.schema.items():
             types.setdefault(name, set()).add(dtype)
     mixed = {name for name, dtypes in types.items() if len(dtypes - {pl.Null()}) > 1}
-    return [frame.with_columns(as_text(frame[name]) for name in mixed & set(frame.columns)) for frame in frames]
+    common = {name: pl.Categorical if pl.Categorical() in types[name] else pl.String for name in mixed}
+    return [f.with_columns(_text_as(f[name], common[name]) for name in mixed & set(f.columns)) for f in frames]
+
+
+def _text_as(column: pl.Series, dtype: type[pl.DataType]) -> pl.Series:
+    return column if column.dtype == dtype else as_text(column).cast(dtype)
 
 
 def as_text(column: pl.Series) -> pl.Series:
@@ -170,12 +177,10 @@ def _read_file(path: Path, names: Collection[str], given: Layout) -> Table:
             case "parquet" if not path.stat().st_size:  # as some jobs leave for an hour without rows
                 frame = pl.DataFrame()
             case "parquet":
-                with _open(path, "rb") as file:
-                    frame = pl.read_parquet(file)
-                frame = frame.with_columns(pl.selectors.by_dtype(pl.Categorical, pl.Enum).cast(pl.String))
+                frame = _compacted(_parquet_pieces(path))
                 frame = frame.with_columns(_decoded(column) for column in frame if column.dtype == pl.Binary)
             case "jsonl":
-                frame = _read_json_lines(path)
+                frame = _compacted([_read_json_lines(path)])
             case "csv":
                 layout = _csv_layout(path, names, given)
                 frame = _read_csv(path, layout)
@@ -188,10 +193,48 @@ def _read_file(path: Path, names: Collection[str], given: Layout) -> Table:
     except (OSError, EOFError, zlib.error, csv.Error, pl.exceptions.PolarsError) as error:
         raise RankdError(f"{path} cannot be read: {str(error).splitlines()[0]}") from None
     own, frame = frame.columns, _with_names(path, frame, names)
-    empty = [c.is_null() | (c.str.strip_chars() == "") if c.dtype == pl.String else c.is_null() for c in frame]
-    filled = ~pl.select(pl.all_horizontal(empty)).to_series() if empty else pl.Series(dtype=pl.Boolean)
+    filled = pl.repeat(False, len(frame), eager=True)
+    for column in frame:
+        if not filled.all():
+            filled |= (
+                (as_text(column).str.strip_chars() != "").fill_null(False) if is_text(column) else column.is_not_null()
+            )
     spellings = dict(zip(frame.columns, own, strict=True))
     return Table(frame.filter(filled), [Source(path, frame.columns, filled.arg_true(), layout, spellings)])
+
+
+def is_text(column: pl.Series) -> bool:
+    return column.dtype in (pl.String, pl.Categorical)
+
+
+def _compacted(pieces: Iterable[pl.DataFrame]) -> pl.DataFrame:
+    """In a large file, text that repeats becomes categories, in a quarter of the memory."""
+    found, repeating = [], None
+    for piece in pieces:
+        if repeating is None:
+            texts = piece.select(pl.selectors.string()).head(1_000_000) if len(piece) >= COMPACT_FROM else ()
+            repeating = [column.name for column in texts if 2 * column.n_unique() <= len(column)]
+        found.append(piece.with_columns(piece[name].cast(pl.Categorical) for name in repeating))
+    return pl.concat(found)
+
+
+def _parquet_pieces(path: Path) -> Iterator[pl.DataFrame]:
+    with _open(path, "rb") as file:
+        rows = pl.scan_parquet(file.read())
+    for start in range(0, max(1, rows.select(pl.len()).collect().item()), _PIECE_ROWS):
+        frame = rows.slice(start, _PIECE_ROWS).collect()
+        yield frame.with_columns(pl.selectors.by_dtype(pl.Categorical, pl.Enum).cast(pl.String))
+
+
+def _csv_pieces(data: bytes, separator: str, layout: Layout) -> Iterator[pl.DataFrame]:
+    """Of text without quotes."""
+    start, skip, names = 0, layout.skip, layout.columns
+    while start < len(data):
+        end = data.find(b"\n", start + _PIECE_BYTES) + 1 or len(data)
+        options: dict[str, Any] = {"has_header": False, "schema": dict.fromkeys(names, pl.String)}
+        options = options if names else {"infer_schema": False}
+        yield (piece := pl.read_csv(data[start:end], separator=separator, skip_lines=skip, quote_char=None, **options))
+        start, skip, names = end, 0, piece.columns
 
 
 def _decoded(column: pl.Series) -> pl.Series:
@@ -281,7 +324,7 @@ def _unquoted(cell: str) -> str:
 
 
 def _read_csv(path: Path, layout: Layout) -> pl.DataFrame:
-    skip, separator = layout[:2]
+    separator = layout.separator
     with _open(path, "rb") as file:
         data = file.read()
     if not data.strip():
@@ -291,12 +334,8 @@ def _read_csv(path: Path, layout: Layout) -> pl.DataFrame:
     if separator == "::":
         data, separator = data.replace(b"::", _ONE.encode()), _ONE
     if b'"' not in data and (b"\r" not in data or data.count(b"\r") == data.count(b"\r\n")):
-        try:
-            options: dict[str, Any] = {"has_header": False, "schema": dict.fromkeys(layout.columns, pl.String)}
-            options = options if layout.columns else {"infer_schema": False}
-            return pl.read_csv(data, separator=separator, skip_lines=skip, quote_char=None, **options)
-        except pl.exceptions.PolarsError:
-            pass  # the csv module will name the line
+        with suppress(pl.exceptions.PolarsError):  # the csv module will name the line
+            return _compacted(_csv_pieces(data, separator, layout))
     # polars is ten times as fast, but it lets a stray quote swallow the rows after it.
     records = _csv_records(path, layout, strict=True)
     _, header = next(records)
@@ -313,7 +352,7 @@ def _read_csv(path: Path, layout: Layout) -> pl.DataFrame:
         parts.append(
             pl.DataFrame(list(zip(*(cells for _, cells in chunk), strict=True)), parts[0].schema, orient="col")
         )
-    return pl.concat(parts).with_columns(pl.all().replace("", None))
+    return _compacted([pl.concat(parts).with_columns(pl.all().replace("", None))])
 
 
 def _cell(value: object) -> str | None:

@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from rankd.store.history import ITEM_END
 from rankd.store.records import Kind
-from rankd_training.data.columns import Index
-from rankd_training.data.facts import codes
+from rankd_training.data.columns import Index, codes
 from rankd_training.data.timeline import ALWAYS, Timeline, Times
 
 
@@ -39,8 +38,9 @@ class Histories(NamedTuple):
 
 def histories(clicks: pl.DataFrame, ids: dict[Kind, pl.Series], requests: pl.DataFrame, length: int) -> Histories:
     """For requests with a user, a time and perhaps a history."""
-    clicks = clicks.sort("time", pl.col("item") + ITEM_END).with_row_index("place", 1)  # as the stores order them
-    clicks = clicks.with_columns(**{kind: codes(clicks[kind], ids[kind]) for kind in ids})
+    clicks = clicks.select("time", "arrival", **{kind: codes(clicks[kind], ids[kind]) for kind in ids})
+    spelling = (ids["item"] + ITEM_END).rank("ordinal").gather(clicks["item"])
+    clicks = clicks.sort("time", pl.lit(spelling)).with_row_index("place", 1)  # as the stores order them
     items, times = np.append(0, clicks["item"]), np.append(0, clicks["time"])
     clicks = clicks.sort("arrival", "place")
     owners, made = requests["user"].to_numpy().astype(np.intp), _out_of_order(clicks, requests, length)

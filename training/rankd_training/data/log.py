@@ -12,6 +12,7 @@ from rankd.features.schema import CLICK, Field
 from rankd.store.records import Kind
 from rankd_training.config import Config
 from rankd_training.data import columns
+from rankd_training.data.columns import Index
 from rankd_training.data.files import Table, concatenate, read_table
 from rankd_training.data.shapes import NONE_LOOSE, WHEN, as_rows
 
@@ -34,14 +35,14 @@ class Events:
 
         An entry is `exact` if its time is its own, not its row's.
         """
-        found = [pl.DataFrame(schema=dict.fromkeys(_CLICKS, pl.String) | {"time": pl.Int64, "exact": pl.Boolean})]
+        found = [pl.DataFrame(schema=dict.fromkeys(_CLICKS, pl.Categorical) | {"time": pl.Int64, "exact": pl.Boolean})]
         if all(role in self for role in ("user", "item", "time")):
             request = pl.col("request") if "request" in self else _NO_TEXT
             for column in self.roles.select(pl.selectors.starts_with("label")).columns:
                 rows = self.roles.filter(pl.col(column) > 0).drop_nulls(["user", "item"])
                 known = f"at.{column[6:]}" in self
                 rows = rows.with_columns(time=f"at.{column[6:]}" if known else "time", exact=known, request=request)
-                found.append(rows.with_columns(type=pl.lit(column[6:] or CLICK)).select(_CLICKS))
+                found.append(rows.with_columns(type=pl.lit(column[6:] or CLICK)).select(_CLICKS).cast(found[0].schema))
         return pl.concat(found)
 
 
@@ -69,21 +70,26 @@ class Log:
     def clicks(self, *others: Events) -> pl.DataFrame:
         """Every click once: by its request if it has one, else by its time."""
         parts = [events.clicks() for events in (self.past, self.events, *others) if events is not None]
-        parts.append(self.loose.drop_nulls(["user", "item"]).with_columns(exact=True))
+        parts.append(_categories(self.loose.drop_nulls(["user", "item"])).with_columns(exact=True))
         bare, clicks = pl.col("request").is_null(), pl.concat(parts).sort("time", maintain_order=True)
         identity = pl.struct("user", "item", "request", "type", pl.when(bare).then("time"))
-        return clicks.filter(identity.is_first_distinct(), ~bare | bare.all().over("user", "item", "time", "type"))
+        kept = identity.is_first_distinct() & (~bare | bare.all().over("user", "item", "time", "type"))
+        suspects, keep = _of_repeated_pairs(clicks), np.ones(len(clicks), bool)  # only these can be repeats
+        keep[suspects] = clicks[suspects].select(kept).to_series()
+        return clicks if keep.all() else clicks.filter(keep)
 
     def tallies(self, *others: Events) -> pl.DataFrame:
         """item, time, arrival, type. With a label, a row is an impression, and an event for each label that it has."""
         config, loose = self.config, self.loose.drop_nulls("item").select("item", "time", arrival="time", type="type")
-        rows = pl.DataFrame(schema={"user": pl.String, "item": pl.String, "time": pl.Int64, "label": pl.Int8})
+        rows = pl.DataFrame(schema={"user": pl.Categorical, "item": pl.Categorical, "time": pl.Int64, "label": pl.Int8})
         for events in {id(events): events for events in (self.events, *others)}.values():
             if events is not None and all(role in events for role in ("item", "time", "label")):
                 new = pl.concat([rows.clear(), events.roles], how="diagonal")
-                new = new.join(rows, ["user", "item", "time"], "anti", nulls_equal=True)
+                new = new.join(rows, ["user", "item", "time"], "anti", nulls_equal=True) if len(rows) else new
                 rows = pl.concat([rows, new], how="diagonal")
-        found = [rows.select("item", "time", arrival="time", type=pl.lit("impression"))] * bool(config.data.label)
+        found = [rows.select("item", "time", arrival="time", type=pl.lit("impression", pl.Categorical))] * bool(
+            config.data.label
+        )
         for name, delay in {"": config.data.delay, **{name: x.delay for name, x in config.labels.items()}}.items():
             if (column := f"label.{name}" if name else "label") in rows.schema:
                 exact = pl.col(f"at.{name}") if f"at.{name}" in rows.schema else pl.lit(None, pl.Int64)
@@ -93,7 +99,7 @@ class Log:
                         "item", time=time, arrival=arrival, type=pl.lit(name or CLICK)
                     )
                 )
-        return pl.concat([*found, loose])
+        return pl.concat(map(_categories, [*found, loose]))
 
     def warnings(self) -> list[str]:
         return [
@@ -112,6 +118,18 @@ class Log:
         # A name on two sides, such as the user's and the item's country, cannot be one column of the events.
         namesake = sum(other.name == field.name for other in self.config.fields) > 1
         return in_file, events is not None and field.name in events.table and not (in_file and namesake)
+
+
+def _of_repeated_pairs(clicks: pl.DataFrame) -> Index:
+    """The rows whose user and item are another row's too."""
+    users, items = (clicks[kind].to_physical().to_numpy() for kind in ("user", "item"))
+    order = np.argsort(pairs := users.astype(np.int64) << 32 | items)
+    same = np.flatnonzero(np.diff(pairs[order]) == 0)
+    return np.union1d(order[same], order[same + 1])
+
+
+def _categories(frame: pl.DataFrame) -> pl.DataFrame:
+    return frame.with_columns(pl.selectors.string().cast(pl.Categorical))
 
 
 def column_names(config: Config) -> set[str]:
@@ -133,7 +151,7 @@ def read_log(config: Config, *, lenient: bool = False) -> Log:
     files = {EVENTS: data.events, VALIDATION: data.validation, TEST: data.test}
     shaped = {part: as_rows(config, read(pattern, "events")) for part, pattern in files.items() if pattern}
     if tables := {part: found.rows for part, found in shaped.items()}:
-        parts = np.repeat(list(tables), [len(table) for table in tables.values()])
+        parts = np.repeat(np.array(list(tables), np.int8), [len(table) for table in tables.values()])
         table = concatenate(list(tables.values()))
         for name, column in () if lenient else config.event_columns().items():
             table.require(column, f"labels.{name}" if name in config.labels else "history.events")
@@ -155,11 +173,14 @@ def read_log(config: Config, *, lenient: bool = False) -> Log:
 
 def read_roles(config: Config, table: Table) -> dict[str, pl.Series]:
     """Each row's number, and its user, item, request and time where the table has them."""
-    data, roles = config.data, {"row": pl.int_range(len(table), eager=True)}
+    data, roles = config.data, {"row": pl.int_range(len(table), dtype=pl.Int32, eager=True)}
     for role, setting in {"user": "user_id", "item": "item_id", "request": "request_id", "time": "timestamp"}.items():
         if (name := getattr(data, setting)) in table:
             table.require(name, f"data.{setting}")
-            roles[role] = columns.times(table, name, hours=True) if role == "time" else columns.keys(table, name)
+            is_time = role == "time"
+            roles[role] = (
+                columns.times(table, name, hours=True) if is_time else columns.keys(table, name, pl.Categorical)
+            )
             if role in ("item", "time"):
                 columns.refuse(table, name, roles[role].is_null(), f"every row needs its {role}")
     return roles
@@ -210,6 +231,8 @@ def _catalogue(table: Table, own_key: str, key: str) -> Catalogue:
     columns.refuse(table, key, keys.is_null(), "every row needs its id")
     updated_at = columns.times(table, UPDATED_AT) if UPDATED_AT in table else None
     version = pl.DataFrame({"key": keys, "at": updated_at}).to_struct()
-    repeated = table.frame.with_columns(keys).to_struct().is_first_distinct() & ~version.is_first_distinct()
-    columns.refuse(table, key, repeated, f"an earlier row has this id and other values; keep one, or add {UPDATED_AT}")
+    if keys.n_unique() < len(keys):
+        repeated = table.frame.with_columns(keys).to_struct().is_first_distinct() & ~version.is_first_distinct()
+        problem = f"an earlier row has this id and other values; keep one, or add {UPDATED_AT}"
+        columns.refuse(table, key, repeated, problem)
     return Catalogue(table, keys, updated_at)

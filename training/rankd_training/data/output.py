@@ -50,6 +50,7 @@ def score_columns(heads: NDArray[np.float32], schema: Schema, formula: str | Non
 
 def write_scores(path: Path, rows: pl.DataFrame, scores: pl.DataFrame) -> None:
     frame = reduce(with_column, scores, rows.drop(name for name in rows.columns if name.startswith(WHEN)))
+    frame = frame.with_columns(pl.selectors.categorical().cast(pl.String))
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with replacing(path) as draft, opener(draft, "wb") as file:

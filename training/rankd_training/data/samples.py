@@ -1,8 +1,9 @@
 """Event rows as samples: grouped by request, each holding only what was known before it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,25 +11,36 @@ import polars as pl
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from rankd.features import counters
 from rankd.features.parsing import parse
 from rankd.features.schema import Field, Head, Schema
 from rankd.store.records import Kind
 from rankd_training.data import negatives
-from rankd_training.data.columns import Index
-from rankd_training.data.counts import CounterIds, states_at
-from rankd_training.data.facts import NOT_GIVEN, Facts, codes, kind_of
+from rankd_training.data.columns import Index, codes
+from rankd_training.data.counts import BatchCounters, RowCounts
+from rankd_training.data.facts import NOT_GIVEN, Facts, kind_of
 from rankd_training.data.histories import Histories, histories
 from rankd_training.data.timeline import Timeline, Times
 
-_HELD_ONE_IN = 10
+_HELD_ONE_IN, _AT_ONCE = 10, 2_000_000
+
+Key = tuple[str, str]  # a field's side and name
+
+
+class _ByOwner:
+    """The codes of a field that never changes, looked up when they are read."""
+
+    def __init__(self, known: Timeline, owners: Index) -> None:
+        self._known, self._owners = known, owners
+
+    def __getitem__(self, index: Index | slice) -> Index:
+        return self._known.latest(self._owners[index], None)
 
 
 class Values(NamedTuple):
     """One field in the samples. Codes index `parsed`, where 0 is the missing value."""
 
     parsed: NDArray[Any]
-    codes: Index  # of each group for user and context fields, of each row for the others
+    codes: Index | _ByOwner  # of each group for user and context fields, of each row for the others
     known: Timeline | None  # of each user or item over time; None for an id, which is its own code
 
     def at(self, owners: Index, times: Times) -> Index:
@@ -39,13 +51,14 @@ class Values(NamedTuple):
 class Samples:
     """Rows in time order. A group is the rows of a request that share their whole user side."""
 
-    rows: pl.DataFrame  # the facts', with user, item and request as numbers; `name` of the request, `serial`, `drawn`
+    rows: pl.DataFrame  # the facts', with user, item and request as numbers; `serial` and `drawn`
     starts: Index  # each group's first row, and then the number of rows
-    values: dict[tuple[str, str], Values]  # by side and name
+    names: pl.Series  # of each group's request
+    values: dict[Key, Values]
     item_ids: pl.Series
     sequences: dict[str, Histories]  # of each group, by event type
     heads: tuple[Head, ...]
-    counters: NDArray[np.float32]  # [·, rows, counters], from `counters.as_of`
+    counts: RowCounts
     timed: bool
     has_requests: bool
 
@@ -57,6 +70,11 @@ class Samples:
 
     def column(self, name: str) -> NDArray[Any]:
         return self.rows[name].to_numpy()
+
+    @property
+    def counters(self) -> NDArray[np.float32]:
+        """[·, rows, counters], from `counters.as_of`."""
+        return self.counts.array
 
     @cached_property
     def sizes(self) -> Index:
@@ -80,6 +98,8 @@ class Samples:
     def targets(self) -> NDArray[np.float32]:
         """[rows, heads], NaN where a label is not known."""
         names = ["amount" if self.heads[0].regression else "label", *(f"label.{head.name}" for head in self.heads[1:])]
+        if names == ["label"] and "label" in self.rows:
+            return self.labels[:, None]
         blank = np.full(len(self.rows), np.nan, np.float32)
         return np.stack([self.column(name) if name in self.rows else blank for name in names], 1, dtype=np.float32)
 
@@ -93,7 +113,11 @@ class Samples:
 
     @cached_property
     def weights(self) -> NDArray[np.float32]:
-        return self.column("weight").astype(np.float32) if "weight" in self.rows else np.ones_like(self.labels)
+        return (
+            self.column("weight").astype(np.float32)
+            if "weight" in self.rows
+            else np.broadcast_to(np.float32(1), len(self.rows))
+        )
 
     @cached_property
     def positions(self) -> NDArray[np.float32] | None:
@@ -102,16 +126,26 @@ class Samples:
 
     def held(self, groups: Index) -> NDArray[np.bool_]:
         """Which of them are the gate's."""
-        return np.array([is_held(name) for name in self.rows["name"].gather(self.starts[groups])], bool)
+        return np.array([is_held(name) for name in self.names.gather(groups)], bool)
 
     def codes(self, field: Field, groups: Index) -> Index:
         """Of each row of the groups."""
-        per_group = kind_of(field) == "user"
-        return self.of(field).codes[np.repeat(groups, self.sizes[groups]) if per_group else self.rows_of(groups)]
+        found = self.of(field).codes
+        return found[groups].repeat(self.sizes[groups]) if kind_of(field) == "user" else found[self.rows_of(groups)]
+
+    def uses(self, field: Field, groups: Index) -> NDArray[np.float64]:
+        """How many of the groups' rows have each code."""
+        values = self.of(field)
+        if kind_of(field) == "user":
+            return np.bincount(values.codes[groups], self.sizes[groups], len(values.parsed)).astype(np.float64)
+        parts = np.array_split(groups, 1 + self.sizes[groups].sum() // max(_AT_ONCE, len(values.parsed)))
+        found = np.zeros(len(values.parsed))
+        for part in parts:
+            found += np.bincount(self.codes(field, part), minlength=len(found))
+        return found
 
     def rows_of(self, groups: Index) -> Index:
-        sizes = self.sizes[groups]
-        return np.asarray(np.repeat(self.starts[groups] - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum()))
+        return _spread(self.starts[groups], self.sizes[groups])
 
 
 def is_held(request: str) -> bool:
@@ -125,50 +159,93 @@ def build_samples(facts: Facts, schema: Schema, negatives_a_click: int, now: int
     if facts.only_clicks and not schema.heads[0].regression:
         rows = _with_negatives(rows, "time" in facts.rows, negatives_a_click)
     rows = rows.with_row_index("serial")
-    source, times = rows["row"].to_numpy(), rows["time"].to_numpy()
-    values: dict[tuple[str, str], Values] = {}
-    for field in schema.fields:
-        kind = kind_of(field)
-        owners = rows[kind].to_numpy()
-        if field.name == (schema.user_id if kind == "user" else schema.item_id):
-            parsed, found = parse(field, ids[kind].to_list()), owners
-            if facts.has_own_ids:
-                given, own, _ = facts.source(field, ids)
-                stands = (own[source] != NOT_GIVEN) & ((owners == 0) | (kind == "item"))  # a user's real id wins
-                parsed, found = np.concatenate([parsed, given]), np.where(stands, own[source] + len(parsed), owners)
-            values[field.side, field.name] = Values(parsed, found, None)
-            continue
-        parsed, own, known = facts.source(field, ids)
-        own = np.where(rows["drawn"].to_numpy() & (kind == "item"), NOT_GIVEN, own[source])
-        found = np.where(own == NOT_GIVEN, known.latest(owners, times), own)
-        values[field.side, field.name] = Values(parsed, found, known)
-    # The rows of a request that differ on the user side, as in the scroll depth, cannot share it.
-    user_side = [values[field.side, field.name].codes for field in schema.per_request]
-    key = np.stack([*user_side, rows["request"].to_numpy()])
-    order = np.lexsort(key)
-    starts = np.flatnonzero(np.append(True, np.append(np.diff(key[:, order]).any(axis=0), True)))[: len(order) + 1]
-    for field in schema.fields:
-        take = order[starts[:-1]] if field in schema.per_request else order
-        unsorted = values[field.side, field.name]
-        values[field.side, field.name] = unsorted._replace(codes=unsorted.codes[take])
-    counts = _counters(facts, ids, rows, schema)[:, order]
-    rows, length = rows[order], schema.history_length
-    past, requests = {}, rows[starts[:-1]]
+    rows = rows if rows["request"].is_sorted() else rows.sort("request", maintain_order=True)
+    rows, starts, values = _groups(rows, {field: _source(facts, field, schema, ids) for field in schema.per_request})
+    for field in schema.per_candidate:
+        values[field.side, field.name] = _values(_source(facts, field, schema, ids), "item", rows)
+    past, requests, length = {}, rows[starts[:-1]], schema.history_length
+    names = _names(facts.rows[requests["row"]])
     for event in schema.history_events:
         past[event] = histories(facts.clicks.filter(bool(length), type=event), ids, requests, length)
         requests = requests.drop("history", strict=False)  # a request's own history replaces the first alone
-    has_requests = "request" in facts.rows or facts.only_clicks
-    return Samples(rows, starts, values, ids["item"], past, schema.heads, counts, "time" in facts.rows, has_requests)
+    asked = rows.select("now", item="counted" if "counted" in rows else "item", arrival="time")
+    counts = RowCounts(BatchCounters(facts, ids, schema.counter_fields) if schema.counters else None, asked)
+    timed, has_requests = "time" in facts.rows, "request" in facts.rows or facts.only_clicks
+    return Samples(rows, starts, names, values, ids["item"], past, schema.heads, counts, timed, has_requests)
+
+
+class _Field(NamedTuple):
+    parsed: NDArray[Any]
+    own: Index | None  # of the facts' rows
+    known: Timeline | None
+
+
+def _source(facts: Facts, field: Field, schema: Schema, ids: dict[Kind, pl.Series]) -> _Field:
+    kind = kind_of(field)
+    if field.name != (schema.user_id if kind == "user" else schema.item_id):
+        return _Field(*facts.source(field, ids))
+    parsed = parse(field, ids[kind].to_list())
+    given, own, _ = facts.source(field, ids) if facts.has_own_ids else (parsed, None, None)
+    if own is None:
+        return _Field(parsed, None, None)
+    return _Field(np.concatenate([parsed, given]), np.where(own == NOT_GIVEN, own, own + len(parsed)), None)
+
+
+def _values(field: _Field, kind: Kind, rows: pl.DataFrame) -> Values:
+    (parsed, own, known), owners = field, rows[kind].to_numpy()
+    if own is None and known is not None and known.constant:
+        return Values(parsed, _ByOwner(known, owners), known)
+    found = owners if known is None else known.latest(owners, rows["time"].to_numpy())
+    if own is not None:
+        own = own[rows["row"].to_numpy()]
+        stands = own != NOT_GIVEN
+        if known is None and kind == "user":  # a user's real id wins
+            stands &= owners == 0
+        elif known is not None and kind == "item":
+            stands &= ~rows["drawn"].to_numpy()
+        found = np.where(stands, own, found)
+    return Values(parsed, found, known)
+
+
+def _groups(rows: pl.DataFrame, fields: dict[Field, _Field]) -> tuple[pl.DataFrame, Index, dict[Key, Values]]:
+    """The rows of a request that differ on the user side, as in the scroll depth, cannot share it."""
+    source = rows["row"].to_numpy()
+    runs = _runs(chain([rows["request"].to_numpy()], (f.own[source] for f in fields.values() if f.own is not None)))
+    first = rows[runs[:-1]]
+    values: dict[Key, Values] = {
+        (field.side, field.name): _values(found, "user", first) for field, found in fields.items()
+    }
+    key = [*(found.codes[:] for found in values.values()), first["request"].to_numpy()]
+    order = np.lexsort(key) if first["request"].is_duplicated().any() else np.arange(len(first))
+    groups = _runs(column[order] for column in key)
+    values = {name: found._replace(codes=found.codes[order[groups[:-1]]]) for name, found in values.items()}
+    return _in_order(rows, runs, order), np.append(0, np.diff(runs)[order].cumsum())[groups], values
+
+
+def _runs(columns: Iterable[NDArray[Any]]) -> Index:
+    """Where each stretch of equal rows starts, and then their number. Work on runs takes far less memory."""
+    changes: Any = False
+    for column in columns:
+        changes = changes | np.append(np.ones(min(1, len(column)), bool), column[1:] != column[:-1])
+    return np.flatnonzero(np.append(changes, True))
+
+
+def _in_order(rows: pl.DataFrame, runs: Index, order: Index) -> pl.DataFrame:
+    return rows if (np.diff(order) > 0).all() else rows[_spread(runs[order], np.diff(runs)[order])]
+
+
+def _spread(starts: Index, sizes: Index) -> Index:
+    """`sizes[k]` numbers from each `starts[k]`, where no size is 0."""
+    steps = np.ones(sizes.sum(), np.intp)
+    steps[sizes.cumsum() - sizes] = starts - np.append(0, (starts + sizes - 1)[:-1])
+    return steps.cumsum(out=steps)
 
 
 def _requests(given: pl.DataFrame, ids: dict[Kind, pl.Series], now: int) -> pl.DataFrame:
     """The rows in time order, each with the number of its request and the time of the request's first row."""
-    names = [pl.col("request")] if "request" in given else []
-    names += [pl.concat_str("user", "time", separator=" ")] if "user" in given and "time" in given else []
     rows = given.with_columns(
-        **{kind: codes(given[kind], ids[kind]) if kind in given else pl.lit(0, pl.Int64) for kind in ids},
+        **{kind: codes(given[kind], ids[kind]) if kind in given else pl.lit(0, pl.Int32) for kind in ids},
         time=pl.col("time") if "time" in given else pl.lit(now, pl.Int64),
-        name=pl.coalesce(*names, pl.col("row").cast(pl.String)),
         drawn=False,
     )
     if "request" in given:
@@ -176,11 +253,26 @@ def _requests(given: pl.DataFrame, ids: dict[Kind, pl.Series], now: int) -> pl.D
     else:  # what a user did in one moment has one user side
         alone, key = (pl.col("user") == 0) | ("time" not in given), "time"
     group = ["part", "user", key, *["page"] * ("page" in given)]
-    rows = rows.with_columns(
+    starts = pl.any_horizontal(alone, *(pl.col(name).ne_missing(pl.col(name).shift()) for name in group))
+    runs = np.append(np.flatnonzero(rows.select(starts).to_series()), len(rows))
+    earliest = np.minimum.reduceat(rows["time"].to_numpy(), runs[:-1]) if len(rows) else rows["time"]
+    first = rows[runs[:-1]].with_columns(time=earliest).with_row_index("run")
+    first = first.with_columns(
         time=pl.when(alone).then("time").otherwise(pl.col("time").min().over(group)),
         request=pl.when(alone).then("row").otherwise(pl.col("row").min().over(group)),
     ).sort("time", "request", "row")
-    return rows.with_columns(pl.col("request").rle_id().cast(pl.Int64), now="now" if "now" in given else "time")
+    order = first["run"].to_numpy().astype(np.intp)
+    rows, sizes = _in_order(rows.drop("time", "request", strict=False), runs, order), np.diff(runs)[order]
+    numbers = first["request"].rle_id().cast(pl.Int32)
+    rows = rows.with_columns(time=first["time"].to_numpy().repeat(sizes), request=numbers.to_numpy().repeat(sizes))
+    return rows if "now" in given else rows.with_columns(now="time")
+
+
+def _names(first: pl.DataFrame) -> pl.Series:
+    """Of requests, from the first row of each."""
+    names = [pl.col("request").cast(pl.String)] if "request" in first else []
+    names += [pl.concat_str("user", "time", separator=" ")] if "user" in first and "time" in first else []
+    return first.select(pl.coalesce(*names, pl.col("row").cast(pl.String))).to_series()
 
 
 def _with_negatives(rows: pl.DataFrame, timed: bool, count: int) -> pl.DataFrame:
@@ -189,17 +281,14 @@ def _with_negatives(rows: pl.DataFrame, timed: bool, count: int) -> pl.DataFrame
     A click on an item that could not have been drawn reads those of one of its negatives. Its own would give the label
     away, and the model would learn that whatever nobody has clicked lately is sure to be clicked.
     """
-    items, requests = rows["item"].to_numpy(), rows["request"].to_numpy()
+    items, requests = rows["item"].to_numpy(), rows["request"].to_numpy().astype(np.intp)
     drawn, drawable = negatives.draw(items, requests, count, timed, np.random.default_rng(0))
-    others = rows[np.repeat(np.arange(len(rows)), count)].with_columns(item=drawn.ravel(), label=pl.lit(0, pl.Int8))
+    others = rows[np.repeat(np.arange(len(rows)), count)].with_columns(
+        item=drawn.ravel().astype(np.int32), label=pl.lit(0, pl.Int8)
+    )
     others = others.filter(pl.col("item") != 0).with_columns(drawn=True, counted="item")
     others = others.with_columns(pl.selectors.starts_with("label.") * 0)
-    return pl.concat([rows.with_columns(counted=np.where(drawable | (drawn[:, 0] == 0), items, drawn[:, 0])), others])
-
-
-def _counters(facts: Facts, ids: dict[Kind, pl.Series], rows: pl.DataFrame, schema: Schema) -> NDArray[np.float32]:
-    if not schema.counters:
-        return np.zeros((0, len(rows), 0), np.float32)
-    source, times = CounterIds(facts, ids, schema.counter_fields), rows["time"].to_numpy()
-    wanted = source.of(rows["counted" if "counted" in rows else "item"].to_numpy(), times)
-    return counters.as_of(states_at(source.counts(), wanted, times), rows["now"].to_numpy()[:, None])
+    return pl.concat(
+        [rows.with_columns(counted=np.where(drawable | (drawn[:, 0] == 0), items, drawn[:, 0])), others],
+        how="vertical_relaxed",
+    )

@@ -36,7 +36,7 @@ def split(samples: Samples) -> Split:
     train, validation, test = (np.flatnonzero(part == k) for k in (EVENTS, VALIDATION, TEST))
     if not (len(train) and len(validation) and len(test)):
         raise RankdError(f"{len(rows)} requests are too few to split into training, validation and test rows.")
-    if len(np.unique(labels := samples.targets[samples.rows_of(train), 0])) < 2:
+    if not np.ptp(labels := samples.targets[samples.rows_of(train), 0]):
         raise RankdError(f"Every training row has the label {labels[0]:g}; a ranker needs rows that differ in it.")
     for k, head in enumerate(samples.heads):
         if f"label.{head.name}" in samples.rows and np.isnan(samples.targets[samples.rows_of(train), k]).all():
@@ -56,7 +56,7 @@ def untested_labels(samples: Samples, parts: Split) -> list[str]:
 def check_versions(log: Log, schema: Schema, samples: Samples, groups: Index) -> None:
     for kind, file in log.catalogues.items():
         for field in schema.side(kind):
-            if file.updated_at is not None and field.name in file.table and not samples.codes(field, groups).any():
+            if file.updated_at is not None and field.name in file.table and not samples.uses(field, groups)[1:].any():
                 raise RankdError(
                     f'{file.table.sources[0].path}: no value of "{field.name}" was known at any training row, going by'
                     f" {UPDATED_AT}. Remove that column if the values held before then."

@@ -54,7 +54,7 @@ def _thinned(values: NDArray[np.float64], most: int) -> NDArray[np.float64]:
 
 
 def _with_scale(field: Field, samples: Samples, groups: Index) -> Field:
-    vectors = samples.of(field).parsed[np.unique(samples.codes(field, groups))]
+    vectors = samples.of(field).parsed[samples.uses(field, groups) > 0]
     present = vectors[~np.isnan(vectors)]
     scale = float(np.hypot.reduce(present / len(present) ** 0.5)) if present.any() else 1.0
     return field.model_copy(update={"size": vectors.shape[1], "scale": scale})
@@ -78,7 +78,7 @@ def count_ids(schema: Schema, samples: Samples, groups: Index) -> tuple[NDArray[
             weights = np.ones(len(values))
         else:
             values = samples.of(field).parsed
-            weights = np.bincount(samples.codes(field, groups), minlength=len(values)).astype(np.float64)
+            weights = samples.uses(field, groups)
         if field in schema.per_history_entry:
             for codes, rows in _history_codes(field, schema, samples, groups):
                 weights += np.bincount(codes, rows, len(values))

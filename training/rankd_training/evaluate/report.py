@@ -12,7 +12,7 @@ from rankd_training.data.samples import Samples
 from rankd_training.data.splits import Split
 from rankd_training.evaluate.metrics import Metrics, measure
 
-_PRIOR_ROWS = 10
+_PRIOR_ROWS, _PARTS = 10, 8
 _KINDS = "user", "item"
 _SEEN = {"clicks": pl.col("label").sum(), "shown": pl.len()}
 
@@ -47,14 +47,17 @@ def measure_heads(samples: Samples, rows: Index, heads: NDArray[np.float32]) -> 
 
 def report(samples: Samples, split: Split, heads: NDArray[np.float32]) -> dict[str, Metrics]:
     """Unknown means: in no training row."""
-    learned, rows = samples.rows_of(split.train), samples.rows_of(split.test)
-    train, test = samples.rows[learned].with_columns(label=samples.targets[learned, 0]), scored(samples, rows, heads)
-    slices = {}
+    test, slices = scored(samples, rows := samples.rows_of(split.test), heads), {}
     for kind in _KINDS:
-        if samples.column(kind).any():
-            slices[f"unknown_{kind}s"] = test.join(train.filter(pl.col(kind) != 0), kind, "anti", maintain_order="left")
-    seen = test.join(train.group_by("item").agg(**_SEEN), "item", "left", maintain_order="left")
-    slices["popularity"] = seen.with_columns(score=_popularity(pl.lit(train["label"].mean())))
+        owners, own = samples.column(kind), test[kind].to_numpy()
+        shown, clicks = np.zeros((2, owners.max() + 1))
+        for learned in map(samples.rows_of, np.array_split(split.train, _PARTS)):
+            shown += np.bincount(owners[learned], minlength=len(shown))
+            clicks += np.bincount(owners[learned], samples.targets[learned, 0], len(shown))
+        if len(shown) > 1:
+            slices[f"unknown_{kind}s"] = test.filter((shown[own] == 0) | (own == 0))
+    seen = test.with_columns(shown=shown[own], clicks=clicks[own])
+    slices["popularity"] = seen.with_columns(score=_popularity(pl.lit(clicks.sum() / shown.sum())))
     return measure_heads(samples, rows, heads) | {name: measure_head(samples, part) for name, part in slices.items()}
 
 

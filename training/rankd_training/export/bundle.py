@@ -64,7 +64,7 @@ def write_bundle(trainer: Trainer, validation: Index, folder: Path, facts: dict[
             )
     trial = None
     if small := quantise(graphs["float32"], table, _range_batches(trainer, validation)):
-        quick = _open(small, table)
+        quick = _open(small, table, fused=True)
         trial = _judge(trainer, validation, exact, quick)
         if trial["served"]:
             graphs["int8"], expected["int8"] = small, [quick.heads(probe) for probe in probes]
@@ -105,8 +105,8 @@ def _write_table(folder: Path, table: NDArray[np.float32], trainer: Trainer) -> 
     return list(np.argsort(order).tolist())
 
 
-def _open(graph: onnx.ModelProto, table: NDArray[np.float32]) -> Graph:
-    return Graph(graph.SerializeToString(), table, torch.get_num_threads())
+def _open(graph: onnx.ModelProto, table: NDArray[np.float32], *, fused: bool = False) -> Graph:
+    return Graph(graph.SerializeToString(), table, torch.get_num_threads(), fused=fused)
 
 
 def _range_batches(trainer: Trainer, groups: Index) -> Iterator[Inputs]:

@@ -10,7 +10,7 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from rankd.bundles.graph import SCORES, TABLE
+from rankd.bundles.graph import EMBEDDED, SCORES, TABLE
 from rankd.features.encoder import Inputs
 from rankd_training.layers.taps import Tap, listening, taps
 from rankd_training.models.scorer import Scorer
@@ -75,15 +75,32 @@ def _part(whole: bytes, outputs: list[str]) -> onnx.ModelProto:
     nodes, names = needed(graph.node, outputs)
     ends, weights = [x for x in graph.output if x.name in outputs], [x for x in graph.initializer if x.name in names]
     model.graph.CopyFrom(onnx.helper.make_graph(nodes, graph.name, graph.input, ends, weights))
-    return _fold_constants(model.SerializeToString())
+    _take_rows_outside(model.graph)
+    return optimised(model)
 
 
-def _fold_constants(graph: bytes) -> onnx.ModelProto:
-    """Compute all that depends on weights alone, so that each layer's matrix stands in the file."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC  # the same on any CPU
+def _take_rows_outside(graph: onnx.GraphProto) -> None:
+    """The embeddings of single-valued fields become inputs: numpy fetches them in a third of onnxruntime's time."""
+    inputs = {x.name: [axis.dim_param or axis.dim_value for axis in x.type.tensor_type.shape.dim] for x in graph.input}
+    for node in graph.node:
+        if node.op_type == "Gather" and node.input[0] == TABLE and (rows := node.input[1]).endswith(".rows"):
+            shape = [*inputs[rows], inputs[TABLE][1]]
+            graph.input.append(onnx.helper.make_tensor_value_info(EMBEDDED + rows, onnx.TensorProto.FLOAT, shape))
+            node.CopyFrom(onnx.helper.make_node("Identity", [EMBEDDED + rows], node.output))
+
+
+def optimised(model: onnx.ModelProto, *, fused: bool = False) -> onnx.ModelProto:
+    """With all computed that depends on weights alone, so that each layer's matrix stands in the file.
+
+    A `fused` graph uses onnxruntime's own operators, and needs no more work when a worker opens it.
+    Both kinds are the same on any processor.
+    """
+    options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
+    options.graph_optimization_level = levels.ORT_ENABLE_EXTENDED if fused else levels.ORT_ENABLE_BASIC
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     with TemporaryDirectory() as folder:
-        options.optimized_model_filepath = f"{folder}/folded.onnx"
-        onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"], disabled_optimizers=["MatMulAddFusion"])
+        options.optimized_model_filepath = f"{folder}/optimised.onnx"
+        onnxruntime.InferenceSession(
+            model.SerializeToString(), options, ["CPUExecutionProvider"], disabled_optimizers=["MatMulAddFusion"]
+        )
         return onnx.load(options.optimized_model_filepath)

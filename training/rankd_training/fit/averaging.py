@@ -1,6 +1,6 @@
 """A running average of a model's weights. It ranks better than the last step's, which carry that batch's noise."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -9,26 +9,26 @@ _LOOKS = 20  # for each horizon; an average after every step would cost a pass o
 
 
 class WeightAverage:
-    def __init__(self, weights: list[Tensor], horizon: int) -> None:
+    def __init__(self, weights: Callable[[], list[Tensor]], horizon: int) -> None:
         """Old weights fade over `horizon` rows, and faster at the start, while they are still random."""
         self._weights, self._interval = weights, horizon / _LOOKS
-        self._average = [tensor.clone() for tensor in weights]
+        self._average = [tensor.clone() for tensor in weights()]
         self._rows, self._looks = 0, 0
 
     def advance(self, rows: int) -> None:
         self._rows += rows
         if self._rows >= self._interval:
             self._rows, self._looks = 0, self._looks + 1
-            for average, tensor in zip(self._average, self._weights, strict=True):
-                average.lerp_(tensor, max(1 / _LOOKS, 3 / (self._looks + 2)))
+            for average, tensor in zip(self._average, self._weights(), strict=True):
+                average.lerp_(tensor.cpu(), max(1 / _LOOKS, 3 / (self._looks + 2)))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """The model has the averaged weights inside, and its own again afterwards."""
-        own = [tensor.clone() for tensor in self._weights]
-        assign(self._weights, self._average)
+        own = [tensor.clone() for tensor in self._weights()]
+        assign(self._weights(), self._average)
         yield
-        assign(self._weights, own)
+        assign(self._weights(), own)
 
 
 def assign(weights: list[Tensor], values: list[Tensor]) -> None:

@@ -43,7 +43,7 @@ def fit(
         trainer.scorer.embedding.load_state_dict(start.scorer.embedding.state_dict())
         trainer.table.narrow(trainer.table.widths[:, 0].int().numpy())
     trainer.prepare(split.train)
-    average, labels = WeightAverage(trainer.learned(), rows), samples.targets[samples.rows_of(split.validation)]
+    average, labels = WeightAverage(trainer.learned, rows), samples.targets[samples.rows_of(split.validation)]
     epochs: list[Epoch] = []
     best, best_epoch, main = -np.inf, 0, schema.heads[0]
     while len(epochs) < min(config.epochs, best_epoch + _PATIENCE):

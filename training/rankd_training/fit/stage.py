@@ -1,6 +1,8 @@
 """A network in training, with its optimiser."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +13,14 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from rankd.features.encoder import Inputs
 from rankd.features.schema import Schema
+from rankd_training.fit.device import bfloat16_gains
 from rankd_training.fit.team import Team
 from rankd_training.layers.mlp import MLP
+from rankd_training.layers.precision import halving
 from rankd_training.models.network import NetworkConfig
 from rankd_training.models.scorer import Scorer, logit_of_both
 
 POSITIONS = 100  # later positions share the last term
-_HAS_BFLOAT16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-_BFLOAT16_FROM = 50_000  # activations in a batch's first layer; with fewer, the conversions cost more than they save
 
 
 class Targets(NamedTuple):
@@ -28,9 +30,12 @@ class Targets(NamedTuple):
     positions: Tensor | None  # [B, N], POSITIONS for a row without one
     shift: float = 0  # what dropping negatives has added to a click's logit
 
+    def to(self, device: torch.device) -> "Targets":
+        return Targets._make(x.to(device) if isinstance(x, Tensor) else x for x in self)
 
-def tensors(inputs: Inputs) -> dict[str, Tensor]:
-    return {name: torch.from_numpy(array) for name, array in inputs.items()}
+
+def tensors(inputs: Inputs, device: torch.device | str = "cpu") -> dict[str, Tensor]:
+    return {name: torch.from_numpy(array).to(device) for name, array in inputs.items()}
 
 
 class Stage(nn.Module):
@@ -44,6 +49,28 @@ class Stage(nn.Module):
         fast = [self.scorer.embedding.unknown, self.scorer.embedding.missing, self.position_bias]
         slow = [p for p in self.scorer.parameters() if not any(p is q for q in fast)]
         self.optimiser = torch.optim.Adam([{"params": slow}, {"params": fast}], fused=True)
+
+    @property
+    def device(self) -> torch.device:
+        return self.units.device
+
+    @contextmanager
+    def on(self, device: torch.device) -> Iterator[None]:
+        """Inside, the network, its optimiser and the constants that layers make are there. Outside, on the CPU."""
+        if device.type == "cpu":
+            yield
+            return
+        try:
+            self._move(device)
+            with device:
+                yield
+        finally:
+            self._move(torch.device("cpu"))
+
+    def _move(self, device: torch.device) -> None:
+        self.to(device)
+        for moments in self.optimiser.state.values():
+            moments.update({name: tensor.to(device) for name, tensor in moments.items()})
 
     def meet(self, head: int, labels: NDArray[np.float32]) -> None:
         """A head's first labels give it its units, and its start at their mean."""
@@ -60,15 +87,20 @@ class Stage(nn.Module):
         learning = (self.scorer.further if late else None) or self
         self.eval().requires_grad_(False)
         learning.train().requires_grad_(True)
-        for mlp in (module for module in self.modules() if isinstance(module, MLP)):
-            gains = _HAS_BFLOAT16 and batch_size * len(mlp.weights[0]) >= _BFLOAT16_FROM
-            mlp.halved = gains if bfloat16 is None else bfloat16
+        widest = max((len(module.weights[0]) for module in self.modules() if isinstance(module, MLP)), default=0)
+        self._halved = bfloat16_gains(self.device, batch_size * widest) if bfloat16 is None else bfloat16
 
     def step(self, rows: Tensor, inputs: Inputs, targets: Targets, rates: tuple[float, float]) -> float:
         """Learn one batch, whose ids have these rows. `rates` are the network's and the embeddings'."""
-        table = torch.cat([self.scorer.embedding.reserved_rows(), rows])
+        table, targets = (
+            torch.cat([self.scorer.embedding.reserved_rows(), rows.to(self.device)]),
+            targets.to(self.device),
+        )
         penalties: list[Tensor] = []
-        logits = self.scorer.calibrated(self.scorer.logits(table, tensors(inputs), targets.mask, penalties))
+        with halving(self._halved):
+            logits = self.scorer.calibrated(
+                self.scorer.logits(table, tensors(inputs, self.device), targets.mask, penalties)
+            )
         if targets.positions is not None:
             logits = logits + self.position_terms(targets.positions, targets.mask)
         loss = sum((self._loss(k, logits, targets) for k in range(logits.shape[2])), logits.new_zeros(()))

@@ -98,14 +98,32 @@ class EmbeddingTable:
         renumbered = {name: self._local[array] for name, array in rows.items()}
         return inputs | renumbered, torch.from_numpy(distinct - first_row).long()
 
-    def penalty_gradient(self, index: Tensor, l2: float) -> Tensor:
-        """Mini-batch-aware L2 (Zhou et al. 2018): `λ·w_j / n_j`, once for each distinct id of a batch."""
-        return l2 * self.weights[index] / self.counts[index]
+    def step(self, index: Tensor, gradient: Tensor, rate: float, l2: float, columns: slice = slice(None)) -> None:
+        """Adam, where each row counts its own steps.
 
-    def step(self, index: Tensor, gradient: Tensor, learning_rate: float, columns: slice = slice(None)) -> None:
-        """Adam, where each row counts its own steps."""
-        moments, steps, gradient = self._moments[index, :, columns], self._steps[index] + 1, gradient[:, columns]
-        mean, square = moments[:, 0].lerp_(gradient, 1 - _BETAS[0]), moments[:, 1].lerp_(gradient**2, 1 - _BETAS[1])
-        update = (mean / (1 - _BETAS[0] ** steps)) / ((square / (1 - _BETAS[1] ** steps)).sqrt() + _EPSILON)
-        self._moments[index, :, columns], self._steps[index] = moments, steps
-        self.weights[index, columns] -= learning_rate * update * (self.depths[columns] < self.widths[index])
+        With mini-batch-aware L2 (Zhou et al. 2018): `λ·w_j / n_j`, once for each distinct id of a batch.
+        """
+        weights, counts, moments, steps, widths = (
+            take(tensor, index) for tensor in (self.weights, self.counts, self._moments, self._steps, self.widths)
+        )
+        gradient = gradient.addcmul(weights, l2 / counts)[:, columns]
+        mean, square, steps = moments[:, 0, columns], moments[:, 1, columns], steps + 1
+        mean.lerp_(gradient, 1 - _BETAS[0])
+        square.lerp_(gradient.square(), 1 - _BETAS[1])
+        spread = (square / (1 - _BETAS[1] ** steps)).sqrt_().add_(_EPSILON)
+        size = rate / (1 - _BETAS[0] ** steps)
+        if (widths <= self.depths.max()).any():
+            size = size * (self.depths[columns] < widths)
+        weights[:, columns].addcdiv_(mean * size, spread, value=-1)
+        for tensor, rows in ((self.weights, weights), (self._moments, moments), (self._steps, steps)):
+            _put(tensor, index, rows)
+
+
+def take(table: Tensor, index: Tensor) -> Tensor:
+    """numpy fetches scattered rows several times as fast as torch."""
+    return torch.from_numpy(table.numpy().take(index.numpy(), 0))
+
+
+def _put(table: Tensor, index: Tensor, rows: Tensor) -> None:
+    whole = f"V{table.stride(0) * table.element_size()}"  # a row as one value
+    table.numpy().reshape(-1).view(whole).put(index.numpy(), rows.numpy().reshape(-1).view(whole))

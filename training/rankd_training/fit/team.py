@@ -34,7 +34,7 @@ class Team:
         """The table's rows that any process has used, each with the sum of its gradients."""
         if self.size == 1:
             return index, gradient
-        distributed.all_reduce(most := torch.tensor(len(index)), distributed.ReduceOp.MAX)
+        distributed.all_reduce(most := index.new_tensor(len(index)), distributed.ReduceOp.MAX)
         every = index.new_empty(self.size * int(most))
         distributed.all_gather_into_tensor(every, torch.cat([index, index.new_full([int(most) - len(index)], -1)]))
         used = every[every >= 0].unique()

@@ -10,15 +10,17 @@ from torch import Tensor
 
 from rankd.errors import RankdError
 from rankd.features.schema import Schema
+from rankd.memory import keep_freed_memory
 from rankd_training.data.batches import Batches
 from rankd_training.data.columns import Index
 from rankd_training.data.samples import Samples
 from rankd_training.data.statistics import count_ids
 from rankd_training.fit.calibration import calibrate, rescale
+from rankd_training.fit.device import device_of
 from rankd_training.fit.dropout import Dropout
 from rankd_training.fit.lesson import Lesson, own_rows, slots
 from rankd_training.fit.stage import Stage, tensors
-from rankd_training.fit.table import EmbeddingTable
+from rankd_training.fit.table import EmbeddingTable, take
 from rankd_training.fit.team import Team
 from rankd_training.fit.widths import choose_widths
 from rankd_training.layers.fields import Fields
@@ -122,23 +124,23 @@ class Trainer:
         lesson = Lesson(self.samples, groups, config.keep_negatives, self.random, late)
         lesson.introduce(stage)
         columns = slice(config.dim, config.dim + len(self.schema.heads) - 1) if late else slice(None)
-        stage.begin(batch_size, config.bfloat16, late=bool(late))
         team = Team()
-        for whole in self.batches.of(groups, batch_size, self.random, lesson.keep):
-            batch = team.share(whole._replace(inputs=dropout(whole.inputs, self.random)))
-            inputs, index = self.table.localise(batch.inputs)
-            rows = self.table.weights[index].requires_grad_(stage is self.second)
-            losses.append(stage.step(self._served(rows, index), inputs, lesson.targets(batch), rates))
-            if not np.isfinite(losses[-1]):
-                raise Diverged(
-                    "Training diverged: the loss is not finite. Lower learning_rate in the model's settings."
-                )
-            if rows.grad is not None:
-                index, gradient = team.sum_rows(index, rows.grad)
-                gradient += self.table.penalty_gradient(index, config.l2 * pace.l2)
-                self.table.step(index, gradient, rates[1], columns)
-            for listener in listeners:
-                listener(round(whole.mask.sum() / lesson.share))
+        keep_freed_memory()
+        with stage.on(device_of(config.device)):
+            stage.begin(batch_size, config.bfloat16, late=bool(late))
+            for whole in self.batches.of(groups, batch_size, self.random, lesson.keep):
+                batch = team.share(whole._replace(inputs=dropout(whole.inputs, self.random)))
+                inputs, index = self.table.localise(batch.inputs)
+                rows = take(self.table.weights, index).requires_grad_(stage is self.second)
+                losses.append(stage.step(self._served(rows, index), inputs, lesson.targets(batch), rates))
+                if not np.isfinite(losses[-1]):
+                    raise Diverged(
+                        "Training diverged: the loss is not finite. Lower learning_rate in the model's settings."
+                    )
+                if rows.grad is not None:
+                    self.table.step(*team.sum_rows(index, rows.grad), rates[1], config.l2 * pace.l2, columns)
+                for listener in listeners:
+                    listener(round(whole.mask.sum() / lesson.share))
         stage.eval()
         return float(np.mean(losses or 0))
 
@@ -171,8 +173,9 @@ class Trainer:
 
     @torch.no_grad()
     def _run(self, network: Callable[..., Any], groups: Index) -> NDArray[np.float32]:
-        table = self.whole_table()
-        return self.batches.heads(groups, lambda inputs: network(table, tensors(inputs)).numpy())
+        table = self.whole_table().to(device := device_of(self.config.device))
+        with (self.first or self.second).on(device):
+            return self.batches.heads(groups, lambda inputs: network(table, tensors(inputs, device)).numpy(force=True))
 
     def calibrate(
         self, groups: Index, logits: NDArray[np.float32], inertia: float = 0, only: Collection[str] = ()
@@ -194,5 +197,5 @@ class Trainer:
                 )
 
     def learned(self) -> list[Tensor]:
-        """Stage 2's weights and statistics themselves, not copies. Admitting ids replaces the table's."""
+        """Stage 2's weights and statistics themselves. Admitting ids or changing the device replaces them."""
         return [*filter(Tensor.is_floating_point, self.second.state_dict().values()), self.table.weights]

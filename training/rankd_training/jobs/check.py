@@ -49,7 +49,8 @@ def check(config: Config, name: str | None = None) -> dict[str, Any]:
     )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
     without = {
-        kind: int((~log.events.roles[kind].is_in(file.keys.implode())).sum()) for kind, file in log.catalogues.items()
+        kind: int((~log.events.roles[kind].cast(pl.String).is_in(file.keys.implode())).sum())
+        for kind, file in log.catalogues.items()
     }
     result = {"model": name, "rows": len(log.events.table), "label_rate": float(samples.targets[:, 0].mean())}
     result |= {"fields": fields, "rows_without": without, "over_time": _over_time(samples), "leaks": _leaks(log)}

@@ -74,7 +74,7 @@ def compare(
             )
             longest = parts.test[[np.argmax(samples.histories.lengths(parts.test))]]
             inputs = trainer.batches.inputs(longest, np.resize(samples.rows_of(parts.test), (1, _CANDIDATES)))
-            times = repeat(partial((bundle := Bundle(Path(folder))).graph.scores, inputs), number=1, repeat=50)
+            times = repeat(partial((bundle := Bundle(Path(folder))).graph.heads, inputs), number=1, repeat=50)
             size = sum(path.stat().st_size for path in Path(folder).iterdir())
         return found | {
             "bundle_mb": size / 1e6,

@@ -60,7 +60,7 @@ def init(
     for kind in (kind for kind in ("user", "item") if f"{kind}s" in files):
         if kind not in events or events.roles[kind].is_null().all():
             raise RankdError(f"No column of the events is plainly the {kind}'s id; name it with --{kind}-id.")
-        _join(kind, files[f"{kind}s"], events.roles[kind], data, why)
+        _join(kind, files[f"{kind}s"], events.roles[kind].cast(pl.String), data, why)
     log = read_log(Config(path, "\n".join(section := data_section(data, why))))
     proposals = list(propose_features(log))
     kind = "fibinet" if sum(bool(guess.spec) for _, _, guess in proposals) <= _MOST_FOR_PAIRS else "deepfm"

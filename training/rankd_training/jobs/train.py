@@ -10,6 +10,7 @@ from rankd.bundles.remote import open_models
 from rankd.bundles.versions import ModelsStore
 from rankd.clock import Clock, system_clock
 from rankd.features.schema import Field
+from rankd.memory import release_memory
 from rankd_training.config import Config
 from rankd_training.data.columns import Index
 from rankd_training.data.file_facts import FileFacts
@@ -98,7 +99,10 @@ def fit_files(
         samples = build_samples(FileFacts(log, lenient=bool(sized)), schema, config.negatives.count, clock())
         parts = split(samples)
         check_versions(log, schema, samples, parts.train)
-    for warning in (*log.warnings(), *untested_labels(samples, parts)):
+    warnings, events = log.warnings(), log.events if predictions else None
+    del log  # the files' text is the largest thing in memory
+    release_memory()
+    for warning in (*warnings, *untested_labels(samples, parts)):
         progress.say(warning)
     rows = {part: int(samples.sizes[getattr(parts, part)].sum()) for part in ("train", "validation", "test")}
     progress.say("Rows: {train:,} to train on, {validation:,} to validate, {test:,} to test.".format(**rows))
@@ -106,9 +110,9 @@ def fit_files(
         trainer, epochs = fit(samples, parts, schema, config.models[name], progress)
     heads = trainer.heads(parts.test)
     metrics = {"rows": rows, "test": report(samples, parts, heads), "epochs": epochs}
-    if predictions:
+    if predictions and events:
         scores = score_columns(heads, schema, trainer.config.score)
-        write_predictions(predictions, config, log.events, samples, parts.test, scores)
+        write_predictions(predictions, config, events, samples, parts.test, scores)
     if page:
         results = metrics["test"], epochs, importance(trainer, parts.test)
         run = run_of(name, samples, scored(samples, samples.rows_of(parts.test), heads), *results)

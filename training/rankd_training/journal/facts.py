@@ -15,8 +15,8 @@ from rankd.features.schema import CLICK, Field
 from rankd.store.history import NOT_KEPT
 from rankd.store.journal import Inline
 from rankd.store.records import Kind
-from rankd_training.data.columns import Index
-from rankd_training.data.facts import NOT_GIVEN, Counts, Facts, Source, codes, kind_of
+from rankd_training.data.columns import Index, codes
+from rankd_training.data.facts import NOT_GIVEN, Counts, Facts, Source, kind_of
 from rankd_training.data.timeline import Timeline, Times
 from rankd_training.journal.join import Joined
 

@@ -11,7 +11,7 @@ from rankd.features import counters
 from rankd.features.parsing import parse
 from rankd.features.schema import CLICK, MAX_HISTORY, Field
 from rankd.store.history import HISTORY_LIFE, ITEM_END
-from rankd_training.data.counts import CounterIds
+from rankd_training.data.counts import BatchCounters
 from rankd_training.journal.facts import JournalFacts, history_entries, read_inline
 from rankd_training.journal.files import NOTHING, JournalFiles, entries, write
 from rankd_training.journal.join import Joined, Labels, Span, join
@@ -121,10 +121,8 @@ def _fold(frame: pl.DataFrame, counted: dict[str, int], now: int) -> pl.DataFram
         "type", "user", "data", kind=pl.lit("history"), at="arrival", timestamp="time", items=pl.concat_list("item")
     )
     facts = JournalFacts(frame, counted)
-    added = CounterIds(facts, facts.ids(), tuple(counted)).counts()
-    ids, states = counters.totals(added.ids, added.states)
-    changed = pl.DataFrame({"id": added.ids, "at": added.arrivals}).group_by("id").agg(pl.max("at"))
-    counts = pl.DataFrame({"id": ids, "state": states}).join(changed, "id", maintain_order="left")
+    ids, changed, states = BatchCounters(facts, facts.ids(), tuple(counted)).totals()
+    counts = pl.DataFrame({"id": ids, "state": states, "at": changed})
     counts = counts.filter(pl.col("at") > now - counters.LIFE)
     counts = counts.select(
         "at", pl.col("state").arr.to_list(), kind=pl.lit("counts"), request=pl.col("id").cast(pl.String)

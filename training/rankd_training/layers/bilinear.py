@@ -6,12 +6,13 @@ user × item is linear in the item, and only item × item has to be formed for e
 
 from typing import Literal, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rankd_training.layers.fields import Fields
-from rankd_training.layers.shapes import reshape
+from rankd_training.layers.precision import halved
+from rankd_training.layers.senet import Basis, Gates
+from rankd_training.layers.shapes import identity, reshape
 from rankd_training.layers.terms import Product, Term, Terms, weights
 
 Kind = Literal["all", "each", "interaction"]
@@ -65,12 +66,16 @@ class Bilinear(nn.Module):
 
     def forward(self, user: Tensor, item: Tensor) -> Pairs:
         """From [B, 1, U, D] and [B, N, I, D]."""
-        uu, ui, ii = self.blocks
+        (uu, ui, ii), user, item = self.blocks, halved(user), halved(item)
         left = reshape(self._left(user, ui, 0), 0, 0, self.users, -1)
         return Pairs(self._within(user, uu, 0), self._within(item, ii, self.users), left, item)
 
     def _within(self, e: Tensor, block: Block, first: int) -> Tensor | None:
-        return self._left(e, block, first) * e.index_select(2, block.right - first) if len(block.left) else None
+        return (
+            self._left(e, block, first) * e.index_select(2, torch.tensor((block.right - first).tolist()))
+            if len(block.left)
+            else None
+        )
 
     def _left(self, e: Tensor, block: Block, first: int) -> Tensor:
         """`e_i W` for each pair of the block, computing each distinct product once."""
@@ -78,7 +83,9 @@ class Bilinear(nn.Module):
         distinct = {product: k for k, product in enumerate(dict.fromkeys(products))}
         fields, matrices = (torch.tensor(column) for column in zip(*distinct, strict=True))
         by_field = e.permute(2, 0, 1, 3).index_select(0, fields)
-        result = (reshape(by_field, 0, -1, self.dim) @ self.weight[matrices]).view_as(by_field).permute(1, 2, 0, 3)
+        result = (
+            (reshape(by_field, 0, -1, self.dim) @ halved(self.weight[matrices])).view_as(by_field).permute(1, 2, 0, 3)
+        )
         return result.index_select(2, torch.tensor([distinct[product] for product in products]))
 
 
@@ -93,26 +100,27 @@ class PairLinear(nn.Module):
         self.cross = weights(user, item * dim, out, fan_in=fan_in)
         self.item = weights(len(self.ii.left) * dim, out, fan_in=fan_in)
 
-    def forward(self, pairs: Pairs, gates: Tensor | None = None) -> Terms:
-        """With gates [B, N, F], or none."""
-        return self._plain(pairs) if gates is None else self._gated(pairs, gates)
+    def forward(self, pairs: Pairs, gates: Gates | None = None) -> Terms:
+        return self._plain(pairs) if gates is None else self._gated(pairs, halved(gates.values), gates.basis)
+
+    def _cross(self, own: Tensor, left: Tensor) -> Terms:
+        return Terms(products=(Product(reshape(own, 0, 0, -1), left.transpose(2, 3), self.cross.transpose(0, 1)),))
 
     def _plain(self, pairs: Pairs) -> Terms:
-        cross = Product(
-            reshape(pairs.right, 0, 0, -1), pairs.left.squeeze(1).transpose(1, 2), self.cross.transpose(0, 1)
-        )
-        return Terms(
+        return self._cross(pairs.right, pairs.left) + Terms(
             user=() if pairs.user is None else (Term(reshape(pairs.user, 0, 0, -1), self.user.flatten(0, 1)),),
             item=() if pairs.item is None else (Term(reshape(pairs.item, 0, 0, -1), self.item),),
-            products=(cross,),
         )
 
-    def _gated(self, pairs: Pairs, gates: Tensor) -> Terms:
+    def _gated(self, pairs: Pairs, gates: Tensor, basis: Basis | None) -> Terms:
         right = reshape(pairs.right * gates[:, :, self.users :].unsqueeze(3), 0, 0, 1, -1)
-        cross = pairs.left * right * gates[:, :, : self.users].unsqueeze(3)
-        terms = Terms(item=(Term(reshape(cross, 0, 0, -1), self.cross.flatten(0, 1)),))
+        if basis is None:
+            cross = pairs.left * right * gates[:, :, : self.users].unsqueeze(3)
+            terms = Terms(item=(Term(reshape(cross, 0, 0, -1), self.cross.flatten(0, 1)),))
+        else:  # the user side folds into the weights here too, once for each of the few values that its gates are of
+            terms = self._cross(right * basis.values.unsqueeze(3), pairs.left * basis.mix[:, :, None])
         if pairs.user is not None:
-            terms += Terms(products=(Product(self._pair_gates(gates, self.uu), pairs.user.squeeze(1), self.user),))
+            terms += Terms(products=(Product(self._pair_gates(gates, self.uu), pairs.user, self.user),))
         if pairs.item is not None:
             gated = pairs.item * self._pair_gates(gates, self.ii).unsqueeze(3)
             terms += Terms(item=(Term(reshape(gated, 0, 0, -1), self.item),))
@@ -120,5 +128,5 @@ class PairLinear(nn.Module):
 
     def _pair_gates(self, gates: Tensor, block: Block) -> Tensor:
         """`a_i a_j`. Columns are picked by a product with 0 and 1: onnxruntime gathers single floats slowly."""
-        pick = torch.from_numpy(np.eye(self.fields)).to(gates.dtype)
+        pick = identity(self.fields, gates)
         return (gates @ pick[:, block.left]) * (gates @ pick[:, block.right])

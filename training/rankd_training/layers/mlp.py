@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rankd_training.layers.normalisation import BatchNorm, Dice
+from rankd_training.layers.precision import like
 from rankd_training.layers.taps import Tap
 from rankd_training.layers.terms import Term, Terms, weights
 
@@ -21,7 +22,7 @@ class ReluLayer(nn.Module):
     def forward(self, terms: Terms, mask: Tensor | None) -> Tensor:
         if self.training:
             return torch.relu(self.norm(terms.total(None), mask))
-        scale, shift = self.norm.affine(self.norm.mean, self.norm.variance)
+        scale, shift = self.norm.affine()
         return torch.relu(terms.total(shift, scale))
 
 
@@ -61,13 +62,11 @@ class MLP(nn.Module):
         self.weights = nn.ParameterList(weights(a, b, fan_in=a) for a, b in pairwise([*hidden, 1]))
         self.bias, self.dropout = nn.Parameter(torch.zeros(1)), Dropout(dropout)
         self.top = Tap("hidden")
-        self.halved = False  # bfloat16 in training; the weights stay in float32
 
     def forward(self, terms: Terms, mask: Tensor | None) -> Tensor:
         """Logits [B, N]."""
-        with torch.autocast(self.bias.device.type, torch.bfloat16, enabled=self.training and self.halved):
-            for layer, weight in zip(self.layers, self.weights, strict=True):
-                terms = Terms(item=(Term(self.dropout(layer(terms, mask)), weight),))
+        for layer, weight in zip(self.layers, self.weights, strict=True):
+            terms = Terms(item=(Term(self.dropout(layer(terms, mask)), weight),))
         ((x, weight),) = terms.item
-        logits: Tensor = (self.top(x.to(weight.dtype) if self.training else x) @ weight).squeeze(2) + self.bias
+        logits: Tensor = (self.top(like(x, weight)) @ weight).squeeze(2) + self.bias
         return logits

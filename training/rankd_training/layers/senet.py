@@ -1,13 +1,26 @@
 """FiBiNET's squeeze and excitation: a weight for each field."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from rankd_training.layers.shapes import join
 from rankd_training.layers.terms import weights
 
 _NARROWEST = 4  # with one or two hidden units, all gates can die together
+
+
+class Basis(NamedTuple):
+    """The user side's gates as `values @ mix`, where R is well under U."""
+
+    values: Tensor  # [B, N, R]
+    mix: Tensor  # [R, U]
+
+
+class Gates(NamedTuple):
+    values: Tensor  # [B, N, F]
+    basis: Basis | None = None
 
 
 class Senet(nn.Module):
@@ -18,12 +31,24 @@ class Senet(nn.Module):
         fields, self.squeeze = user + item, squeeze
         hidden = max(_NARROWEST, fields // reduction)
         self.user, self.item = weights(user, hidden, fan_in=fields), weights(item, hidden, fan_in=fields)
-        self.out = weights(hidden, fields, fan_in=hidden)
+        self.out = nn.Parameter(torch.empty(hidden, fields).uniform_(0.25, 0.75) / hidden**0.5)
         with torch.no_grad():  # with no bias, only positive weights start every gate open
-            for matrix in (self.user, self.item, self.out):
-                matrix.abs_()
+            self.user.abs_()
+            self.item.abs_()
 
-    def forward(self, user: Tensor, item: Tensor) -> Tensor:
-        """Gates [B, N, F] from [B, 1, U, D] and [B, N, I, D]."""
+    def forward(self, user: Tensor, item: Tensor) -> Gates:
+        """From [B, 1, U, D] and [B, N, I, D]."""
         z_user, z_item = (e.amax(3) if self.squeeze == "max" else e.mean(3) for e in (user, item))
-        return torch.relu(torch.relu(z_item @ self.item + z_user @ self.user) @ self.out)
+        hidden = torch.relu(z_item @ self.item + z_user @ self.user)
+        gates = torch.relu(hidden @ self.out)
+        return Gates(gates, self._basis(hidden, gates) if torch.onnx.is_in_onnx_export() else None)
+
+    def _basis(self, hidden: Tensor, gates: Tensor) -> Basis | None:
+        """A gate whose weights are all positive is never cut by its ReLU, and so is linear in the hidden units."""
+        out = torch.tensor(self.out.tolist())[:, : len(self.user)]  # as constants, which the graph's shape depends on
+        linear = (out >= 0).all(0)
+        mix = torch.cat([out * linear, torch.eye(len(linear))[~linear]])
+        if 2 * len(mix) > len(linear):
+            return None
+        others = [gates[:, :, k : k + 1] for k, is_linear in enumerate(linear.tolist()) if not is_linear]
+        return Basis(join([hidden, *others], 2), torch.tensor(mix.tolist()))

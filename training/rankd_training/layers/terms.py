@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rankd_training.layers.shapes import join
+from rankd_training.layers.precision import halved, like
+from rankd_training.layers.shapes import join, reshape
 
 FOLD_FROM = 16  # candidates a request; with fewer, forming products costs less than folding the weights
 
@@ -26,11 +27,21 @@ class Term(NamedTuple):
 
 
 class Product(NamedTuple):
-    """The term `Σ_ks own[b,n,k] · shared[b,k,s] · weight[k,s,:]`. Given `shared`, it is linear in `own`."""
+    """The term `Σ_rks own[b,n,(r,k)] · shared[b,r,k,s] · weight[k,s,:]`. Given `shared`, it is linear in `own`."""
 
-    own: Tensor  # [B, N, K]
-    shared: Tensor  # [B, K, S]
+    own: Tensor  # [B, N, R·K]
+    shared: Tensor  # [B, R, K, S]
     weight: Tensor  # [K, S, out]
+
+    def folded(self) -> Tensor:
+        """Each request's weights for `own`: [B, R·K, out]."""
+        repeats, (count, inner, out) = int(self.shared.shape[1]), map(int, self.weight.shape)
+        stack = reshape(self.shared, -1, count, inner).transpose(0, 1).contiguous() @ self.weight
+        return reshape(stack.transpose(0, 1), -1, repeats * count, out).contiguous()
+
+    def unfolded(self) -> Term:
+        """For R = 1."""
+        return Term((self.own.unsqueeze(3) * self.shared).flatten(2), self.weight.flatten(0, 1))
 
 
 @dataclass(frozen=True)
@@ -46,26 +57,25 @@ class Terms:
         """`scale · Σ terms + bias`: [B, N, out]. The scale goes into the weights, where an export folds it."""
 
         def scaled(weight: Tensor) -> Tensor:
-            return weight if scale is None else weight * scale
+            return halved(weight) if scale is None else weight * scale
 
         def plus(term: Tensor) -> Tensor:
-            return term if bias is None else term + (bias if bias.dtype == term.dtype else bias.to(term.dtype))
+            return term if bias is None else term + like(bias, term)
 
         for x, weight in self.user:
-            bias = plus(x @ scaled(weight))
-        inputs, matrices = [term.input for term in self.item], [term.weight for term in self.item]
-        if self.products and should_fold(inputs[0]):
-            # The user side becomes this request's weights.
-            folded = [p.shared.transpose(0, 1) @ scaled(p.weight) for p in self.products]
-            bias = plus(join([product.own for product in self.products], 2) @ join(folded, 0).transpose(0, 1))
-        else:
-            inputs += [(p.own.unsqueeze(3) * p.shared.unsqueeze(1)).flatten(2) for p in self.products]
-            matrices += [p.weight.flatten(0, 1) for p in self.products]
-        if torch.onnx.is_in_onnx_export():  # one product writes its result once; in training the copies cost more
-            return plus(join(inputs, 2) @ scaled(join(matrices, 0)))
-        for x, weight in zip(inputs[1:], matrices[1:], strict=True):
-            bias = plus(x @ scaled(weight))
-        return plus(inputs[0] @ scaled(matrices[0]))
+            bias = plus(halved(x) @ scaled(weight))
+        terms = [Term(halved(x), scaled(weight)) for x, weight in self.item]
+        products = [Product(halved(own), halved(shared), scaled(weight)) for own, shared, weight in self.products]
+        fold = should_fold(terms[0].input)
+        groups = [[Term(p.own, p.folded()) if fold else p.unfolded() for p in products], terms]
+        for group in filter(None, groups):
+            if torch.onnx.is_in_onnx_export():  # one product writes its result once; in training, joining costs more
+                inputs, matrices = map(list, zip(*group, strict=True))
+                group = [Term(join(inputs, 2), join(matrices, matrices[0].ndim - 2))]
+            for x, weight in group:
+                bias = plus(x @ weight)
+        assert bias is not None
+        return bias
 
 
 class SplitLinear(nn.Module):

@@ -37,7 +37,8 @@ class FiBiNET(Network):
 
     def forward(self, fields: Fields) -> Tensor:
         user, item = self.with_history(centred(fields))
-        pairs, gates = self.bilinear(user, item), self.tap(self.senet(user, item))
+        pairs, gates = self.bilinear(user, item), self.senet(user, item)
+        self.tap(gates.values)
         # The pairs of the re-weighted fields `a_i e_i` are `a_i a_j p_ij`, so they need no second bilinear pass.
         first = self.plain(pairs) + self.gated(pairs, gates) + self.dense(fields.user_dense, fields.item_dense)
         logits: Tensor = self.linear(fields) + self.mlp(first, fields.mask)

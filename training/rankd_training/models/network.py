@@ -1,7 +1,7 @@
 """What every model has in common."""
 
 from collections.abc import Iterable
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
@@ -36,6 +36,7 @@ class NetworkConfig(BaseModel):
     res_embedding: tuple[str, ...] = ()
     embedding_mb: PositiveFloat | None = None
     bfloat16: bool | None = None
+    device: Literal["cpu", "cuda"] = "cpu"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
     def needs_history(self) -> bool | None:
