@@ -16,10 +16,10 @@ from rankd_training.data.log import read_log
 from rankd_training.data.samples import build_samples
 from rankd_training.data.schemas import model_schema
 from rankd_training.data.splits import split
+from rankd_training.evaluate.lightgbm_reference import tree_scores
 from rankd_training.evaluate.metrics import auc, auc_interval
 from rankd_training.fit.run import fit
-from rankd_training.fit.trees import tree_scores
-from rankd_training.models import NETWORKS
+from rankd_training.models import NETWORKS, network_of
 from rankd_training.models.network import FieldsConfig, SequenceConfig
 from rankd_training.progress import Progress
 
@@ -35,10 +35,11 @@ def result(data, kind, more="", label=None, **settings):
     """Test labels and heads [rows, H], with each row's user and how many training rows had its item."""
     text = (EXAMPLES / f"{data}.toml").read_text().split("[models.")[0] + more
     text = text.replace('"clicked"', f'"{label}"') if label else text
-    if data == "ebnerd" and kind in NETWORKS:  # five times the rows, and a history of ids alone that adds nothing
+    network = None if kind == "lightgbm" else network_of(kind)
+    if data == "ebnerd" and network:  # five times the rows, and a history of ids alone that adds nothing
         settings = {"epochs": 4} | settings
-        settings |= {"history": "sum"} if issubclass(NETWORKS[kind].Config, FieldsConfig) else {}
-    model = NETWORKS[kind].Config(type=kind, **settings) if kind in NETWORKS else None
+        settings |= {"history": "sum"} if issubclass(network.Config, FieldsConfig) else {}
+    model = network and network.Config(type=kind, **settings)
     key = hashlib.sha256(f"{text}{model and model.model_dump_json()}".encode()).hexdigest()[:12]
     (path := DATA / "results" / f"{data}.{kind}.{key}.npz").parent.mkdir(exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
@@ -83,6 +84,14 @@ def family(sets):
     for kind in ["lightgbm", *NETWORKS]:
         timed = kind in NETWORKS and issubclass(NETWORKS[kind].Config, SequenceConfig)
         line(kind, *("" if timed and data == "frappe" else cell(result(data, kind)) for data in sets))
+
+
+def duet(sets):
+    line("test AUC", *sets)
+    line("duet", *(cell(result(data, "duet")) for data in sets))
+    for name, kind in {"Torch-RecHub's FiBiNet": "baseline.rechub_fibinet:FiBiNet", "fibinet": "fibinet"}.items():
+        line(name, *(cell(result(data, kind)) for data in sets))
+        line("duet's gain", *(cell(result(data, "duet"), result(data, kind)) for data in sets))
 
 
 def published(_):
@@ -131,7 +140,7 @@ def embeddings(sets):
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (family, published, cross, heads, embeddings)}
+    tables = {table.__name__: table for table in (family, duet, published, cross, heads, embeddings)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds a folder for each data set, laid out as examples/README.md says")
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))

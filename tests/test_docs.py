@@ -48,7 +48,7 @@ def test_the_tutorial_goes_from_files_to_an_answer(tmp_path):
         status = shell.wait()
     os.killpg(shell.pid, signal.SIGTERM)
     text = (tmp_path / "output").read_text()
-    assert (status, text.count('"degraded":[]'), '"field_weights"' in text, '"stored":2' in text) == (0, 2, True, True)
+    assert (status, text.count('"degraded":[]'), '"status":"known"' in text, '"stored":2' in text) == (0, 2, True, True)
 
 
 def test_the_backend_guides_code_runs(models, tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from rankd.errors import RankdError
 from rankd_training.data import columns
 from rankd_training.data.files import read_table
 from rankd_training.data.output import write_scores
+from rankd_training.data.records import as_json
 
 NAMES = {"item_id", "clicked"}
 CLEAN = "item_id,clicked\n007,1\n10000169349117863715,0\n"
@@ -153,3 +154,9 @@ def test_json_lines_with_booleans_or_broken_text(tmp_path):
     assert columns.numbers(table_of(tmp_path, '{"x": true}\n{"x": 2}', "e.jsonl"), "x").to_list() == [1, 2]
     with pytest.raises(RankdError, match="not UTF-8"):
         table_of(tmp_path, '{"x": "\\ud800"}', "e.jsonl")
+
+
+def test_records_go_to_the_store_as_json_without_their_empty_values():
+    values = {'.a"}': ['{"x\\\n标}', None], ".n": [2**60 + 1, None], ".f": [0.1, None], ".l": [["p", "q"], None]}
+    found = as_json(pl.DataFrame({"key": ["full", "empty"], "at": [1, 2], **values}))["features"]
+    assert list(map(json.loads, found)) == [{name[1:]: own[0] for name, own in values.items()}, {}]

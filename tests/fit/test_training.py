@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 import torch
 
-from rankd import Ranker
+from rankd import RankdError, Ranker
 from rankd_training.config import Config
 from rankd_training.evaluate.report import report
 from rankd_training.fit.calibration import calibrate, sigmoid
@@ -183,3 +183,15 @@ def test_an_id_is_admitted_when_frequent_and_comes_back_clean_after_its_eviction
     state = table.state()
     assert (state["counts"][1], state["steps"][1], state["moments"][1].any()) == (3, 0, False)
     assert np.abs(state["weights"][1]).max() < 0.1
+
+
+def test_a_gpu_is_used_or_its_lack_is_named(tmp_path):
+    write_site(tmp_path, requests=300)
+    text = (tmp_path / "rankd.toml").read_text()
+    config = write_files(tmp_path, text.replace("epochs = 4", 'epochs = 2\ndevice = "cuda"'))
+    if torch.cuda.is_available():
+        losses = [epoch["loss"] for epoch in fitted(config, models=tmp_path / "models").epochs]
+        assert torch.cuda.max_memory_allocated() and losses[1] < losses[0]
+    else:
+        with pytest.raises(RankdError, match=r'device is "cuda", but torch .* finds no GPU'):
+            fitted(config)

@@ -43,6 +43,21 @@ def agree(found, sides, equation):
     torch.testing.assert_close(found, torch.stack([torch.stack(row) for row in expected]), atol=1e-4, rtol=1e-4)
 
 
+def test_duet(sides):
+    model, dense = network("duet", hidden=(5,), summary=3), torch.ones(1)
+    fields = Fields(*sides, torch.ones(2, 1, 1), torch.ones(2, 3, 1), None, None, None, None, None)
+
+    def equation(e):
+        summary = torch.relu(12 * torch.cat([e[:U].flatten(), dense]) @ model.summary)
+        gated = torch.cat([e[U:].flatten(), dense]) * (1 + 6 * summary @ model.gate)
+        norm, first = model.mlp.layers[0].norm, summary @ model.first.user + gated @ model.first.item
+        return (
+            torch.relu(first * norm.weight / (1 + 1e-5) ** 0.5 + norm.bias) @ model.mlp.weights[0] + model.mlp.bias
+        )[0]
+
+    agree(model(fields), sides, equation)
+
+
 def in_order(pairs, sides, function):
     """[B, N, pairs, ·], whichever block each pair is in."""
     parts = pairs.map(*sides, lambda block: (function(block), block.numbers))

@@ -13,7 +13,7 @@ from rankd.errors import RankdError, StoreUnavailable
 from rankd.features.schema import MAX_HISTORY
 from rankd.store import open_store
 from rankd.store.history import click
-from rankd.store.journal import FEED_BYTES
+from rankd.store.journal import FEED_BYTES, STREAMS, decode_lines
 from rankd.store.records import Write
 from tests.loops import on
 from tests.processes import free_port
@@ -33,6 +33,22 @@ async def test_values_come_back_as_they_were_written(store):
     await store.write("item", [Write(key, features | {"key": key}, 1) for key in keys])
     assert await store.items([*keys, "absent"]) == [features | {"key": key} for key in keys] + [{}]
     assert await store.user("a", 5) == ({}, [])
+
+
+@with_store
+async def test_a_bulk_put_is_a_put_whether_its_keys_are_new_repeated_newer_or_deleted(store):
+    for kind in ("user", "item"):
+        assert await store.put_encoded(kind, ["same", "older", "newer", "gone"], ['{"a":1}'] * 4, [5] * 4) == 4
+        await store.write(kind, [Write("newer", {"b": 9}, 9), Write("gone", {}, 9, "delete")])
+        keys, features = ["new", "same", "older", "newer", "gone"], ['{"a":1}'] * 2 + ['{"a":2}'] * 3
+        assert await store.put_encoded(kind, keys, features, [5, 5, 7, 7, 7]) == 3
+        records = [await store.record(kind, key) for key in keys]
+        assert [record and record.features for record in records] == [{"a": 1}, {"a": 1}, {"a": 2}, {"b": 9}, None]
+    cursor, _ = await store.changes(None)
+    assert await store.put_encoded("item", ["same"], ['{"a":1}'], [5]) == 1
+    assert (await store.changes(cursor))[1] == []  # a repeated load leaves the workers' caches warm
+    lines = decode_lines((await store.read(STREAMS, None, 10**6)).lines)
+    assert sorted(e.kind for e in lines if "same" in (e.user, *e.items) and e.data == '{"a":1}') == ["item", "user"]
 
 
 @with_store

@@ -4,6 +4,7 @@ import gc
 import logging
 import multiprocessing
 import signal
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
@@ -111,6 +112,7 @@ def create_app(settings: Settings | None = None, clock: Clock | None = None) -> 
         engine.models.on_load, watch = metrics.count_load, Watch(engine)
         guards = {"access": Access(chosen), "admission": Admission(chosen.queue_ms / 1000)}
         gc.freeze()  # or each full collection would walk every imported module in the middle of a request
+        sys.setswitchinterval(0.0005)  # for so long, loading a model can keep a request from the interpreter
         try:
             await engine.start({watch.count: 0.5, watch.look_at_journal: 5, _stop_if_orphaned: 0.5})
             yield {"engine": engine, "watch": watch, "room": Room(4 * chosen.max_body_bytes), **guards}

@@ -10,8 +10,7 @@ from rankd.api.bodies import documented, engine_of, read, reply
 from rankd.api.metrics import EVENTS
 from rankd.clock import HOUR
 from rankd.errors import InvalidRequest
-from rankd.features.ids import record_key
-from rankd.ranking.messages import STRICT, Id, Many, Moment, Name, key_at, optional_key_at
+from rankd.ranking.messages import STRICT, Id, Many, Moment, Name, key_at, keys_at, optional_key_at
 from rankd.replies import EventsReceipt
 from rankd.store import events as stored
 from rankd.store.journal import Entry
@@ -80,12 +79,7 @@ def _items(event: Event) -> tuple[list[str], list[int] | None]:
     elif event.item_id is not None:
         raise InvalidRequest("item_id", "give either item_id or item_ids")
     else:
-        try:
-            keys = [key for key in map(record_key, event.item_ids) if key is not None]
-        except ValueError:
-            keys = []
-        if len(keys) < len(event.item_ids):
-            keys = [key_at(f"item_ids[{k}]", id) for k, id in enumerate(event.item_ids)]  # raises
+        keys = keys_at("item_ids", event.item_ids)
     if event.positions is None:
         return list(dict.fromkeys(keys)), None
     if len(event.positions) != len(keys):

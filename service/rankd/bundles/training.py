@@ -1,10 +1,13 @@
 """How the hourly loop stands with each model. The trainer leaves it in the models store, and workers report it."""
 
+from typing import Literal, get_args
+
 import msgspec
 
 from rankd.bundles.versions import ModelsStore
 
-OUTCOMES = "published", "rejected", "set_aside", "empty", "caught_up", "failed"
+Outcome = Literal["published", "rejected", "set_aside", "empty", "caught_up", "failed"]
+OUTCOMES = get_args(Outcome)
 _FILE = "training.json"
 
 

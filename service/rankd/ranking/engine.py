@@ -20,7 +20,7 @@ from rankd.ranking.candidates import Candidates, distinct, look_up
 from rankd.ranking.explain import Scoring, used
 from rankd.ranking.live_counters import LiveCounters
 from rankd.ranking.live_models import LiveModels
-from rankd.ranking.messages import Explanation, Features, Id, Ranking, RankRequest, Scored, key_at, optional_key_at
+from rankd.ranking.messages import Explanation, Features, Ranking, RankRequest, Scored, keys_at, optional_key_at
 from rankd.ranking.model import CHUNK, ServedModel
 from rankd.ranking.recorder import Recorder
 from rankd.settings import Settings
@@ -107,7 +107,8 @@ class Engine:
         request_id = os.urandom(16).hex() if request.request_id is None else request.request_id
         request_key = optional_key_at("request_id", request_id)
         at, model = self.clock(), self.models.get(request.model, user_key or str(request_id))
-        given = None if request.history is None else _history(request.history)
+        sent = request.history
+        given = None if sent is None else keys_at("history", sent, max(0, len(sent) - MAX_HISTORY))[::-1]
         if model is None:
             candidates = distinct(request.candidates)
             unranked = [Scored(id, None) for id in candidates.ids[: request.top_k]]
@@ -182,11 +183,3 @@ async def _repeat(job: Job, interval: float) -> None:
             await job()
         except Exception as error:  # whatever happened once, the worker must keep following
             log.error("%s failed: %s", job.__name__, error, exc_info=not isinstance(error, RankdError | OSError))
-
-
-def _history(sent: list[Id]) -> list[str]:
-    """Newest first."""
-    with suppress(ValueError):
-        if len(keys := list(filter(None, map(record_key, latest := sent[: -MAX_HISTORY - 1 : -1])))) == len(latest):
-            return keys
-    return [key_at(f"history[{k}]", sent[k]) for k in reversed(range(len(sent)))]  # raises

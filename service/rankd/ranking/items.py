@@ -43,7 +43,8 @@ class ItemSource:
         self._never_stored = [field.name for field in schema.side("candidate") if field.name not in self._stored]
 
     def most_recent(self) -> list[str]:
-        return list(self.cache.arrays[-1][self.cache.most_recent()])
+        """Another thread may ask, and then misses what is being cached just now."""
+        return list(filter(None, self.cache.arrays[-1][self.cache.most_recent()]))
 
     async def get(self, keys: Sequence[str]) -> Items:
         """Many are taken in parts, and other requests get a turn in between.

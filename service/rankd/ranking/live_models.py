@@ -44,7 +44,8 @@ class LiveModels:
         self.rejected: dict[tuple[str, str], Rejection] = {}
         self.on_load: Callable[[str, ServedModel | None], None] = lambda name, model: None  # None: it was rejected
         self.store_answers = self.models_answer = True
-        self._background, self._swapped = Background(), False
+        self._background = Background()
+        self._retired: list[ServedModel | None] = []
         self._warming: list[ServedModel] = []
         self._cursor: Cursor | None = None
 
@@ -88,9 +89,8 @@ class LiveModels:
 
     async def refresh(self) -> None:
         """Serve each model's most preferred version that opens. A removed model goes, unless none would be left."""
-        if self._swapped:  # by now no request holds the old model
-            self._swapped = False
-            await self._background.run(release_memory)
+        if self._retired:  # by now no request holds an old model
+            await self._background.run(self._release)
         wanted = await asyncio.to_thread(self._look)
         self.rejected = {key: why for key, why in self.rejected.items() if key[1] in wanted.get(key[0], ())}
         for name, versions in wanted.items():
@@ -103,6 +103,10 @@ class LiveModels:
                     await self._swap(await self._background.run(build), current)
                     break
         self.served = {name: model for name, model in self.served.items() if name in wanted} or self.served
+
+    def _release(self) -> None:
+        self._retired.clear()
+        release_memory()
 
     def _look(self) -> dict[str, list[str]]:
         try:
@@ -143,7 +147,7 @@ class LiveModels:
 
     async def _swap(self, model: ServedModel, old: ServedModel | None) -> None:
         """Encode the items in use for the new vocabulary first, a few at a time between requests."""
-        keys = old.items.most_recent()[: model.items.cache.capacity] if old else []
+        keys = await self._background.run(old.items.most_recent) if old else []
         deadline = time.monotonic() + _WARM_SECONDS
         self._warming.append(model)
         try:
@@ -154,6 +158,7 @@ class LiveModels:
                 await asyncio.sleep(0.001)
         finally:
             self._warming.remove(model)
-        self.served[model.name], self._swapped = model, True
+        self.served[model.name] = model
+        self._retired.append(old)
         log.info("Serving %s %s in %s.", model.name, model.bundle.version, model.bundle.precision)
         self.on_load(model.name, model)

@@ -1,6 +1,7 @@
 """A rank request and its reply, for HTTP and Python alike."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Annotated, Any, Literal, NotRequired, TypeVar
 
@@ -120,6 +121,14 @@ def key_at(field: str, value: object) -> str:
     if (key := optional_key_at(field, value)) is None:
         raise InvalidRequest(field, "an id is needed, and cannot be empty, null or NaN")
     return key
+
+
+def keys_at(field: str, values: Sequence[object], first: int = 0) -> list[str]:
+    """For a list of ids, from its entry `first` on."""
+    with suppress(ValueError):
+        if len(keys := list(filter(None, map(record_key, values[first:])))) == len(values) - first:
+            return keys
+    return [key_at(f"{field}[{k}]", values[k]) for k in range(first, len(values))]  # raises
 
 
 def optional_key_at(field: str, value: object) -> str | None:

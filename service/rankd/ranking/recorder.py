@@ -6,7 +6,7 @@ import msgspec
 
 from rankd.errors import StoreUnavailable
 from rankd.store.contract import Store
-from rankd.store.journal import RANKINGS, Entry, Inline
+from rankd.store.journal import RANKINGS, Entry, Inline, encode_line
 
 log = logging.getLogger("rankd")
 
@@ -23,7 +23,7 @@ class Recorder:
             self._dropped += 1
         else:
             entry = Entry("ranking", at, user, request, timestamp=timestamp, data=_encode(inline).decode())
-            self._waiting += _encode(entry) + b"\n"
+            self._waiting += encode_line(entry)
 
     async def flush(self) -> None:
         """While the store does not answer, records wait. One that is written twice does no harm."""

@@ -1,12 +1,14 @@
 """What Redis and SQLite each supply: a few reads, and a few atomic steps. The rules of writing live in `Store`."""
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from rankd.errors import RankdError
 from rankd.store.history import Click
 
+T = TypeVar("T")
 FORMAT = 1
 
 # Besides records: a user's anonymous ids, the events of a request that are stored, counters, what `load` added to
@@ -37,6 +39,16 @@ class Chunk(NamedTuple):
 def check_format(found: int | bytes) -> None:
     if int(found) != FORMAT:
         raise RankdError(f"The store has format {int(found)} and this rankd reads format {FORMAT}; upgrade rankd.")
+
+
+async def together(steps: Sequence[Awaitable[T]]) -> list[T]:
+    """Their results. Unlike with `asyncio.gather`, all have ended when it raises."""
+    if len(steps) == 1:
+        return [await steps[0]]
+    results: list[Any] = await asyncio.gather(*steps, return_exceptions=True)
+    for error in (result for result in results if isinstance(result, BaseException)):
+        raise error
+    return results
 
 
 class Backend(ABC):

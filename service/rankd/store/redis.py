@@ -8,7 +8,6 @@ rankd:{items}:feed             the same for the feed
 rankd:{items}:meta             format and epoch
 """
 
-import asyncio
 import secrets
 from collections import ChainMap, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -16,7 +15,7 @@ from typing import Any, Literal, TypeVar
 
 from rankd.features import counters
 from rankd.features.schema import MAX_HISTORY
-from rankd.store.backend import FORMAT, Backend, Chunk, Space, Swap, check_format
+from rankd.store.backend import FORMAT, Backend, Chunk, Space, Swap, check_format, together
 from rankd.store.history import HISTORY_LIFE, Click
 from rankd.store.journal import FEED, ITEMS, STREAMS, stream_bytes, stream_of
 from rankd.store.node import Command
@@ -187,14 +186,8 @@ class RedisBackend(Backend):
         return (await self._nodes.call(tag, ("EVAL", source, len(keys), *keys, *arguments)))[0]
 
     async def _by_tag(self, tags: Sequence[str], step: Callable[[str, list[int]], Awaitable[T]]) -> list[T]:
-        """A step for each group of indices. All have ended when it returns or raises."""
-        steps = [step(tag, indices) for tag, indices in (await self._nodes.groups(tags)).items()]
-        if len(steps) == 1:
-            return [await steps[0]]
-        results: list[Any] = await asyncio.gather(*steps, return_exceptions=True)
-        for error in (result for result in results if isinstance(result, BaseException)):
-            raise error
-        return results
+        """A step for each group of indices."""
+        return await together([step(tag, indices) for tag, indices in (await self._nodes.groups(tags)).items()])
 
     async def read(self, space: Space, keys: Sequence[str], *, quick: bool = False) -> list[bytes | None]:
         names, found = _keys(space, keys), list[bytes | None]([None] * len(keys))

@@ -5,17 +5,13 @@ Text files are read as text, so that `007` and 20-digit ids stay as they are.
 
 import csv
 import glob
-import gzip
 import json
-import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from statistics import mode
-from typing import IO, Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -23,25 +19,11 @@ import polars as pl
 from numpy.typing import NDArray
 
 from rankd.errors import RankdError, suggest
+from rankd_training.data.csv_files import Layout, csv_layout, csv_records, loose, open_file, read_csv
 
 _FORMATS = dict.fromkeys([".csv", ".tsv", ".txt", ".dat"], "csv") | {".parquet": "parquet"}
 _FORMATS |= {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
-_SEPARATORS, _ONE = (",", "\t", ";", "|", "::"), "\x1f"  # the readers take one character, which stands for "::"
-_HEADER_WITHIN = 30  # lines
-COMPACT_FROM, _PIECE_ROWS, _PIECE_BYTES = 200_000, 2_000_000, 64_000_000
-_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
-
-csv.field_size_limit(2**31 - 1)
-
-
-class Layout(NamedTuple):
-    """Of a CSV file."""
-
-    skip: int  # lines before the header
-    separator: str
-    by_line: bool = False  # each line is a record, whatever quotes it holds
-    columns: Sequence[str] = ()  # in place of a header
-    encoding: str = "utf-8-sig"
+COMPACT_FROM, _PIECE_ROWS = 200_000, 2_000_000
 
 
 @dataclass(frozen=True)
@@ -58,7 +40,7 @@ class Source:
         record = self.records[row]
         if self.layout is None:
             return f"{self.path}, {'row' if file_format(self.path) == 'parquet' else 'line'} {record + 1}"
-        line, _ = next(islice(_csv_records(self.path, self.layout), record + 1, None))
+        line, _ = next(islice(csv_records(self.path, self.layout), record + 1, None))
         return f"{self.path}, line {line}"
 
 
@@ -182,8 +164,8 @@ def _read_file(path: Path, names: Collection[str], given: Layout) -> Table:
             case "jsonl":
                 frame = _compacted([_read_json_lines(path)])
             case "csv":
-                layout = _csv_layout(path, names, given)
-                frame = _read_csv(path, layout)
+                layout = csv_layout(path, names, given)
+                frame = read_csv(path, layout, _compacted)
             case _:
                 raise RankdError(f"{path}: expected a file that ends in {', '.join(_FORMATS)}, or one of them and .gz.")
     except UnicodeError:
@@ -196,15 +178,10 @@ def _read_file(path: Path, names: Collection[str], given: Layout) -> Table:
     filled = pl.repeat(False, len(frame), eager=True)
     for column in frame:
         if not filled.all():
-            filled |= (
-                (as_text(column).str.strip_chars() != "").fill_null(False) if is_text(column) else column.is_not_null()
-            )
+            is_text = column.dtype in (pl.String, pl.Categorical)
+            filled |= (as_text(column).str.strip_chars() != "").fill_null(False) if is_text else column.is_not_null()
     spellings = dict(zip(frame.columns, own, strict=True))
     return Table(frame.filter(filled), [Source(path, frame.columns, filled.arg_true(), layout, spellings)])
-
-
-def is_text(column: pl.Series) -> bool:
-    return column.dtype in (pl.String, pl.Categorical)
 
 
 def _compacted(pieces: Iterable[pl.DataFrame]) -> pl.DataFrame:
@@ -219,22 +196,11 @@ def _compacted(pieces: Iterable[pl.DataFrame]) -> pl.DataFrame:
 
 
 def _parquet_pieces(path: Path) -> Iterator[pl.DataFrame]:
-    with _open(path, "rb") as file:
+    with open_file(path, "rb") as file:
         rows = pl.scan_parquet(file.read())
     for start in range(0, max(1, rows.select(pl.len()).collect().item()), _PIECE_ROWS):
         frame = rows.slice(start, _PIECE_ROWS).collect()
         yield frame.with_columns(pl.selectors.by_dtype(pl.Categorical, pl.Enum).cast(pl.String))
-
-
-def _csv_pieces(data: bytes, separator: str, layout: Layout) -> Iterator[pl.DataFrame]:
-    """Of text without quotes."""
-    start, skip, names = 0, layout.skip, layout.columns
-    while start < len(data):
-        end = data.find(b"\n", start + _PIECE_BYTES) + 1 or len(data)
-        options: dict[str, Any] = {"has_header": False, "schema": dict.fromkeys(names, pl.String)}
-        options = options if names else {"infer_schema": False}
-        yield (piece := pl.read_csv(data[start:end], separator=separator, skip_lines=skip, quote_char=None, **options))
-        start, skip, names = end, 0, piece.columns
 
 
 def _decoded(column: pl.Series) -> pl.Series:
@@ -243,16 +209,6 @@ def _decoded(column: pl.Series) -> pl.Series:
         return column.cast(pl.String)
     except pl.exceptions.PolarsError:
         return column.bin.encode("hex")
-
-
-def _open(path: Path, mode: str = "rt", encoding: str = "utf-8-sig") -> IO[Any]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    file: IO[Any] = opener(path, mode, **({"encoding": encoding, "newline": ""} if mode == "rt" else {}))
-    return file
-
-
-def loose(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().strip('"')).casefold()
 
 
 def _with_names(path: Path, frame: pl.DataFrame, names: Collection[str]) -> pl.DataFrame:
@@ -268,93 +224,6 @@ def _with_names(path: Path, frame: pl.DataFrame, names: Collection[str]) -> pl.D
     return frame
 
 
-def _csv_layout(path: Path, names: Collection[str], given: Layout) -> Layout:
-    """The header is the line that names the most wanted columns, under whichever separator.
-
-    Failing that, the table starts at the first line that has as many cells as most lines.
-    """
-    wanted = set() if given.columns else set(map(loose, names))
-    with _open(path, encoding=given.encoding) as file:
-        lines = list(islice(file, _HEADER_WITHIN))
-    if not any(map(str.strip, lines)):
-        return given
-    cells = {
-        s: [line.split(s) if s == "::" else next(csv.reader([line], delimiter=s)) for line in lines]
-        for s in _SEPARATORS
-    }
-    usual = {
-        s: mode([len(row) for row in reversed(rows) if any(map(str.strip, row))] or [1]) for s, rows in cells.items()
-    }
-
-    def fit(layout: tuple[int, str]) -> tuple[int, bool, bool, bool, int, int]:
-        row = cells[layout[1]][layout[0]]
-        whole = len(row) == (len(given.columns) or usual[layout[1]]) > 1
-        filled = [cell for cell in row if cell.strip()]
-        return len(wanted.intersection(map(loose, row))), bool(filled), whole, len(filled) > 1, -layout[0], len(row)
-
-    skip, separator = max(((k, s) for k in range(len(lines)) for s in _SEPARATORS), key=fit)
-    layout = given._replace(skip=skip, separator=separator, by_line=separator == "::")
-    if separator != "\t":
-        return layout
-    with _open(path, encoding=given.encoding) as file:  # most programs write TSV unquoted, so a title may start with "
-        return layout._replace(by_line=len({row.count("\t") for row in islice(file, skip, None) if row.strip()}) == 1)
-
-
-def _csv_records(path: Path, layout: Layout, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
-    """Each record from the header on, with the line that it starts on."""
-    if layout.columns:
-        yield 0, list(layout.columns)
-    with _open(path, encoding=layout.encoding) as file:
-        line, separator = layout.skip + 1, layout.separator
-        lines: Iterator[str] = islice(file, layout.skip, None)
-        if separator == "::":
-            lines, separator = (text.replace("::", _ONE) for text in lines), _ONE
-        quoting: Any = csv.QUOTE_NONE if layout.by_line else csv.QUOTE_MINIMAL
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict, quoting=quoting)
-        try:
-            for cells in reader:
-                yield line, list(map(_unquoted, cells)) if layout.by_line else cells
-                line = layout.skip + reader.line_num + 1
-        except csv.Error as error:
-            raise RankdError(f"{path}, line {line}: a quote is out of place or never closed ({error}).") from None
-
-
-def _unquoted(cell: str) -> str:
-    return cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell
-
-
-def _read_csv(path: Path, layout: Layout) -> pl.DataFrame:
-    separator = layout.separator
-    with _open(path, "rb") as file:
-        data = file.read()
-    if not data.strip():
-        return pl.DataFrame()
-    if layout.encoding != "utf-8-sig":
-        data = data.decode(layout.encoding).encode()
-    if separator == "::":
-        data, separator = data.replace(b"::", _ONE.encode()), _ONE
-    if b'"' not in data and (b"\r" not in data or data.count(b"\r") == data.count(b"\r\n")):
-        with suppress(pl.exceptions.PolarsError):  # the csv module will name the line
-            return _compacted(_csv_pieces(data, separator, layout))
-    # polars is ten times as fast, but it lets a stray quote swallow the rows after it.
-    records = _csv_records(path, layout, strict=True)
-    _, header = next(records)
-    seen = [
-        f"{name}_duplicated_{header[:k].count(name) - 1}" if name in header[:k] else name
-        for k, name in enumerate(header)
-    ]
-    parts = [pl.DataFrame(schema=dict.fromkeys(seen, pl.String))]
-    while chunk := list(islice(records, 100_000)):
-        for line, cells in chunk:
-            if any(cells[len(header) :]):
-                raise RankdError(f"{path}, line {line}: {len(cells)} values, but the header names {len(header)}.")
-            cells[len(header) :] = [""] * (len(header) - len(cells))
-        parts.append(
-            pl.DataFrame(list(zip(*(cells for _, cells in chunk), strict=True)), parts[0].schema, orient="col")
-        )
-    return _compacted([pl.concat(parts).with_columns(pl.all().replace("", None))])
-
-
 def _cell(value: object) -> str | None:
     if value is None or value != value:
         return None
@@ -363,7 +232,7 @@ def _cell(value: object) -> str | None:
 
 def _read_json_lines(path: Path) -> pl.DataFrame:
     rows: list[dict[str, Any]] = []
-    with _open(path) as file:
+    with open_file(path) as file:
         for line in file:
             try:
                 rows.append({**json.loads(line)} if line.strip() else {})  # unlike msgspec, it takes Python's NaN

@@ -1,6 +1,6 @@
 """Event rows as samples: grouped by request, each holding only what was known before it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -15,10 +15,11 @@ from rankd.features.parsing import parse
 from rankd.features.schema import Field, Head, Schema
 from rankd.store.records import Kind
 from rankd_training.data import negatives
-from rankd_training.data.columns import Index, codes
+from rankd_training.data.columns import Index
 from rankd_training.data.counts import BatchCounters, RowCounts
 from rankd_training.data.facts import NOT_GIVEN, Facts, kind_of
 from rankd_training.data.histories import Histories, histories
+from rankd_training.data.requests import by_request, in_order, request_names, runs_of, spread
 from rankd_training.data.timeline import Timeline, Times
 
 _HELD_ONE_IN, _AT_ONCE = 10, 2_000_000
@@ -145,7 +146,7 @@ class Samples:
         return found
 
     def rows_of(self, groups: Index) -> Index:
-        return _spread(self.starts[groups], self.sizes[groups])
+        return spread(self.starts[groups], self.sizes[groups])
 
 
 def is_held(request: str) -> bool:
@@ -155,7 +156,7 @@ def is_held(request: str) -> bool:
 def build_samples(facts: Facts, schema: Schema, negatives_a_click: int, now: int = 0) -> Samples:
     """Rows without a time take place `now`."""
     ids = facts.ids()
-    rows = _requests(facts.rows, ids, now)
+    rows = by_request(facts.rows, ids, now)
     if facts.only_clicks and not schema.heads[0].regression:
         rows = _with_negatives(rows, "time" in facts.rows, negatives_a_click)
     rows = rows.with_row_index("serial")
@@ -164,7 +165,7 @@ def build_samples(facts: Facts, schema: Schema, negatives_a_click: int, now: int
     for field in schema.per_candidate:
         values[field.side, field.name] = _values(_source(facts, field, schema, ids), "item", rows)
     past, requests, length = {}, rows[starts[:-1]], schema.history_length
-    names = _names(facts.rows[requests["row"]])
+    names = request_names(facts.rows[requests["row"]])
     for event in schema.history_events:
         past[event] = histories(facts.clicks.filter(bool(length), type=event), ids, requests, length)
         requests = requests.drop("history", strict=False)  # a request's own history replaces the first alone
@@ -210,69 +211,16 @@ def _values(field: _Field, kind: Kind, rows: pl.DataFrame) -> Values:
 def _groups(rows: pl.DataFrame, fields: dict[Field, _Field]) -> tuple[pl.DataFrame, Index, dict[Key, Values]]:
     """The rows of a request that differ on the user side, as in the scroll depth, cannot share it."""
     source = rows["row"].to_numpy()
-    runs = _runs(chain([rows["request"].to_numpy()], (f.own[source] for f in fields.values() if f.own is not None)))
+    runs = runs_of(chain([rows["request"].to_numpy()], (f.own[source] for f in fields.values() if f.own is not None)))
     first = rows[runs[:-1]]
     values: dict[Key, Values] = {
         (field.side, field.name): _values(found, "user", first) for field, found in fields.items()
     }
     key = [*(found.codes[:] for found in values.values()), first["request"].to_numpy()]
     order = np.lexsort(key) if first["request"].is_duplicated().any() else np.arange(len(first))
-    groups = _runs(column[order] for column in key)
+    groups = runs_of(column[order] for column in key)
     values = {name: found._replace(codes=found.codes[order[groups[:-1]]]) for name, found in values.items()}
-    return _in_order(rows, runs, order), np.append(0, np.diff(runs)[order].cumsum())[groups], values
-
-
-def _runs(columns: Iterable[NDArray[Any]]) -> Index:
-    """Where each stretch of equal rows starts, and then their number. Work on runs takes far less memory."""
-    changes: Any = False
-    for column in columns:
-        changes = changes | np.append(np.ones(min(1, len(column)), bool), column[1:] != column[:-1])
-    return np.flatnonzero(np.append(changes, True))
-
-
-def _in_order(rows: pl.DataFrame, runs: Index, order: Index) -> pl.DataFrame:
-    return rows if (np.diff(order) > 0).all() else rows[_spread(runs[order], np.diff(runs)[order])]
-
-
-def _spread(starts: Index, sizes: Index) -> Index:
-    """`sizes[k]` numbers from each `starts[k]`, where no size is 0."""
-    steps = np.ones(sizes.sum(), np.intp)
-    steps[sizes.cumsum() - sizes] = starts - np.append(0, (starts + sizes - 1)[:-1])
-    return steps.cumsum(out=steps)
-
-
-def _requests(given: pl.DataFrame, ids: dict[Kind, pl.Series], now: int) -> pl.DataFrame:
-    """The rows in time order, each with the number of its request and the time of the request's first row."""
-    rows = given.with_columns(
-        **{kind: codes(given[kind], ids[kind]) if kind in given else pl.lit(0, pl.Int32) for kind in ids},
-        time=pl.col("time") if "time" in given else pl.lit(now, pl.Int64),
-        drawn=False,
-    )
-    if "request" in given:
-        alone, key = pl.col("request").is_null(), "request"
-    else:  # what a user did in one moment has one user side
-        alone, key = (pl.col("user") == 0) | ("time" not in given), "time"
-    group = ["part", "user", key, *["page"] * ("page" in given)]
-    starts = pl.any_horizontal(alone, *(pl.col(name).ne_missing(pl.col(name).shift()) for name in group))
-    runs = np.append(np.flatnonzero(rows.select(starts).to_series()), len(rows))
-    earliest = np.minimum.reduceat(rows["time"].to_numpy(), runs[:-1]) if len(rows) else rows["time"]
-    first = rows[runs[:-1]].with_columns(time=earliest).with_row_index("run")
-    first = first.with_columns(
-        time=pl.when(alone).then("time").otherwise(pl.col("time").min().over(group)),
-        request=pl.when(alone).then("row").otherwise(pl.col("row").min().over(group)),
-    ).sort("time", "request", "row")
-    order = first["run"].to_numpy().astype(np.intp)
-    rows, sizes = _in_order(rows.drop("time", "request", strict=False), runs, order), np.diff(runs)[order]
-    numbers = first["request"].rle_id().cast(pl.Int32)
-    rows = rows.with_columns(time=first["time"].to_numpy().repeat(sizes), request=numbers.to_numpy().repeat(sizes))
-    return rows if "now" in given else rows.with_columns(now="time")
-
-
-def _names(first: pl.DataFrame) -> pl.Series:
-    """Of requests, from the first row of each."""
-    names = [pl.col("request").cast(pl.String)] if "request" in first else []
-    names += [pl.concat_str("user", "time", separator=" ")] if "user" in first and "time" in first else []
-    return first.select(pl.coalesce(*names, pl.col("row").cast(pl.String))).to_series()
+    return in_order(rows, runs, order), np.append(0, np.diff(runs)[order].cumsum())[groups], values
 
 
 def _with_negatives(rows: pl.DataFrame, timed: bool, count: int) -> pl.DataFrame:

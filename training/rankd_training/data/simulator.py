@@ -52,8 +52,7 @@ length = 20
 fields = ["item_id", "section"]
 
 [models.main]
-type = "fibinet"
-hidden = [128, 64]
+type = "duet"
 epochs = 4
 
 [models.din]

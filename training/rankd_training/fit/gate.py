@@ -1,16 +1,16 @@
 """Whether a period's rows can be trusted, and whether a candidate may replace the live model."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rankd.bundles.training import Outcome
 from rankd.features.schema import Head
 from rankd_training.data.columns import Index
 from rankd_training.data.samples import Samples
 from rankd_training.evaluate.metrics import losses
 
-Outcome = Literal["published", "rejected", "set_aside", "empty", "caught_up", "failed"]
 Scores = NDArray[np.float32]
 
 FEWEST_CLICKS = 50  # and as many rows without one

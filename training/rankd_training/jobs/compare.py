@@ -22,13 +22,13 @@ from rankd_training.data.samples import Samples, build_samples
 from rankd_training.data.schemas import model_schema
 from rankd_training.data.splits import Split, split
 from rankd_training.evaluate.charts import against_latency, drawn
+from rankd_training.evaluate.lightgbm_reference import tree_scores
 from rankd_training.evaluate.metrics import auc_interval
 from rankd_training.evaluate.page import check_page, run_of, write_page
 from rankd_training.evaluate.report import Run, measure_head, report, scored
 from rankd_training.export.bundle import write_bundle
 from rankd_training.fit.importance import importance
 from rankd_training.fit.run import fit
-from rankd_training.fit.trees import tree_scores
 from rankd_training.models import NETWORKS
 from rankd_training.progress import Progress
 

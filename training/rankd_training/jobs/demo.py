@@ -22,10 +22,10 @@ from rankd.errors import RankdError
 from rankd.settings import read_settings
 from rankd_training.config import Config
 from rankd_training.data.simulator import Site
-from rankd_training.data.visitors import Visitors
 from rankd_training.jobs.load import load
 from rankd_training.jobs.retrain import keep_retraining
 from rankd_training.jobs.train import train
+from rankd_training.jobs.visitors import Visitors
 from rankd_training.progress import Progress
 
 SPEED = 240  # an hour takes 15 seconds

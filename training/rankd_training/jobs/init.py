@@ -20,8 +20,6 @@ from rankd_training.propose.headers import name_events, read_unknown
 from rankd_training.propose.roles import KNOWN, Roles
 from rankd_training.propose.text import config_text, data_section
 
-_MOST_FOR_PAIRS = 24  # fields; FiBiNET's cost grows with their square
-
 
 def init(
     path: Path, files: Mapping[str, str], given: Mapping[str, Any], *, clicks_only: bool = False, force: bool = False
@@ -63,8 +61,7 @@ def init(
         _join(kind, files[f"{kind}s"], events.roles[kind].cast(pl.String), data, why)
     log = read_log(Config(path, "\n".join(section := data_section(data, why))))
     proposals = list(propose_features(log))
-    kind = "fibinet" if sum(bool(guess.spec) for _, _, guess in proposals) <= _MOST_FOR_PAIRS else "deepfm"
-    text = config_text(section, proposals, _history(log, proposals), kind)
+    text = config_text(section, proposals, _history(log, proposals))
     model_schema(Config(path, text), "main", events.roles.columns)
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")

@@ -12,6 +12,7 @@ import polars as pl
 from rankd.clock import Clock, system_clock
 from rankd.settings import JOURNAL_MB
 from rankd.store import open_store
+from rankd.store.backend import together
 from rankd.store.contract import BATCH, Store
 from rankd.store.counting import Counters
 from rankd.store.records import Kind
@@ -75,10 +76,7 @@ async def _in_parts(rows: Any, write: Callable[[Any], Awaitable[int]], advance: 
             advance(len(part))
         return count
 
-    results: list[Any] = await asyncio.gather(*(writer() for _ in range(_WRITERS)), return_exceptions=True)
-    for error in (result for result in results if isinstance(result, BaseException)):
-        raise error
-    return sum(results)
+    return sum(await together([writer() for _ in range(_WRITERS)]))
 
 
 @contextmanager

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from filelock import FileLock, Timeout
 from polars.exceptions import PolarsError
@@ -37,9 +36,9 @@ def retrain(
     listener: Callable[[Report], None] | None = None,
 ) -> list[Report]:
     """Once, in hourly periods and up to the present. Returns a report on each period of each model."""
-    with _alone(State(config, settings.state).folder):
+    with _alone(state := State(config, settings.state)):
         reports, progress, clock = [], progress or Progress(quiet=True), clock or read_clock(settings.clock)
-        for report in _run(config, settings, name, None, progress, clock):
+        for report in _run(config, settings, state, name, None, progress, clock):
             reports.append(report)
             if listener:
                 listener(report)
@@ -53,16 +52,16 @@ def keep_retraining(
     clock = read_clock(settings.clock)
     if name:
         config.model_name(name)
-    with _alone(state := State(config, settings.state).folder):
+    with _alone(state := State(config, settings.state)):
         while True:
             due = (clock() // every + 1) * every
             try:
-                yield from _run(config := Config(config.path), settings, name, every, progress, clock)
-                files, looked = JournalFiles(state / "journal"), time.monotonic()
+                yield from _run(config := Config(config.path), settings, state, name, every, progress, clock)
+                files, looked = JournalFiles(state.folder / "journal"), time.monotonic()
                 while due - every <= clock() < due:
                     time.sleep(0.1)
                     if time.monotonic() > looked + _LOOK_SECONDS:
-                        asyncio.run(_drain(config, settings, files, clock, progress, if_filling=True))
+                        asyncio.run(_drain(config, settings, state, files, clock, progress, if_filling=True))
                         looked = time.monotonic()
             except Exception as error:  # whatever happened once, the loop must go on
                 progress.say(f"{reason_of(error)}. Trying again in {_RETRY_SECONDS} s.")
@@ -79,24 +78,30 @@ def _naming_damage(files: JournalFiles) -> Iterator[None]:
 
 
 @contextmanager
-def _alone(state: Path) -> Iterator[None]:
-    state.mkdir(parents=True, exist_ok=True)
+def _alone(state: State) -> Iterator[None]:
+    state.folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(state / "retrain.lock").acquire(timeout=0)
+        lock = FileLock(state.folder / "retrain.lock").acquire(timeout=0)
     except Timeout:
-        raise RankdError(f"Another `rankd retrain` is running on {state}.") from None
+        raise RankdError(f"Another `rankd retrain` is running on {state.folder}.") from None
     with lock:
         yield
 
 
 def _run(
-    config: Config, settings: Settings, name: str | None, every: int | None, progress: Progress, clock: Clock
+    config: Config,
+    settings: Settings,
+    state: State,
+    name: str | None,
+    every: int | None,
+    progress: Progress,
+    clock: Clock,
 ) -> Iterator[Report]:
-    names, state = [config.model_name(name)] if name else list(config.models), State(config, settings.state)
+    names = [config.model_name(name)] if name else list(config.models)
     state.pull()
     files, window = JournalFiles(state.folder / "journal"), config.data.label_window
     with progress.bar("Draining the journal"):
-        asyncio.run(_drain(config, settings, files, clock, progress))
+        asyncio.run(_drain(config, settings, state, files, clock, progress))
     limit = (files.state.complete // every * every if every else files.state.complete) - window
     needed, models = limit, open_models(settings.models, clock)
     for name in names:
@@ -126,6 +131,7 @@ def _run(
 async def _drain(
     config: Config,
     settings: Settings,
+    state: State,
     files: JournalFiles,
     clock: Clock,
     progress: Progress,
@@ -136,7 +142,7 @@ async def _drain(
     try:
         if not if_filling or await is_filling(store, files, settings.journal_mb):
             with _naming_damage(files):
-                await drain(store, files, config.counted(), State(config, settings.state).push)
+                await drain(store, files, config.counted(), state.push)
     finally:
         await store.close()
     if files.state.gaps > gaps:

@@ -31,10 +31,11 @@ class Senet(nn.Module):
         fields, self.squeeze = user + item, squeeze
         hidden = max(_NARROWEST, fields // reduction)
         self.user, self.item = weights(user, hidden, fan_in=fields), weights(item, hidden, fan_in=fields)
-        self.out = nn.Parameter(torch.empty(hidden, fields).uniform_(0.25, 0.75) / hidden**0.5)
+        self.out = weights(hidden, fields, fan_in=hidden)
         with torch.no_grad():  # with no bias, only positive weights start every gate open
             self.user.abs_()
             self.item.abs_()
+            self.out.abs_().add_(0.5 / hidden**0.5).div_(2)  # away from 0, so that most stay positive: see `_basis`
 
     def forward(self, user: Tensor, item: Tensor) -> Gates:
         """From [B, 1, U, D] and [B, N, I, D]."""

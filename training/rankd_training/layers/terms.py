@@ -70,7 +70,7 @@ class Terms:
         groups = [[Term(p.own, p.folded()) if fold else p.unfolded() for p in products], terms]
         for group in filter(None, groups):
             if torch.onnx.is_in_onnx_export():  # one product writes its result once; in training, joining costs more
-                inputs, matrices = map(list, zip(*group, strict=True))
+                inputs, matrices = [term.input for term in group], [term.weight for term in group]
                 group = [Term(join(inputs, 2), join(matrices, matrices[0].ndim - 2))]
             for x, weight in group:
                 bias = plus(x @ weight)

@@ -11,6 +11,7 @@ from rankd_training.models.deepfm import DeepFM
 from rankd_training.models.dien import DIEN
 from rankd_training.models.din import DIN
 from rankd_training.models.dsin import DSIN
+from rankd_training.models.duet import Duet
 from rankd_training.models.ffm import FFM
 from rankd_training.models.fibinet import FiBiNET
 from rankd_training.models.fm import FM
@@ -48,6 +49,7 @@ NETWORKS: dict[str, type[Network]] = {
     "tfnet": TFNet,
     "fibinet": FiBiNET,
     "cross": Cross,
+    "duet": Duet,
     "din": DIN,
     "dien": DIEN,
     "dsin": DSIN,

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.pairs import tiled
-from rankd_training.layers.shapes import reshape
+from rankd_training.layers.shapes import dot, identity, reshape
 from rankd_training.layers.terms import weights
 from rankd_training.models.network import DeepOnlyConfig, OverFields
 
@@ -19,15 +19,16 @@ class SelfAttention(nn.Module):
         self.heads, self.width = heads, width
         self.weight = weights(dim, 4 * heads * width, fan_in=dim)  # query, key, value, residual
 
-    def forward(self, fields: Tensor) -> Tensor:
-        return self.attend(fields @ self.weight)
+    def forward(self, x: Tensor) -> Tensor:
+        """[B, N, F, heads·width] from [B, N, F, D].
 
-    def attend(self, projected: Tensor) -> Tensor:
-        """[B, N, F, heads·width]."""
-        *parts, residual = projected.split(self.heads * self.width, 3)
-        query, key, value = (reshape(x, 0, 0, 0, self.heads, -1).transpose(2, 3) for x in parts)
-        attended = (query @ key.transpose(3, 4)).softmax(4) @ value
-        return torch.relu(reshape(attended.transpose(2, 3), 0, 0, 0, -1) + residual)
+        `(x Wq)(x Wk)ᵀ` is `x (Wq Wkᵀ) xᵀ`, and Wv can wait until after the mixing, so all heads read `x` as it lies.
+        """
+        dim, own = int(self.weight.shape[0]), self.weight.view(-1, 4, self.heads, self.width).permute(1, 2, 0, 3)
+        asking = (own[0] @ own[1].transpose(1, 2)).transpose(0, 1).flatten(1)
+        value = (own[2].unsqueeze(2) * identity(self.heads, x)[:, None, :, None]).flatten(2).flatten(0, 1)
+        mixed = (reshape(x @ asking, 0, 0, -1, dim) @ x.transpose(2, 3)).softmax(3) @ x
+        return torch.relu(reshape(mixed, 0, 0, -1, self.heads * dim) @ value + x @ own[3].transpose(0, 1).flatten(1))
 
 
 class AutoInt(OverFields):
@@ -47,8 +48,8 @@ class AutoInt(OverFields):
         self.out, self.deep = weights(total, 1, fan_in=total), self.tower(config)
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
-        x = self.first.attend(tiled(user @ self.first.weight, item @ self.first.weight))
+        x = self.first(tiled(user, item))
         for layer in self.later:
             x = layer(x)
-        logits: Tensor = (reshape(x, 0, 0, -1) @ self.out).squeeze(2) + self.deep(fields, [user], [item])
+        logits: Tensor = dot(reshape(x, 0, 0, -1), self.out) + self.deep(fields, [user], [item])
         return logits

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.pairs import tiled
-from rankd_training.layers.shapes import reshape
+from rankd_training.layers.shapes import dot, reshape
 from rankd_training.layers.terms import weights
 from rankd_training.models.network import DeepOnlyConfig, OverFields
 
@@ -25,10 +25,16 @@ class CrossNetwork(nn.Module):
     def forward(self, user: Tensor, item: Tensor) -> Tensor:
         """[B, N, width], from [B, 1, ·] and [B, N, ·]."""
         x = x0 = tiled(user, item)
+        if self.version == 1:  # every layer's result is `scale · x0` plus the biases so far
+            weight, biases = self.weight.squeeze(2), self.bias.cumsum(0)
+            onto = user @ weight.T[: self.user] + item @ weight.T[self.user :]
+            scale = 1 + onto[:, :, :1]
+            for k in range(1, len(weight)):
+                scale = scale * (1 + onto[:, :, k : k + 1]) + (biases[k - 1] * weight[k]).sum()
+            return x0 * scale + biases[-1]
         for k in range(len(self.weight)):
-            weight, bias = self.weight[k], self.bias[k]
-            projected = x @ weight if k else user @ weight[: self.user] + item @ weight[self.user :]
-            x = x + (x0 * (projected + bias) if self.version == 2 else x0 * projected + bias)
+            weight = self.weight[k]
+            x = x + x0 * ((x @ weight if k else user @ weight[: self.user] + item @ weight[self.user :]) + self.bias[k])
         return x
 
 
@@ -45,5 +51,5 @@ class DCN(OverFields):
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
         crossed = self.cross(reshape(user, 0, 0, -1), reshape(item, 0, 0, -1))
-        logits: Tensor = (crossed @ self.out).squeeze(2) + self.deep(fields, [user], [item])
+        logits: Tensor = dot(crossed, self.out) + self.deep(fields, [user], [item])
         return logits

@@ -7,16 +7,14 @@ from torch import Tensor
 
 from rankd_training.layers.bilinear import Bilinear, Kind, PairLinear, centred
 from rankd_training.layers.fields import Fields, Sizes
-from rankd_training.layers.history import HistoryField
-from rankd_training.layers.linear import LinearTerm
 from rankd_training.layers.mlp import MLP, ReluLayer
 from rankd_training.layers.senet import Senet
 from rankd_training.layers.taps import Tap
 from rankd_training.layers.terms import SplitLinear
-from rankd_training.models.network import DeepConfig, Network
+from rankd_training.models.network import DeepConfig, OverFields
 
 
-class FiBiNET(Network):
+class FiBiNET(OverFields):
     class Config(DeepConfig):
         bilinear: Kind = "each"
         squeeze: Literal["max", "mean"] = "max"
@@ -24,10 +22,8 @@ class FiBiNET(Network):
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)
-        self.with_history = HistoryField(sizes, config.history, config.attention)
-        user, item, first = self.with_history.user, self.with_history.item, config.hidden[0]
+        user, item, first = self.users, self.items, config.hidden[0]
         fan_in = (user + item) * (user + item - 1) * sizes.dim + sizes.user_dense + sizes.item_dense
-        self.linear = LinearTerm(sizes)
         self.senet = Senet(user, item, config.reduction, config.squeeze)
         self.tap = Tap("field_weights", self.with_history.names)
         self.bilinear = Bilinear(user, item, sizes.dim, config.bilinear)
@@ -36,10 +32,12 @@ class FiBiNET(Network):
         self.mlp = MLP(config.hidden, ReluLayer, config.dropout)
 
     def forward(self, fields: Fields) -> Tensor:
-        user, item = self.with_history(centred(fields))
+        return super().forward(centred(fields))
+
+    def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
         pairs, gates = self.bilinear(user, item), self.senet(user, item)
         self.tap(gates.values)
         # The pairs of the re-weighted fields `a_i e_i` are `a_i a_j p_ij`, so they need no second bilinear pass.
         first = self.plain(pairs) + self.gated(pairs, gates) + self.dense(fields.user_dense, fields.item_dense)
-        logits: Tensor = self.linear(fields) + self.mlp(first, fields.mask)
+        logits: Tensor = self.mlp(first, fields.mask)
         return logits

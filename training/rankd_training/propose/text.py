@@ -40,7 +40,7 @@ def data_section(data: dict[str, Any], why: dict[str, str]) -> list[str]:
     ]
 
 
-def config_text(data: list[str], proposals: Sequence[Proposal], history: Sequence[str], kind: str) -> str:
+def config_text(data: list[str], proposals: Sequence[Proposal], history: Sequence[str]) -> str:
     lines = ["# Written by `rankd init`. Check its guesses, and then run `rankd train`.", "", *data]
     for side in get_args(Side):
         if own := [(name, *guess) for name, found, guess in proposals if found == side and guess.spec]:
@@ -53,5 +53,5 @@ def config_text(data: list[str], proposals: Sequence[Proposal], history: Sequenc
     if history:
         lines += ["", "[history]  # What describes each of a user's last 50 clicks.", setting("fields", list(history))]
     return "\n".join(
-        [*lines, "", "[models.main]  # `rankd compare --all` tries every type.", setting("type", kind), ""]
+        [*lines, "", "[models.main]  # `rankd compare --all` tries every type.", setting("type", "duet"), ""]
     )

@@ -1,0 +1,113 @@
+"""Every way that users call rankd, and shapes far from the reference. Look here for the worst gap."""
+
+import asyncio
+import json
+import shutil
+import time
+from statistics import median
+
+import harness
+import polars as pl
+from harness import RANKD, line, metric, run, write_requests, wrk
+from workload import REFERENCE, Workload
+
+import rankd
+
+CANDIDATES = 1, 20, 100, 500, 5000
+SHAPES = {  # user and item fields, and the history
+    "fibinet": [(3, 2, 0), (23, 14, 0), (36, 24, 0)],
+    "duet": [(3, 2, 0), (23, 14, 0), (36, 24, 0)],
+    "din": [(12, 8, 0), (7, 5, 130), (12, 8, 500)],
+}
+
+
+def milliseconds(address, scratch, requests, candidates):
+    """Of the core, for each request."""
+    file = write_requests(scratch / "requests", "/v1/rank", requests)
+    return f"{1000 / wrk(address, file, 1 + (candidates > 500), 8 if candidates <= 500 else 2)['rps']:.2f}"
+
+
+def some(workload, candidates):
+    return list(workload.requests_for(candidates, min(3000, 200_000 // candidates)))
+
+
+def ranking(root, redis, scratch):
+    folder = harness.files_of(REFERENCE, root)
+    models, stores = harness.trained(folder, "duet"), {"Redis": redis, "SQLite": str(scratch / "store.sqlite")}
+    for name, store in stores.items():
+        output, seconds, _ = run(*RANKD, "load", "--json", "--config", folder / "counting.toml", RANKD_STORE=store)
+        rows = sum(json.loads(output)[kind] for kind in ("items", "users", "clicks", "counters"))
+        print(f"rankd load into {name}: {rows:,} rows in {seconds:.1f} s, {rows / seconds:,.0f} a second")
+    line("duet, ms a request", *CANDIDATES)
+    cases = [(f"HTTP, {name}", store, {}, dict) for name, store in stores.items()]
+    cases += [
+        (f"HTTP, {name}, cold cache", store, {"RANKD_ITEM_CACHE_MB": 0.001}, dict) for name, store in stores.items()
+    ]
+    for name, store, env, shaped in [*cases, ("HTTP, inline features", redis, {}, REFERENCE.with_features)]:
+        with harness.serving(models, store, **env) as (_, address):
+            harness.ask_for_every_item(address, 0 if env else REFERENCE.items)
+            line(name, *(milliseconds(address, scratch, map(shaped, some(REFERENCE, n)), n) for n in CANDIDATES))
+            harness.check_whole(address)
+    with rankd.Ranker(models, redis) as ranker:
+        for first in range(1, REFERENCE.items + 1, 5000):
+            ranker.rank([f"item{k}" for k in range(first, first + 5000)])
+        line("Ranker, one at a time", *(one_at_a_time(ranker.rank, n) for n in CANDIDATES))
+    with harness.serving(models, redis) as (_, address), rankd.Client(url := f"http://{address}") as client:
+        harness.ask_for_every_item(address, REFERENCE.items)
+        line("Client, one at a time", *(one_at_a_time(client.rank, n) for n in CANDIDATES))
+        with asyncio.Runner() as runner:
+            other = rankd.AsyncClient(url)
+            line(
+                "AsyncClient, the same",
+                *(one_at_a_time(lambda **r: runner.run(other.rank(**r)), n) for n in CANDIDATES),
+            )
+            runner.run(other.close())
+
+
+def one_at_a_time(rank, candidates):
+    times = []
+    for request in some(REFERENCE, candidates)[:200]:
+        start = time.perf_counter()
+        rank(**request)
+        times.append(time.perf_counter() - start)
+    return f"{median(times) * 1000:.2f}"
+
+
+def shapes(root, redis, scratch):
+    line("model, ms a request", "fields", "history", "precision", *CANDIDATES)
+    for model, own in SHAPES.items():
+        for users, items, history in own:
+            workload = Workload(users, items, history, users=300, items=10_000, requests=500)
+            folder, store = harness.files_of(workload, root), str(scratch / f"{model}{users}{history}.sqlite")
+            run(*RANKD, "load", "--config", folder / "rankd.toml", RANKD_STORE=store)
+            with harness.serving(harness.trained(folder, model), store) as (_, address):
+                harness.ask_for_every_item(address, workload.items)
+                precision = json.loads(harness.get(address, "/v1/models"))["models"][0]["precision"]
+                cells = [milliseconds(address, scratch, some(workload, n), n) for n in CANDIDATES]
+            line(model, users + items, history, precision, *cells)
+
+
+def commands(root, redis, scratch):
+    """Seconds include the imports."""
+    line("command", "rows", "seconds", "peak MB")
+    for workload in (Workload(requests=500, users=300, items=10_000), REFERENCE):
+        folder, rows = harness.files_of(workload, root), workload.requests * 20
+        env = {"RANKD_MODELS": scratch / "models", "RANKD_STATE": scratch / "state"}
+        options = "--config", folder / "counting.toml", "--model", "duet"
+        pl.read_parquet(folder / "events").write_csv(scratch / "rows.csv")
+        for command in (
+            ["train"],
+            ["score", scratch / "rows.csv", "--output", scratch / "scores.csv"],
+            ["replay", "--every", "1h"],
+        ):
+            _, seconds, megabytes = run(*RANKD, *command, *options, **env)
+            line(command[0], f"{rows:,}", f"{seconds:.1f}", megabytes)
+        start = time.perf_counter()
+        with harness.serving(scratch / "models", redis) as (_, address):
+            assert metric(address, "rankd_model_loads_total") == 1
+            line("serve, until ready", "", f"{time.perf_counter() - start:.1f}")
+        shutil.rmtree(scratch / "models")
+
+
+if __name__ == "__main__":
+    harness.run_parts(__doc__, ranking, shapes, commands)

@@ -1,0 +1,65 @@
+"""The services that rankd is measured against. All run Torch-RecHub's export of the same network."""
+
+import json
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+from harness import HERE, SERVICE_CORE, run, server
+from workload import REFERENCE, VALUES
+
+TRITON = Path(".tools/triton")  # an environment with nvidia-pytriton, which needs an older numpy
+TRITON_CONFIG = """backend: "python"
+input [{name: "user" data_type: TYPE_INT64 dims: [-1]}, {name: "items" data_type: TYPE_INT64 dims: [8, -1]}]
+output [{name: "scores" data_type: TYPE_FP32 dims: [-1]}]
+instance_group [{kind: KIND_CPU}]
+"""
+
+
+def graphs(folder):
+    if not (folder / "baseline/dcn.int8.onnx").exists():
+        for script in ("build.py", "others.py"):
+            run(sys.executable, HERE / "baseline" / script, folder / "baseline")
+    return folder / "baseline"
+
+
+def baseline(graph, store):
+    uvicorn = [sys.executable, "-m", "uvicorn", "app:app", "--app-dir", HERE / "baseline", "--loop", "uvloop"]
+    uvicorn += ["--http", "httptools", "--log-level", "warning", "--no-access-log"]
+    return server(SERVICE_CORE, *uvicorn, MODEL=graph, REDIS_URL=store)
+
+
+def for_baseline(request):
+    return {"user": request["user_id"], "items": request["candidates"], "context": request["context"]}
+
+
+def triton(graph, scratch):
+    """The server itself, without pytriton's proxy, on loopback and over HTTP alone."""
+    (packages,) = TRITON.resolve().glob("lib/*/site-packages")
+    home, model = packages / "pytriton/tritonserver", scratch / "triton/ranker"
+    (model / "1").mkdir(parents=True, exist_ok=True)
+    (model / "config.pbtxt").write_text(TRITON_CONFIG)
+    shutil.copy(HERE / "baseline/triton.py", model / "1/model.py")
+    shutil.copy(home / f"python_backend_stubs/{sysconfig.get_python_version()}/triton_python_backend_stub", model)
+    command = [home / "bin/tritonserver", "--model-repository", model.parent, "--backend-directory", home / "backends"]
+    command += ["--http-address=127.0.0.1", "--http-thread-count=1", "--allow-grpc=false", "--allow-metrics=false"]
+    libraries = f"{packages / 'nvidia_pytriton.libs'}:{sysconfig.get_config_var('LIBDIR')}"
+    env = {"MODEL": graph, "PYTHONPATH": packages, "LD_LIBRARY_PATH": libraries, "PYTHONHOME": sys.base_prefix}
+    return server(SERVICE_CORE, *command, "--log-info=false", "--log-warning=false", option="--http-port", **env)
+
+
+def for_triton(requests, table):
+    """Binary tensors. `table` holds each item's row numbers."""
+    random = np.random.default_rng(0)
+    for request in requests:
+        history = table[random.integers(1, len(table), REFERENCE.history), :2].T
+        tensors = {"user": np.append(random.integers(1, VALUES + 1, REFERENCE.user_fields), history)}
+        tensors["items"] = table[[int(id[4:]) for id in request["candidates"]]].T
+        inputs = [
+            {"name": name, "shape": x.shape, "datatype": "INT64", "parameters": {"binary_data_size": x.nbytes}}
+            for name, x in tensors.items()
+        ]
+        head = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
+        yield head + b"".join(x.tobytes() for x in tensors.values()), {"Inference-Header-Content-Length": len(head)}

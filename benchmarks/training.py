@@ -1,0 +1,68 @@
+"""Training rows a second from files to a fitted model, beside two model zoos, taking turns on one core."""
+
+import json
+import sys
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import harness
+from harness import HERE, line
+from workload import REFERENCE
+
+ZOOS = "Torch-RecHub", "FuxiCTR"
+
+
+def fit_here(folder, model, epochs, bfloat16):
+    """The same steps as the zoos take: read, join, encode, and each epoch's pass and validation."""
+    import torch._dynamo  # noqa: F401  (an optimiser's first step imports it, and no import is timed)
+
+    from rankd_training.config import Config
+    from rankd_training.data.file_facts import FileFacts
+    from rankd_training.data.log import read_log
+    from rankd_training.data.samples import build_samples
+    from rankd_training.data.schemas import model_schema
+    from rankd_training.data.splits import split
+    from rankd_training.evaluate.metrics import auc
+    from rankd_training.fit.run import fit
+    from rankd_training.progress import Progress
+
+    start, config = perf_counter(), Config(folder / "rankd.toml")
+    settings, schema = (
+        config.models[model].model_copy(update={"epochs": epochs, "bfloat16": bfloat16}),
+        model_schema(config, model),
+    )
+    parts = split(samples := build_samples(FileFacts(read_log(config)), schema, 0))
+    trainer, done = fit(samples, parts, schema, settings, Progress(quiet=True))
+    rate = int(samples.sizes[parts.train].sum()) * len(done) / (perf_counter() - start)
+    return {"rows/s": rate, "auc": auc(samples.labels[samples.rows_of(parts.test)], trainer.scores(parts.test))}
+
+
+def main():
+    parser = harness.parser(__doc__)
+    parser.add_argument("--models", nargs="+", default=["fibinet", "din"])
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=1)
+    options = parser.parse_args()
+    folder = harness.files_of(REFERENCE, options.folder)
+    line("model", "trainer", "rows/s", "over the faster zoo", "test AUC")
+    for model in options.models:
+        zoo, own = ([sys.executable, script, folder] for script in (HERE / "baseline/zoos.py", __file__))
+        commands = {ZOOS[0]: [*zoo, ZOOS[0]], "rankd": [*own, "null"], ZOOS[1]: [*zoo, ZOOS[1]]}
+        commands["rankd, float32"] = [*own, "false"]
+        rounds = [
+            {name: json.loads(harness.run(*command, model, options.epochs)[0]) for name, command in commands.items()}
+            for _ in range(options.rounds)
+        ]
+        rates = {name: median(found[name]["rows/s"] for found in rounds) for name in commands}
+        for name, rate in rates.items():
+            line(
+                model, name, f"{rate:,.0f}", f"{rate / max(map(rates.get, ZOOS)):.2f}", f"{rounds[0][name]['auc']:.4f}"
+            )
+
+
+if __name__ == "__main__":
+    if sys.argv[2:3] in (["null"], ["false"]):
+        print(json.dumps(fit_here(Path(sys.argv[1]), sys.argv[3], int(sys.argv[4]), json.loads(sys.argv[2]))))
+    else:
+        main()

@@ -1,0 +1,46 @@
+"""Duet: the user side becomes a gate and an offset, and a narrow MLP reads the item side through them.
+
+A gate on each of the item's inputs does the work of user × item pairs, for one multiplication a candidate.
+"""
+
+import torch
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from rankd_training.layers.fields import Fields, Sizes
+from rankd_training.layers.mlp import MLP, ReluLayer
+from rankd_training.layers.precision import halved
+from rankd_training.layers.shapes import reshape
+from rankd_training.layers.terms import SplitLinear, weights
+from rankd_training.models.network import DeepOnlyConfig, OverFields, Rate, Widths
+
+# Embeddings are small, and gates that start near 1 learn slowly. Batch normalisation would do the first gain's work,
+# but it also raises a user side that tells nothing to the size of one that does.
+_SUMMARY_GAIN, _GATE_GAIN = 12, 6
+
+
+class Duet(OverFields):
+    class Config(DeepOnlyConfig):
+        dim: PositiveInt = 32
+        hidden: Widths = (256, 128)
+        dropout: Rate = 0
+        l2: NonNegativeFloat = 80
+        summary: PositiveInt = 64
+
+    def __init__(self, sizes: Sizes, config: Config) -> None:
+        super().__init__(sizes, config.model_copy(update={"history": config.history or "sum"}))
+        user, item = self.users * self.dim + sizes.user_dense, self.items * self.dim + sizes.item_dense
+        self.summary, self.gate = (
+            weights(user, config.summary, fan_in=user),
+            weights(config.summary, item, fan_in=config.summary),
+        )
+        self.first = SplitLinear(config.summary, item, config.hidden[0])
+        self.mlp = MLP(config.hidden, ReluLayer, config.dropout)
+
+    def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
+        user = halved(torch.cat([reshape(user, 0, 0, -1), fields.user_dense], 2))
+        item = halved(torch.cat([reshape(item, 0, 0, -1), fields.item_dense], 2))
+        summary = torch.relu(user @ halved(self.summary * _SUMMARY_GAIN))
+        gates = summary @ halved(self.gate * _GATE_GAIN) + 1
+        logits: Tensor = self.mlp(self.first(summary, item * gates), fields.mask)
+        return logits
