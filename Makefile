@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/conda/bin
 
-.PHONY: help install demo test programs lint format bench hourly quality replay family layers stress
+.PHONY: help install demo test programs lint format bench quality replay family layers stress
 
 help:  ## List the commands
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-8s %s\n", $$1, $$2}' Makefile
@@ -29,13 +29,10 @@ format: .venv/.with-dev  ## Format the code
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 
-bench: .venv/.with-bench  ## Serving speed beside a hand-written service
+PARTS ?= serving training interfaces hourly scale
+bench: .venv/.with-bench .tools/zoos .tools/triton  ## Speed beside the peers; about two hours, or PARTS=serving
 	.ci/need redis-server wrk
-	$(BIN)/python benchmarks/serving.py $(ARGS)
-
-hourly: .venv/.with-bench  ## Events a second, and the time to learn an hour of 1M rows
-	.ci/need redis-server wrk
-	$(BIN)/python benchmarks/hourly.py $(ARGS)
+	for part in $(PARTS); do PYTHONPATH=.tools/zoos $(BIN)/python benchmarks/$$part.py $(ARGS) || exit; done
 
 replay: install  ## What each ingredient of the hourly loop adds on EB-NeRD, in DATA=folder
 	$(BIN)/python benchmarks/replay.py $(DATA) $(ARGS)
@@ -47,12 +44,19 @@ stress: .venv/.with-dev  ## Overload, outages, swaps and kills, on real processe
 	.ci/need redis-server valkey-server
 	$(BIN)/python -m benchmarks.stress $(ARGS)
 
-family: install  ## The family's tables, with the data sets in DATA=folder; about three hours
+family: .venv/.with-bench  ## The family's tables, with the data sets in DATA=folder; about three hours
 	$(BIN)/python benchmarks/family.py $(DATA) $(ARGS)
 
-layers: .venv/.with-bench  ## Our layers beside three model zoos', with the same weights
-	$(BIN)/pip install --quiet --no-deps --upgrade --target .tools/zoos deepctr-torch==0.3.0 fuxictr==2.3.10
+layers: .venv/.with-bench .tools/zoos  ## Our layers beside three model zoos', with the same weights
 	PYTHONPATH=.tools/zoos $(BIN)/python benchmarks/layers.py
+
+.tools/zoos: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --target $@ deepctr-torch==0.3.0 fuxictr==2.3.10
+
+.tools/triton: | .venv/.with-bench
+	$(PYTHON) -m venv $@.new
+	$@.new/bin/pip install --quiet nvidia-pytriton==0.7.0 $$($(BIN)/pip freeze | grep ^onnxruntime==)
+	mv $@.new $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rankd needs Python 3.11 or later; set PYTHON.")'

@@ -16,12 +16,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import psutil
 
 HERE = Path(__file__).parent
 SERVICE_CORE, LOAD_CORE = sorted(os.sched_getaffinity(0))[:2]
 CONNECTIONS = 8
 RANKD = [sys.executable, "-m", "rankd"]
+FACTS = {"created_at": 0, "probabilities": True, "metrics": {}}  # for a manifest
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "POLARS_MAX_THREADS": "1"}
 
 
@@ -103,6 +105,22 @@ def trained(folder, model, config="rankd"):
         env = {"RANKD_MODELS": models, "RANKD_STATE": folder / f"{config}-state"}
         run(*RANKD, "train", "--config", folder / f"{config}.toml", "--model", model, **env)
     return models
+
+
+def trainer_of(config, state, model):
+    """From its checkpoint, on one thread; with the log's last groups."""
+    import torch
+
+    from rankd_training.config import Config
+    from rankd_training.data.file_facts import FileFacts
+    from rankd_training.data.log import read_log
+    from rankd_training.data.samples import build_samples
+    from rankd_training.fit.checkpoint import Checkpoint
+
+    torch.set_num_threads(1)
+    trainer = Checkpoint(state, config := Config(config), model).load()[0].trainer
+    trainer.use(samples := build_samples(FileFacts(read_log(config)), trainer.schema, 0))
+    return trainer, np.arange(len(samples))[-2000:]
 
 
 def write_requests(file, path, bodies):

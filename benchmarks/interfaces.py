@@ -4,7 +4,9 @@ import asyncio
 import json
 import shutil
 import time
+from pathlib import Path
 from statistics import median
+from tempfile import mkdtemp
 
 import harness
 import polars as pl
@@ -12,6 +14,8 @@ from harness import RANKD, line, metric, run, write_requests, wrk
 from workload import REFERENCE, Workload
 
 import rankd
+from rankd_training.export.bundle import write_bundle
+from rankd_training.models import NETWORKS
 
 CANDIDATES = 1, 20, 100, 500, 5000
 SHAPES = {  # user and item fields, and the history
@@ -87,6 +91,25 @@ def shapes(root, redis, scratch):
             line(model, users + items, history, precision, *cells)
 
 
+def types(root, *_):
+    """Every type, for one epoch of 8,000 rows with a history."""
+    folder = harness.files_of(Workload(requests=500, users=300, items=10_000), root)
+    text = (folder / "rankd.toml").read_text().split("[models.")[0]
+    text += "".join(f'[models.{name}]\ntype = "{name}"\nepochs = 1\nbatch_size = 1000\n' for name in NETWORKS)
+    (folder / "types.toml").write_text(text)
+    line("type", "seconds to fit", "ms in the network for 100 candidates", "precision")
+    for row in json.loads(run(*RANKD, "compare", "--json", "--config", folder / "types.toml")[0]):
+        if row["type"] in NETWORKS:
+            line(
+                row["type"],
+                *(
+                    [row["error"]]
+                    if row["error"]
+                    else [f"{row['seconds']:.1f}", f"{row['latency_ms']:.2f}", row["precision"]]
+                ),
+            )
+
+
 def commands(root, redis, scratch):
     """Seconds include the imports."""
     line("command", "rows", "seconds", "peak MB")
@@ -102,6 +125,7 @@ def commands(root, redis, scratch):
         ):
             _, seconds, megabytes = run(*RANKD, *command, *options, **env)
             line(command[0], f"{rows:,}", f"{seconds:.1f}", megabytes)
+        line("export", "", f"{export_seconds(folder, scratch):.1f}")
         start = time.perf_counter()
         with harness.serving(scratch / "models", redis) as (_, address):
             assert metric(address, "rankd_model_loads_total") == 1
@@ -109,5 +133,12 @@ def commands(root, redis, scratch):
         shutil.rmtree(scratch / "models")
 
 
+def export_seconds(folder, scratch):
+    trainer, groups = harness.trainer_of(folder / "counting.toml", scratch / "state", "duet")
+    start = time.perf_counter()
+    write_bundle(trainer, groups, Path(mkdtemp(dir=scratch)), harness.FACTS)
+    return time.perf_counter() - start
+
+
 if __name__ == "__main__":
-    harness.run_parts(__doc__, ranking, shapes, commands)
+    harness.run_parts(__doc__, ranking, shapes, types, commands)

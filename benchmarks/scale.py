@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 import time
 from contextlib import ExitStack
 from statistics import median
@@ -15,12 +14,7 @@ from workload import REFERENCE, Workload
 
 from rankd.bundles.versions import ModelsStore
 from rankd.features.ids import feature_id
-from rankd_training.config import Config
-from rankd_training.data.file_facts import FileFacts
-from rankd_training.data.log import read_log
-from rankd_training.data.samples import build_samples
 from rankd_training.export.bundle import write_bundle
-from rankd_training.fit.checkpoint import Checkpoint
 
 LARGE = Workload(history=0, users=10_000_000, items=10_000_000, requests=50)
 ROWS, SKEW = 15_000_000, 1.05  # of the large table; and Zipf's exponent
@@ -28,21 +22,19 @@ CANDIDATES, REQUESTS = 100, 60_000  # more than a run sends, so that none is rep
 
 
 def with_rows(folder, model, rows):
-    """The reference model, with an untrained row for each of the first `rows` item ids. Yields it and its groups."""
+    """The reference model, with an untrained row for each of the first `rows` item ids; and some groups."""
     harness.trained(folder, model)
-    config = Config(folder / "rankd.toml")
-    trainer = Checkpoint(folder / "rankd-state", config, model).load()[0].trainer
+    trainer, groups = harness.trainer_of(folder / "rankd.toml", folder / "rankd-state", model)
     ids = np.sort(np.fromiter((feature_id("item_id", f"item{k + 1}") for k in range(rows)), np.uint64))
     trainer.table.admit(ids, np.ones(rows), 1)
-    trainer.use(samples := build_samples(FileFacts(read_log(config)), trainer.schema, 0))
-    return trainer, np.arange(len(samples))[-2000:]
+    trainer.use(trainer.samples)
+    return trainer, groups
 
 
 def large_bundle(folder):
     if not (models := folder / "large-fibinet").exists():
-        store, facts = ModelsStore(models), {"created_at": 0, "probabilities": True, "metrics": {}}
-        with store.draft("main") as draft:
-            write_bundle(*with_rows(folder, "fibinet", ROWS), draft, facts)
+        with (store := ModelsStore(models)).draft("main") as draft:
+            write_bundle(*with_rows(folder, "fibinet", ROWS), draft, harness.FACTS)
             store.publish(draft)
     return models
 
@@ -175,5 +167,4 @@ def vocabulary(root, *_):
 
 
 if __name__ == "__main__":
-    sys.modules["torch"].set_num_threads(1)
     harness.run_parts(__doc__, workers, bundle, catalogue, vocabulary, events)

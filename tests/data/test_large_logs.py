@@ -10,6 +10,7 @@ from rankd_training.data.batches import Batches
 from rankd_training.data.files import read_table
 from rankd_training.data.output import write_scores
 from rankd_training.data.statistics import count_ids, fit_schema
+from rankd_training.jobs.init import init
 from tests.sites import EVERY_TYPE, samples_of, write_files, write_site
 
 COUNTING = EVERY_TYPE.replace("enabled = false", 'fields = ["section"]')
@@ -59,3 +60,14 @@ def test_a_formula_among_categories_is_written_as_text(tmp_path, monkeypatch):
     rows = read_table(tmp_path, "rows.csv", ()).frame
     write_scores(tmp_path / "out.csv", rows, pl.DataFrame({"score": [0.5] * 20}))
     assert (rows["title"].dtype, (tmp_path / "out.csv").read_text().splitlines()[1]) == (pl.Categorical, "'=1+1,0.5")
+
+
+@pytest.mark.parametrize("header", [True, False])
+def test_init_writes_the_same_config(tmp_path, monkeypatch, header):
+    write_site(tmp_path, requests=100)
+    pl.read_csv(events := tmp_path / "events.csv").write_csv(events, include_header=header)
+    given = {} if header else {"label": "c7", "item_id": "c4"}
+    files = {"events": str(events), "items": str(tmp_path / "items.csv")}
+    expected = init(tmp_path / "small.toml", files, given)["text"]
+    as_if_large(monkeypatch)
+    assert init(tmp_path / "large.toml", files, given)["text"] == expected

@@ -1,13 +1,16 @@
 import numpy as np
 import onnx
+import polars as pl
 import pytest
 import torch
 
 from rankd.bundles.bundle import Bundle
 from rankd.bundles.versions import ModelsStore
 from rankd.errors import RankdError
+from rankd.settings import Settings
 from rankd_training.export import bundle as publishing
 from rankd_training.fit.stage import tensors
+from rankd_training.jobs.score import score
 from tests.sites import fitted, publish, write_files, write_site
 
 
@@ -62,3 +65,15 @@ def test_a_graph_that_differs_from_torch_is_not_published(site, models, monkeypa
     with pytest.raises(RankdError, match="differs from torch"):
         publish(model.trainer, model.split.validation, store, "main")
     assert [path.name for path in (models / "main").iterdir()] == [model.version]
+
+
+def test_a_labelled_log_scores_as_it_did_in_training(tmp_path):
+    write_site(tmp_path, requests=200)
+    config = write_files(tmp_path, (tmp_path / "rankd.toml").read_text().replace("enabled = false", "enabled = true"))
+    model, settings = (
+        fitted(config, "din", tmp_path / "models"),
+        Settings(models=tmp_path / "models", precision="float32"),
+    )
+    score(config, settings, tmp_path / "events.csv", tmp_path / "scores.parquet")
+    found = pl.read_parquet(tmp_path / "scores.parquet")["score"].gather(model.samples.column("row"))
+    np.testing.assert_allclose(found, model.trainer.scores(np.arange(len(model.samples))), rtol=0, atol=1e-5)

@@ -4,6 +4,7 @@ from itertools import combinations
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from rankd.features.schema import Field, Schema
 from rankd_training.layers.attention import Attention
@@ -11,7 +12,7 @@ from rankd_training.layers.fields import FieldEmbedding, Fields, History, Sizes
 from rankd_training.layers.normalisation import BatchNorm, Dice
 from rankd_training.layers.senet import Senet
 from rankd_training.layers.terms import FOLD_FROM
-from rankd_training.models import DIN, FiBiNET
+from rankd_training.models import DIEN, DIN, DSIN, FiBiNET
 
 B, D, T = 2, 4, 5
 CANDIDATES = [1, 3, FOLD_FROM + 1]  # both orders of calculation
@@ -125,6 +126,19 @@ def test_fibinet(n, kind, users, items, history):
         return linear + (x + net.mlp.bias)[0]
 
     close(net(fields), each_candidate(n, logit))
+
+
+@pytest.mark.parametrize(("network", "parts"), [(DIEN, ["extract"]), (DSIN, ["interests", "onward", "backward"])])
+def test_what_no_candidate_changes_is_computed_once_a_request(network, parts):
+    def work(n):
+        sizes, fields = random_fields(2, 3, n, history=2)
+        fields = fields._replace(history=fields.history._replace(sessions=torch.zeros(B, T)))
+        with FlopCounterMode(display=False) as counter:
+            network(sizes, network.Config(type="", dim=D)).eval()(fields)
+        return [sum(counter.get_flop_counts()[f"{network.__name__}.{part}"].values()) for part in [*parts, "deep"]]
+
+    (*once, few), (*again, many) = work(2), work(50)
+    assert once == again and min(once) > 0 and many > 10 * few
 
 
 @pytest.mark.parametrize("n", CANDIDATES)

@@ -18,6 +18,7 @@ from rankd.features.encoder import Inputs
 from rankd_training.export.onnx_graph import needed, optimised
 
 SMALLEST = 12_000  # weights; a smaller product gains less than quantising its input costs
+SMALLEST_SHARED = 100_000  # of a product that runs once a request, and so gains only in the cache that it takes
 SMALLEST_FOLDED = 50_000  # these are quantised for each request
 WEIGHT_LIMIT = 64
 _SAMPLE = 256  # rows kept of each input from each batch
@@ -51,7 +52,11 @@ def quantise(model: onnx.ModelProto, table: NDArray[np.float32], batches: Iterab
     """None if no layer is large enough. `batches` show the range of each layer's input."""
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     producers = {name: node for node in model.graph.node for name in node.output}
-    layers = {node.output[0]: found for node in model.graph.node if (found := _product(node, producers, constants))}
+    own, layers = {x.name for x in model.graph.input if "item." in x.name}, {}  # what differs by candidate
+    for node in model.graph.node:
+        own.update(node.output if own.intersection(node.input) else ())
+        if found := _product(node, producers, constants, SMALLEST if node.output[0] in own else SMALLEST_SHARED):
+            layers[node.output[0]] = found
     if not layers:
         return None
     seen = _observe(model, sorted({name for layer in layers.values() for name in layer.observed()}), table, batches)
@@ -71,12 +76,12 @@ def quantise(model: onnx.ModelProto, table: NDArray[np.float32], batches: Iterab
     return optimised(helper.make_model(graph, opset_imports=opsets.values(), ir_version=model.ir_version), fused=True)
 
 
-def _product(node: onnx.NodeProto, producers: Producers, constants: Arrays) -> _Product | None:
+def _product(node: onnx.NodeProto, producers: Producers, constants: Arrays, smallest: int) -> _Product | None:
     if node.op_type != "MatMul":
         return None
     inputs = _parts(node.input[0], producers, 2)
     if (weight := constants.get(node.input[1])) is not None:
-        return _Product(inputs, []) if weight.ndim == 2 and weight.size >= SMALLEST else None
+        return _Product(inputs, []) if weight.ndim == 2 and weight.size >= smallest else None
     folds = [fold for name in _parts(node.input[1], producers, 1) if (fold := _fold(name, producers, constants))]
     size = sum(fold.stack.size // fold.stack.shape[1] for fold in folds)
     return _Product(inputs, folds) if size >= SMALLEST_FOLDED and len(folds) == len(inputs) else None

@@ -15,7 +15,7 @@ from rankd_training.config import Config
 from rankd_training.data.batches import Batches
 from rankd_training.data.file_facts import FileFacts
 from rankd_training.data.files import read_table
-from rankd_training.data.log import Events, column_names, read_labels, read_log, read_roles
+from rankd_training.data.log import EVENTS, Events, column_names, read_labels, read_log, read_roles
 from rankd_training.data.output import check_output, score_columns, write_scores
 from rankd_training.data.samples import build_samples
 from rankd_training.data.shapes import from_lists
@@ -44,7 +44,8 @@ def score(
         check_output(output, [source.path for source in table.sources] + log.paths())
         if not len(table):
             raise RankdError(f"{file} has no rows.")
-        roles = pl.DataFrame(read_roles(config, table) | read_labels(config, table, blank=0)).with_columns(part=0)
+        roles = pl.DataFrame(read_roles(config, table) | read_labels(config, table, blank=0))
+        roles = roles.with_columns(part=pl.lit(EVENTS, pl.Int8))
         for field in bundle.schema.fields:
             if field.name in (bundle.schema.user_id, bundle.schema.item_id):
                 table.require(field.name, f"features.{field.side}")

@@ -39,8 +39,9 @@ class Duet(OverFields):
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
         user = halved(torch.cat([reshape(user, 0, 0, -1), fields.user_dense], 2))
-        item = halved(torch.cat([reshape(item, 0, 0, -1), fields.item_dense], 2))
         summary = torch.relu(user @ halved(self.summary * _SUMMARY_GAIN))
-        gates = summary @ halved(self.gate * _GATE_GAIN) + 1
-        logits: Tensor = self.mlp(self.first(summary, item * gates), fields.mask)
+        gates = (summary @ halved(self.gate * _GATE_GAIN) + 1).split([self.items * self.dim, self.sizes.item_dense], 2)
+        # Gated apart, the small embeddings and the large dense inputs each get a scale of their own in int8.
+        gated = [halved(x) * gate for x, gate in zip((reshape(item, 0, 0, -1), fields.item_dense), gates, strict=True)]
+        logits: Tensor = self.mlp(self.first(summary, torch.cat(gated, 2)), fields.mask)
         return logits

@@ -25,7 +25,7 @@ def read_unknown(folder: Path, pattern: str, known: Collection[str], encoding: s
 def _is_a_value(first: str, column: pl.Series) -> bool:
     """It has digits, in the places where the cells below have theirs."""
     shape = re.sub(r"\d+", "9", first.strip())
-    alike = column.drop_nulls().str.strip_chars().str.replace_all(r"\d+", "9") == shape
+    alike = as_text(column).drop_nulls().str.strip_chars().str.replace_all(r"\d+", "9") == shape
     return "9" in shape and alike.sum() > 0.9 * len(alike)
 
 
