@@ -69,7 +69,7 @@ class Log:
 
     def clicks(self, *others: Events) -> pl.DataFrame:
         """Every click once: by its request if it has one, else by its time."""
-        parts = [events.clicks() for events in (self.past, self.events, *others) if events is not None]
+        parts = [events.clicks() for events in _each_once(self.past, self.events, *others)]
         parts.append(_categories(self.loose.drop_nulls(["user", "item"])).with_columns(exact=True))
         bare, clicks = pl.col("request").is_null(), pl.concat(parts).sort("time", maintain_order=True)
         identity = pl.struct("user", "item", "request", "type", pl.when(bare).then("time"))
@@ -82,8 +82,8 @@ class Log:
         """item, time, arrival, type. With a label, a row is an impression, and an event for each label that it has."""
         config, loose = self.config, self.loose.drop_nulls("item").select("item", "time", arrival="time", type="type")
         rows = pl.DataFrame(schema={"user": pl.Categorical, "item": pl.Categorical, "time": pl.Int64, "label": pl.Int8})
-        for events in {id(events): events for events in (self.events, *others)}.values():
-            if events is not None and all(role in events for role in ("item", "time", "label")):
+        for events in _each_once(self.events, *others):
+            if all(role in events for role in ("item", "time", "label")):
                 new = pl.concat([rows.clear(), events.roles], how="diagonal")
                 new = new.join(rows, ["user", "item", "time"], "anti", nulls_equal=True) if len(rows) else new
                 rows = pl.concat([rows, new], how="diagonal")
@@ -120,12 +120,16 @@ class Log:
         return in_file, events is not None and field.name in events.table and not (in_file and namesake)
 
 
+def _each_once(*given: Events | None) -> list[Events]:
+    return list({id(events): events for events in given if events is not None}.values())
+
+
 def _of_repeated_pairs(clicks: pl.DataFrame) -> Index:
     """The rows whose user and item are another row's too."""
     users, items = (clicks[kind].to_physical().to_numpy() for kind in ("user", "item"))
     order = np.argsort(pairs := users.astype(np.int64) << 32 | items)
-    same = np.flatnonzero(np.diff(pairs[order]) == 0)
-    return np.union1d(order[same], order[same + 1])
+    same = np.diff(pairs[order], prepend=-1, append=-1) == 0
+    return np.sort(order[same[1:] | same[:-1]])
 
 
 def _categories(frame: pl.DataFrame) -> pl.DataFrame:
