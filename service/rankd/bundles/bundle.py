@@ -63,7 +63,10 @@ class Bundle:
                 raise BrokenBundle(f"{folder}: its probe requests do not get the scores that it recorded.")
             self._table, self._explaining = table, (folder / EXPLAINING).read_bytes() if self.manifest.explains else b""
             self.encoder = RequestEncoder(self.schema, self.vocabulary)
-            self.graph.heads(self.encoder.blank())  # the probes are encoded already, and so say nothing of the schema
+            blank = self.encoder.blank()  # the probes are encoded already, and so say nothing of the schema
+            if lacking := self.graph.inputs - blank.keys():
+                raise BrokenBundle(f"{folder}: its graph reads {', '.join(sorted(lacking))}, which its schema lacks.")
+            self.graph.heads(blank)
         except BrokenBundle:
             raise
         except Exception as error:  # onnxruntime's errors have no narrower base

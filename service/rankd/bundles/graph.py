@@ -31,7 +31,7 @@ class Graph:
         self._session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
         names = [found.name for found in self._session.get_inputs()]
         self._embedded = {name: name.removeprefix(EMBEDDED) for name in names if name.startswith(EMBEDDED)}
-        self._table = table
+        self._table, self.inputs = table, set(names) - {TABLE, *self._embedded}
 
     def heads(self, inputs: Inputs) -> NDArray[np.float32]:
         """[B, N, H]."""

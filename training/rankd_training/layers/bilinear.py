@@ -66,7 +66,7 @@ class Bilinear(nn.Module):
 
     def forward(self, user: Tensor, item: Tensor) -> Pairs:
         """From [B, 1, U, D] and [B, N, I, D]."""
-        (uu, ui, ii), user, item = self.blocks, halved(user), halved(item)
+        uu, ui, ii = self.blocks
         left = reshape(self._left(user, ui, 0), 0, 0, self.users, -1)
         return Pairs(self._within(user, uu, 0), self._within(item, ii, self.users), left, item)
 
@@ -83,9 +83,7 @@ class Bilinear(nn.Module):
         distinct = {product: k for k, product in enumerate(dict.fromkeys(products))}
         fields, matrices = (torch.tensor(column) for column in zip(*distinct, strict=True))
         by_field = e.permute(2, 0, 1, 3).index_select(0, fields)
-        result = (
-            (reshape(by_field, 0, -1, self.dim) @ halved(self.weight[matrices])).view_as(by_field).permute(1, 2, 0, 3)
-        )
+        result = (reshape(by_field, 0, -1, self.dim) @ self.weight[matrices]).view_as(by_field).permute(1, 2, 0, 3)
         return result.index_select(2, torch.tensor([distinct[product] for product in products]))
 
 
@@ -101,7 +99,7 @@ class PairLinear(nn.Module):
         self.item = weights(len(self.ii.left) * dim, out, fan_in=fan_in)
 
     def forward(self, pairs: Pairs, gates: Gates | None = None) -> Terms:
-        return self._plain(pairs) if gates is None else self._gated(pairs, halved(gates.values), gates.basis)
+        return self._plain(pairs) if gates is None else self._gated(pairs, gates.values, gates.basis)
 
     def _cross(self, own: Tensor, left: Tensor) -> Terms:
         return Terms(products=(Product(reshape(own, 0, 0, -1), left.transpose(2, 3), self.cross.transpose(0, 1)),))
@@ -115,7 +113,7 @@ class PairLinear(nn.Module):
     def _gated(self, pairs: Pairs, gates: Tensor, basis: Basis | None) -> Terms:
         right = reshape(pairs.right * gates[:, :, self.users :].unsqueeze(3), 0, 0, 1, -1)
         if basis is None:
-            cross = pairs.left * right * gates[:, :, : self.users].unsqueeze(3)
+            cross = halved(pairs.left) * halved(right) * halved(gates[:, :, : self.users].unsqueeze(3))
             terms = Terms(item=(Term(reshape(cross, 0, 0, -1), self.cross.flatten(0, 1)),))
         else:  # the user side folds into the weights here too, once for each of the few values that its gates are of
             terms = self._cross(right * basis.values.unsqueeze(3), pairs.left * basis.mix[:, :, None])

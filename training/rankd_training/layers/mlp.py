@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from rankd_training.layers.normalisation import BatchNorm, Dice
 from rankd_training.layers.precision import like
-from rankd_training.layers.shapes import dot
 from rankd_training.layers.taps import Tap
 from rankd_training.layers.terms import Term, Terms, weights
 
@@ -69,5 +68,5 @@ class MLP(nn.Module):
         for layer, weight in zip(self.layers, self.weights, strict=True):
             terms = Terms(item=(Term(self.dropout(layer(terms, mask)), weight),))
         ((x, weight),) = terms.item
-        logits: Tensor = dot(self.top(like(x, weight)), weight) + self.bias
+        logits: Tensor = (self.top(like(x, weight)) @ weight).squeeze(2) + self.bias
         return logits

@@ -33,11 +33,6 @@ def identity(size: int, like: Tensor) -> Tensor:
     return torch.tensor(np.eye(size), dtype=like.dtype)
 
 
-def dot(x: Tensor, column: Tensor) -> Tensor:
-    """[B, N] from [B, N, K] and [K, 1]. onnxruntime pads a lone column to sixteen, and has a kernel for a lone row."""
-    return (column.T @ x.transpose(1, 2)).squeeze(1) if torch.onnx.is_in_onnx_export() else (x @ column).squeeze(2)
-
-
 def join(parts: list[Tensor], axis: int) -> Tensor:
     """torch.cat without the copy of a lone part."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, axis)

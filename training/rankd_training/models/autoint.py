@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.pairs import tiled
-from rankd_training.layers.shapes import dot, identity, reshape
+from rankd_training.layers.shapes import identity, reshape
 from rankd_training.layers.terms import weights
 from rankd_training.models.network import DeepOnlyConfig, OverFields
 
@@ -51,5 +51,5 @@ class AutoInt(OverFields):
         x = self.first(tiled(user, item))
         for layer in self.later:
             x = layer(x)
-        logits: Tensor = dot(reshape(x, 0, 0, -1), self.out) + self.deep(fields, [user], [item])
+        logits: Tensor = (reshape(x, 0, 0, -1) @ self.out).squeeze(2) + self.deep(fields, [user], [item])
         return logits

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.pairs import tiled
-from rankd_training.layers.shapes import dot, reshape
+from rankd_training.layers.shapes import reshape
 from rankd_training.layers.terms import weights
 from rankd_training.models.network import DeepOnlyConfig, OverFields
 
@@ -51,5 +51,5 @@ class DCN(OverFields):
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
         crossed = self.cross(reshape(user, 0, 0, -1), reshape(item, 0, 0, -1))
-        logits: Tensor = dot(crossed, self.out) + self.deep(fields, [user], [item])
+        logits: Tensor = (crossed @ self.out).squeeze(2) + self.deep(fields, [user], [item])
         return logits
