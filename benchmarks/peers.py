@@ -1,6 +1,7 @@
 """The services that rankd is measured against. All run Torch-RecHub's export of the same network."""
 
 import json
+import os
 import shutil
 import sys
 import sysconfig
@@ -42,11 +43,11 @@ def triton(graph, scratch):
     (model / "1").mkdir(parents=True, exist_ok=True)
     (model / "config.pbtxt").write_text(TRITON_CONFIG)
     shutil.copy(HERE / "baseline/triton.py", model / "1/model.py")
-    shutil.copy(home / f"python_backend_stubs/{sysconfig.get_python_version()}/triton_python_backend_stub", model)
+    shutil.copy(home / f"python_backend_stubs/{sysconfig.get_python_version()}/triton_python_backend_stub", home / "backends/python")
     command = [home / "bin/tritonserver", "--model-repository", model.parent, "--backend-directory", home / "backends"]
     command += ["--http-address=127.0.0.1", "--http-thread-count=1", "--allow-grpc=false", "--allow-metrics=false"]
     libraries = f"{packages / 'nvidia_pytriton.libs'}:{sysconfig.get_config_var('LIBDIR')}"
-    env = {"MODEL": graph, "PYTHONPATH": packages, "LD_LIBRARY_PATH": libraries, "PYTHONHOME": sys.base_prefix}
+    env = {"MODEL": graph, "LD_LIBRARY_PATH": libraries, "PATH": f"{TRITON.resolve() / 'bin'}:{os.environ['PATH']}"}
     return server(SERVICE_CORE, *command, "--log-info=false", "--log-warning=false", option="--http-port", **env)
 
 

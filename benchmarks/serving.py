@@ -55,7 +55,7 @@ def contest(folder, scratch, store, model, options):
                 cells = [f"{rates[name]:.0f}", f"{ratio:.2f}"]
                 if model in MAIN and name in (best, "rankd", "duet"):
                     cells += at_half_load(turns, name, files[name], rates[best], options.seconds)
-                    cells += [f"{outside_the_network(turns, name, files[name]):.0f}"] if name in own else []
+                    cells += [f"{outside_the_network(turns, name, files[name]) * 1e6 / rates[name]:.0f}"] if name in own else []
                 line(model, candidates, name, *cells)
         for name in own:
             harness.check_whole(turns.only(name))
@@ -68,12 +68,12 @@ def at_half_load(turns, name, file, capacity, seconds):
 
 
 def outside_the_network(turns, name, file):
-    """Microseconds of the core for each request, less those of the `network` stage."""
+    """The share of a busy core that is not spent in the `network` stage."""
     address = turns.only(name)
     time.sleep(0.6)  # stages are counted twice a second
     before, found = metric(address, NETWORK), turns.wrk(name, file, 2)
     time.sleep(0.6)
-    return (1 / found["rps"] - (metric(address, NETWORK) - before) / found["requests"]) * 1e6
+    return 1 - (metric(address, NETWORK) - before) / found["requests"] * found["rps"]
 
 
 def main():

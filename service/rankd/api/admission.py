@@ -24,7 +24,8 @@ class Admission:
     def __init__(self, limit: float) -> None:
         self._limit, self._overloaded_until = limit, 0.0
         self._queue: deque[tuple[float, asyncio.Future[None]]] = deque()
-        self._turns, self._pauses, self._arrived, self._rest = 0, 0, False, 0
+        self._turns, self._pauses, self._arrived = 0, 0, False
+        self._rest, self._grouped = 0, 0.0
         self._cpu, self._spent, self._started = thread_time(), 0.0, 0.0
 
     async def enter(self) -> None:
@@ -41,11 +42,12 @@ class Admission:
         queue, arrived, self._arrived = self._queue, self._arrived, False
         self._rest -= 1
         if queue:
-            self._shed(monotonic())
+            self._shed(now := monotonic())
             # The loop accepts one connection a turn, so it gets empty turns until no request is left outside.
             self._pauses = self._pauses + 1 if arrived and self._pauses < _MOST_PAUSES else 0
-            for _ in range(0 if self._pauses or self._rest > 0 else min(len(queue), self._share())):
-                self._started, self._rest = self._started + 1, _GROUP_TURNS
+            resting = self._rest > 0 and now < self._grouped + _GROUP_WORK  # other work can make the turns long
+            for _ in range(0 if self._pauses or resting else min(len(queue), self._share())):
+                self._started, self._rest, self._grouped = self._started + 1, _GROUP_TURNS, now
                 if not (future := queue.popleft()[1]).done():
                     future.set_result(None)
         else:
