@@ -20,7 +20,7 @@ import numpy as np
 import psutil
 
 HERE = Path(__file__).parent
-SERVICE_CORE, LOAD_CORE = sorted(os.sched_getaffinity(0))[:2]
+SERVICE_CORE, LOAD_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 CONNECTIONS = 8
 RANKD = [sys.executable, "-m", "rankd"]
 FACTS = {"created_at": 0, "probabilities": True, "metrics": {}}  # for a manifest

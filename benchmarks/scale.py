@@ -18,7 +18,7 @@ from rankd_training.export.bundle import write_bundle
 
 LARGE = Workload(history=0, users=10_000_000, items=10_000_000, requests=50)
 ROWS, SKEW = 15_000_000, 1.05  # of the large table; and Zipf's exponent
-CANDIDATES, REQUESTS = 100, 60_000  # more than a run sends, so that none is repeated
+CANDIDATES, REQUESTS = 100, 40_000  # more than a run sends, so that none is repeated
 
 
 def with_rows(folder, model, rows):
@@ -65,7 +65,7 @@ def catalogue(root, redis, scratch):
                 [metric(turns.only(name), f'rankd_item_cache_lookups_total{{outcome="{x}"}}') for x in ("hit", "miss")]
             )
 
-        turn("skewed", 45)  # fills the cache
+        turn("skewed", 40)  # fills the cache
         before = {name: lookups(name) for name in files}
         rounds = [{name: turn(name, 1) for name in files} for _ in range(7)]
         line("traffic", "requests/s", "of the reference", "cache hits")
@@ -105,7 +105,7 @@ def bundle(root, redis, scratch):
     with harness.serving(store.root, redis, "--workers", 2, core=f"{SERVICE_CORE},{LOAD_CORE}") as (process, address):
         while metric(address, "rankd_model_loads_total") < 2:
             time.sleep(0.2)
-        wrk(address, file, 2, 32)
+        wrk(address, file, 2)
         memory = [member.memory_full_info() for member in harness.family(process)]
         line(
             "two workers, MB",
@@ -125,12 +125,12 @@ def workers(root, redis, scratch):
         for count, cores in ((1, SERVICE_CORE), (2, f"{SERVICE_CORE},{LOAD_CORE}")):
             command = harness.trained(folder, "fibinet"), redis, "--workers", count
             turns[count] = stack.enter_context(harness.serving(*command, core=cores))
-            turns.wrk(count, file, 10, 32)
+            turns.wrk(count, file, 10)
 
         def turn(count):
             members = harness.family(psutil.Process(turns[count][0].pid))
             before = sum(sum(member.cpu_times()[:2]) for member in members)
-            rate = turns.wrk(count, file, 2, 32)["rps"]
+            rate = turns.wrk(count, file, 2, 8 * count)["rps"]
             return rate, (sum(sum(member.cpu_times()[:2]) for member in members) - before) / 2
 
         rounds = np.array([[turn(1), turn(2)] for _ in range(5)])

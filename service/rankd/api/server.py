@@ -17,6 +17,8 @@ from rankd.errors import RankdError, StoreUnavailable
 from rankd.settings import read_settings
 from rankd.store import open_store
 
+_SHARED = "/dev/shm"
+
 
 def serve(host: str, port: int, workers: int, *, no_auth: bool = False) -> None:
     """Workers read their settings from the environment."""
@@ -28,7 +30,8 @@ def serve(host: str, port: int, workers: int, *, no_auth: bool = False) -> None:
     asyncio.run(_check_store(settings.store))
     check_port(host, port)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again after its graceful stop
-    with TemporaryDirectory(prefix="rankd-metrics-") as folder:
+    # In memory: a write to a mapped file on a disk can wait for that disk, as while a bundle is published.
+    with TemporaryDirectory(prefix="rankd-metrics-", dir=_SHARED if os.access(_SHARED, os.W_OK) else None) as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder  # before prometheus_client is first imported
         uvicorn.run(
             "rankd.api.app:create_app",

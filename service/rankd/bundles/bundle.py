@@ -45,7 +45,7 @@ class Bundle:
             check_files(folder, self.manifest)
             ids, table = _mapped(folder / VOCABULARY), _mapped(folder / EMBEDDINGS)
             rows = len(table)
-            if not np.isfinite(table.sum(dtype=np.float64)):  # the probes meet only a few rows
+            if not np.isfinite(table.sum()):  # the probes meet only a few rows
                 raise BrokenBundle(f"{folder}: its embeddings hold NaN.")
             if places := self.manifest.places:
                 table = NarrowTable(table, _mapped(folder / ROW_STARTS), np.array(places), self.schema.reserved_rows)
