@@ -43,7 +43,10 @@ def triton(graph, scratch):
     (model / "1").mkdir(parents=True, exist_ok=True)
     (model / "config.pbtxt").write_text(TRITON_CONFIG)
     shutil.copy(HERE / "baseline/triton.py", model / "1/model.py")
-    shutil.copy(home / f"python_backend_stubs/{sysconfig.get_python_version()}/triton_python_backend_stub", home / "backends/python")
+    shutil.copy(
+        home / f"python_backend_stubs/{sysconfig.get_python_version()}/triton_python_backend_stub",
+        home / "backends/python",
+    )
     command = [home / "bin/tritonserver", "--model-repository", model.parent, "--backend-directory", home / "backends"]
     command += ["--http-address=127.0.0.1", "--http-thread-count=1", "--allow-grpc=false", "--allow-metrics=false"]
     libraries = f"{packages / 'nvidia_pytriton.libs'}:{sysconfig.get_config_var('LIBDIR')}"

@@ -130,7 +130,7 @@ def workers(root, redis, scratch):
         def turn(count):
             members = harness.family(psutil.Process(turns[count][0].pid))
             before = sum(sum(member.cpu_times()[:2]) for member in members)
-            rate = turns.wrk(count, file, 2, 8 * count)["rps"]
+            rate = turns.wrk(count, file, 2)["rps"]
             return rate, (sum(sum(member.cpu_times()[:2]) for member in members) - before) / 2
 
         rounds = np.array([[turn(1), turn(2)] for _ in range(5)])

@@ -55,7 +55,11 @@ def contest(folder, scratch, store, model, options):
                 cells = [f"{rates[name]:.0f}", f"{ratio:.2f}"]
                 if model in MAIN and name in (best, "rankd", "duet"):
                     cells += at_half_load(turns, name, files[name], rates[best], options.seconds)
-                    cells += [f"{outside_the_network(turns, name, files[name]) * 1e6 / rates[name]:.0f}"] if name in own else []
+                    cells += (
+                        [f"{outside_the_network(turns, name, files[name]) * 1e6 / rates[name]:.0f}"]
+                        if name in own
+                        else []
+                    )
                 line(model, candidates, name, *cells)
         for name in own:
             harness.check_whole(turns.only(name))
