@@ -48,6 +48,6 @@ DAMAGE = {
     "probe": lambda folder: rewrite(folder, "embeddings.npy", lambda table: -table),
     "NaN": lambda folder: rewrite(folder, "embeddings.npy", lambda table: np.vstack([table[:-1], table[-1] * np.nan])),
     "do not match": lambda folder: rewrite(folder, "vocabulary.npy", lambda ids: ids[1:]),
-    "history.mask": without_history,
+    "history.rows, which its schema lacks": without_history,
     "cannot be opened": lambda folder: rewrite(folder, "vocabulary.npy", lambda ids: ids.astype(object)),  # a pickle
 }
