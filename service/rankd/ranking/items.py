@@ -40,7 +40,7 @@ class ItemSource:
         like: list[NDArray[Any]] = [*encoder.empty(1), np.zeros((1, schema.counters), np.uint64), np.zeros(1, object)]
         self.cache = Cache(like, megabytes, _BYTES_PER_ID)
         self._stored = [field.name for field in schema.side("item") if field.name != schema.item_id]
-        self._never_stored = [field.name for field in schema.side("candidate") if field.name not in self._stored]
+        self._never_stored = [field.name for field in schema.side("candidate")]
 
     def most_recent(self) -> list[str]:
         """Another thread may ask, and then misses what is being cached just now."""

@@ -41,8 +41,6 @@ def apply(record: Record, write: Write) -> Record | None:
         return None
     # A write in the millisecond of a delete counts as just after it, so that the record shows.
     at += at == record.deleted_at
-    if write.mode == "put" and not record.patched_at:
-        return Record(write.features, at, deleted_at=record.deleted_at)
     newer = {name: when for name, when in record.patched_at.items() if when > at}
     if write.mode == "put":
         features = write.features | {name: record.features[name] for name in newer}
