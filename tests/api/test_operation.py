@@ -4,6 +4,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import redis
@@ -123,6 +124,20 @@ def test_without_redis_ranking_goes_on_and_writes_are_refused(site, models, tmp_
             assert everywhere(http, "degraded") == {"[]"}
             client.flushall()
             eventually(lambda: rank(http)["items"] == unknown["items"])
+
+
+def test_a_start_removes_the_metric_files_of_a_killed_service_and_no_others(models, tmp_path):
+    def folder(http):
+        mapped = (Path(part.path) for part in psutil.Process(http.pid).memory_maps())
+        return next(path.parent for path in mapped if "rankd-metrics-" in path.parent.name)
+
+    settings = {"models": models, "store": tmp_path / "store.sqlite"}
+    with service(**settings) as running:
+        with service(**settings) as killed:
+            left = folder(killed)
+            psutil.Process(killed.pid).kill()
+        with service(**settings):
+            assert (left.exists(), folder(running).exists()) == (False, True)
 
 
 def test_metrics_count_the_requests_of_all_workers_dead_ones_too(models, tmp_path):

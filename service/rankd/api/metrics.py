@@ -107,7 +107,10 @@ def exposition(models: ModelsStore, now: int) -> bytes:
 
 
 class Measured:
-    """Middleware that counts and times every request under its route's template."""
+    """Middleware that counts and times every request under its route's template.
+
+    It does so before the answer leaves, so whatever a client has got is counted, even if the worker is killed next.
+    """
 
     def __init__(self, app: ASGIApp, route: str = "other") -> None:
         self._app, self._route = app, route
@@ -115,16 +118,21 @@ class Measured:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        start, status = perf_counter(), 500
+        start, counted = perf_counter(), False
+
+        def count(status: int) -> None:
+            nonlocal counted
+            route, counted = getattr(scope.get("route"), "path_format", self._route), True
+            child(REQUESTS, route, status).inc()
+            child(LATENCY, route).observe(perf_counter() - start)
 
         def watch(message: Message) -> Any:
-            nonlocal status
-            status = message.get("status", status)
+            if not counted:
+                count(message["status"])
             return send(message)
 
         try:
             await self._app(scope, receive, watch)
         finally:
-            route = getattr(scope.get("route"), "path_format", self._route)
-            child(REQUESTS, route, status).inc()
-            child(LATENCY, route).observe(perf_counter() - start)
+            if not counted:
+                count(500)

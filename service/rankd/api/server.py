@@ -1,11 +1,16 @@
 """Running the application under uvicorn."""
 
 import asyncio
+import fcntl
 import os
+import shutil
 import signal
 import socket
 import sys
-from tempfile import TemporaryDirectory
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory, gettempdir
 
 import uvicorn
 
@@ -17,7 +22,7 @@ from rankd.errors import RankdError, StoreUnavailable
 from rankd.settings import read_settings
 from rankd.store import open_store
 
-_SHARED = "/dev/shm"
+_SHARED, _METRICS = "/dev/shm", "rankd-metrics-"
 
 
 def serve(host: str, port: int, workers: int, *, no_auth: bool = False) -> None:
@@ -30,8 +35,7 @@ def serve(host: str, port: int, workers: int, *, no_auth: bool = False) -> None:
     asyncio.run(_check_store(settings.store))
     check_port(host, port)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again after its graceful stop
-    # In memory: a write to a mapped file on a disk can wait for that disk, as while a bundle is published.
-    with TemporaryDirectory(prefix="rankd-metrics-", dir=_SHARED if os.access(_SHARED, os.W_OK) else None) as folder:
+    with _metrics_folder() as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder  # before prometheus_client is first imported
         uvicorn.run(
             "rankd.api.app:create_app",
@@ -49,6 +53,25 @@ def serve(host: str, port: int, workers: int, *, no_auth: bool = False) -> None:
             server_header=False,
             timeout_keep_alive=75,  # longer than a load balancer's usual 60 s, so that it closes first
         )
+
+
+@contextmanager
+def _metrics_folder() -> Iterator[str]:
+    """In memory: a write to a mapped file on a disk can wait for that disk, as while a bundle is published.
+
+    Its owner holds a lock, so the next start can tell the folder of a service that was killed.
+    """
+    root = Path(_SHARED if os.access(_SHARED, os.W_OK) else gettempdir())
+    for lock in root.glob(f"{_METRICS}*/lock"):
+        with suppress(OSError):
+            if lock.parent.lstat().st_uid == os.getuid():
+                with lock.open() as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(lock.parent)
+    with TemporaryDirectory(prefix=_METRICS, dir=root) as folder, (draft := Path(folder, "new")).open("w") as own:
+        fcntl.flock(own, fcntl.LOCK_EX)
+        draft.rename(draft.with_name("lock"))
+        yield folder
 
 
 async def _check_store(location: str) -> None:
