@@ -3,7 +3,7 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankd.features.ids import MISSING_ID, canonical, feature_id
+from rankd.features.ids import MISSING_ID, canonical, feature_id, feature_ids, record_key, record_keys
 
 
 @pytest.mark.parametrize(
@@ -63,3 +63,21 @@ def test_long_integers_keep_every_digit(number):
 @given(st.text() | st.floats(-1e15, 1e15) | st.booleans())
 def test_a_canonical_spelling_is_its_own(value):
     assert canonical(canonical(value)) == canonical(value)
+
+
+TEXTS = st.sampled_from(["a", " a\t", "tRuE", "FALSE", "nan", "", "7.0", "1.5e+11", "a\0", "b" * 257]) | st.text("ab. ")
+
+
+@given(st.lists(TEXTS, max_size=3) | st.lists(TEXTS | st.integers() | st.none() | st.booleans(), max_size=3))
+def test_many_values_at_once_get_what_each_gets_alone(values):
+    def alone(read):
+        try:
+            return list(map(read, values))
+        except ValueError:
+            return None
+
+    keys, texts = alone(record_key), alone(canonical)
+    assert record_keys(values) == (None if keys is None or None in keys else keys)
+    if texts is not None:
+        expected = [xxhash.xxh3_64_intdigest(f"f\x1f{text}".encode()) if text else MISSING_ID for text in texts]
+        assert feature_ids("fff", values) == expected

@@ -4,13 +4,14 @@ Counts decay exponentially, so a state has a fixed size and the order of events 
 """
 
 from collections.abc import Iterable
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rankd.clock import DAY, HOUR, MINUTE
-from rankd.features.ids import feature_id
+from rankd.features.ids import feature_ids
 from rankd.features.schema import CLICK
 
 Ids = NDArray[np.uint64]
@@ -31,7 +32,7 @@ _OLDEST = 30 * DAY
 
 def item_counters(keys: Iterable[str | None], name: str = "") -> Ids:
     """The id of each item's own counter, or of that for a label. That of a field's value is the value's FeatureID."""
-    return np.array([feature_id(name, key) for key in keys], np.uint64)
+    return np.array(feature_ids(repeat(name), list(keys)), np.uint64)
 
 
 def counted_type(name: str) -> str:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, cycle
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rankd.features import counters
-from rankd.features.ids import MISSING_ID, feature_id
+from rankd.features.ids import MISSING_ID, feature_id, feature_ids
 from rankd.features.parsing import parse
 from rankd.features.schema import PADDING_ROW, Field, Schema
 from rankd.features.vocabulary import Vocabulary
@@ -84,13 +84,14 @@ class Encoder:
             return {k: parse(f, [record.get(f.name) for record in records], strict=strict) for k, f in fields}
 
         try:  # most fields are categories, and an array for each would cost more than its hash
-            block = [list(map(feature_id, self._namespaces, map(record.get, self._categories))) for record in records]
+            found = feature_ids(cycle(self._namespaces), [r.get(name) for r in records for name in self._categories])
         except ValueError:
             return self.encode(list(parsed(enumerate(self.fields)).values()), len(records))
+        block = np.array(found, np.uint64).reshape(len(records), len(self._categories))
         if not self._others:
-            return self._encode({}, np.array(block, np.uint64).reshape(len(records), len(self.fields)))
+            return self._encode({}, block)
         ids = np.zeros((len(records), self._widths[0]), np.uint64)
-        ids[:, self._category_columns] = np.array(block, np.uint64)
+        ids[:, self._category_columns] = block
         return self._encode(parsed(self._others), ids)
 
     def _encode(self, parsed: Mapping[int, NDArray[Any]], ids: NDArray[np.uint64]) -> Encoded:

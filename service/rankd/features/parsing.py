@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from rankd.features.ids import MISSING_ID, canonical, feature_id, is_missing
+from rankd.features.ids import MISSING_ID, canonical, feature_id, feature_ids, is_missing
 from rankd.features.schema import Field, FieldType
 from rankd.features.times import parse_time
 
@@ -39,7 +39,7 @@ def parse(field: Field, values: Sequence[object], *, strict: bool = True) -> NDA
     """
     if field.type == "category":  # most values are of this type, and a tuple for each would cost more than its hash
         with suppress(ValueError):
-            return np.array(list(map(feature_id, repeat(field.namespace), values)), np.uint64)[:, None]
+            return np.array(feature_ids(repeat(field.namespace), values), np.uint64)[:, None]
     read = _READERS[field.type]
     rows: list[Sequence[float]] = []
     for value in values:
@@ -75,7 +75,7 @@ def _tags(field: Field, value: object) -> Sequence[int]:
     if isinstance(value, str):
         value = _split(value.strip(), field.separator)
     values = value if isinstance(value, list | tuple) else [value]
-    ids = dict.fromkeys(feature_id(field.namespace, tag) for tag in values)
+    ids = dict.fromkeys(feature_ids(repeat(field.namespace), values))
     return [tag for tag in ids if tag != MISSING_ID][: field.max_values]
 
 
@@ -94,7 +94,7 @@ def _split(text: str, separator: str | None) -> list[Any]:
 def _text(field: Field, value: object) -> Sequence[int]:
     text = value if isinstance(value, str) and "e+" in value.lower() else canonical(value) or ""  # it is no id
     words = tokens(text[: field.max_values * _CHARACTERS_PER_TOKEN])
-    ids = (feature_id(field.namespace, token) for token in words[: field.max_values])
+    ids = feature_ids(repeat(field.namespace), words[: field.max_values])
     return [token for token in ids if token != MISSING_ID]
 
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from rankd.features.ids import record_key
+from rankd.features.ids import record_keys
 from rankd.ranking.items import Items, ItemSource, OtherSpelling
 from rankd.ranking.messages import Features, Id, key_at
 
@@ -26,19 +26,14 @@ async def look_up(sent: list[Any], source: ItemSource, history: list[str]) -> tu
 
 
 def distinct(sent: list[Any]) -> Candidates:
-    found: dict[str, Id] = {}
-    inline = []
-    for position, candidate in enumerate(sent):
-        is_object = isinstance(candidate, dict)
-        id, features = (candidate["id"], candidate.get("features")) if is_object else (candidate, None)
-        try:
-            key = record_key(id)
-        except ValueError:
-            key = None
-        if key is None:
-            key = key_at(f"candidates[{position}]{'.id' * is_object}", id)  # raises
-        if key not in found:
-            if features:
-                inline.append((len(found), position, features))
-            found[key] = id
-    return Candidates(list(found.values()), list(found), inline)
+    ids = [candidate["id"] if type(candidate) is dict else candidate for candidate in sent]
+    keys = record_keys(ids) or [
+        key_at(f"candidates[{k}]{'.id' * (id is not sent[k])}", id)
+        for k, id in enumerate(ids)  # raises
+    ]
+    first = dict(zip(reversed(keys), range(len(keys) - 1, -1, -1), strict=True))
+    positions = sorted(first.values())
+    inline = [
+        (k, p, own) for k, p in enumerate(positions) if ids[p] is not sent[p] and (own := sent[p].get("features"))
+    ]
+    return Candidates([ids[p] for p in positions], [keys[p] for p in positions], inline)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from rankd.errors import StoreUnavailable
 from rankd.features.counters import Ids, item_counters
 from rankd.features.encoder import Encoded, Encoder
-from rankd.features.ids import record_key
+from rankd.features.ids import record_keys
 from rankd.features.schema import Schema
 from rankd.ranking.cache import Cache, Keys, Slots
 from rankd.store.contract import Store
@@ -70,7 +70,7 @@ class ItemSource:
         misses, places = np.flatnonzero(order < 0), dict[str, int]()
         order[misses] = [places.setdefault(keys[k], len(held) + len(places)) for k in misses.tolist()]
         wanted, failed = list(places), False
-        if not _canonical(wanted):
+        if record_keys(wanted) != wanted:
             raise OtherSpelling
         records: list[dict[str, Any]] = [{} for _ in wanted]
         with self.cache.fetching(cache_keys(wanted)) as keep:
@@ -95,13 +95,6 @@ class ItemSource:
                 record.pop(name, None)
             record[schema.item_id] = key
         return [*self._encoder.read(records, strict=False), ids]
-
-
-def _canonical(keys: list[str]) -> bool:
-    try:
-        return list(map(record_key, keys)) == keys
-    except ValueError:
-        return False
 
 
 def _items(arrays: list[NDArray[Any]], failed: bool = False, misses: int = 0) -> Items:

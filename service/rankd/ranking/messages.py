@@ -1,7 +1,6 @@
 """A rank request and its reply, for HTTP and Python alike."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from datetime import datetime
 from typing import Annotated, Any, Literal, NotRequired, TypeVar
 
@@ -11,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from typing_extensions import TypedDict
 
 from rankd.errors import InvalidRequest
-from rankd.features.ids import MAX_ID_LENGTH, record_key
+from rankd.features.ids import MAX_ID_LENGTH, record_key, record_keys
 from rankd.features.times import parse_time
 
 T = TypeVar("T")
@@ -125,10 +124,7 @@ def key_at(field: str, value: object) -> str:
 
 def keys_at(field: str, values: Sequence[object], first: int = 0) -> list[str]:
     """For a list of ids, from its entry `first` on."""
-    with suppress(ValueError):
-        if len(keys := list(filter(None, map(record_key, values[first:])))) == len(values) - first:
-            return keys
-    return [key_at(f"{field}[{k}]", values[k]) for k in range(first, len(values))]  # raises
+    return record_keys(values[first:]) or [key_at(f"{field}[{k}]", values[k]) for k in range(first, len(values))]
 
 
 def optional_key_at(field: str, value: object) -> str | None:

@@ -13,7 +13,7 @@ from rankd.store import events
 from rankd.store.backend import Backend, Space, Swap
 from rankd.store.history import HISTORY_LIFE, Click, items_of
 from rankd.store.journal import FEED, FEED_BYTES, ITEMS, Cursor, Entry, Page, encode_line, encode_lines, stream_of
-from rankd.store.records import Kind, Record, Write, apply, decode, encode, encode_new
+from rankd.store.records import Kind, Record, Write, apply, as_json, decode, encode, encode_new
 
 ALIASES = 200  # the latest of each user are remembered
 BATCH = 1000  # values in one atomic step
@@ -158,7 +158,7 @@ class Store:
         for kind in ("user", "item"):
             async for keys in self.backend.keys(kind):
                 records = zip(keys, await self.backend.read(kind, keys), strict=True)
-                yield [self._entry(kind, key, decode(raw)) for key, raw in records if raw]
+                yield [_entry(kind, key, self.clock(), as_json(decode(raw))) for key, raw in records if raw]
         async for users in self.backend.keys("click"):
             yield [click.journalled(self.clock()) for user in users for click in await self.backend.clicks(user)]
 
@@ -182,14 +182,10 @@ class Store:
                 record, applied = result, applied + 1
         if (new := encode(record)) == old and not record.deleted:  # a repeated load leaves the workers' caches warm
             return None, applied
-        lines, life = encode_line(self._entry(kind, key, record)), TOMBSTONE_LIFE * record.deleted
+        lines, life = encode_line(_entry(kind, key, self.clock(), as_json(record))), TOMBSTONE_LIFE * record.deleted
         if kind == "item":
             return Swap(key, ITEMS, old, new, lines, life), applied
         return Swap(key, stream_of(key), old, new, lines, life, key, forget=record.deleted), applied
-
-    def _entry(self, kind: Kind, key: str, record: Record) -> Entry:
-        data = None if record.deleted else encode(record.features).decode()
-        return _entry(kind, key, self.clock(), data)
 
 
 def _entry(kind: Kind, key: str, at: int, data: str | None) -> Entry:

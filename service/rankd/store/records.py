@@ -56,6 +56,11 @@ encode = msgspec.json.Encoder().encode
 decode = msgspec.json.Decoder(Record).decode
 
 
+def as_json(record: Record) -> str | None:
+    """Its features, or None if it is deleted."""
+    return None if record.deleted else encode(record.features).decode()
+
+
 def encode_new(features: list[str], times: list[int]) -> list[bytes]:
     """The records of first writes, from their features as JSON."""
     make: Any = Record

@@ -72,7 +72,7 @@ class Checkpoint:
                 if about.recipe != self._recipe():
                     return None, about.place
                 trainer = restore_trainer(dict(file)) if "trainer" in file else None
-        except (ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile):
+        except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
             raise RankdError(
                 f"{self.path} is damaged; remove it to fit again from the files and the journal."
             ) from None

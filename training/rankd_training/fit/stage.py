@@ -90,12 +90,13 @@ class Stage(nn.Module):
         widest = max((len(module.weights[0]) for module in self.modules() if isinstance(module, MLP)), default=0)
         self._halved = bfloat16_gains(self.device, batch_size * widest) if bfloat16 is None else bfloat16
 
+    def table(self, rows: Tensor) -> Tensor:
+        """The network's own rows, and then these."""
+        return torch.cat([self.scorer.embedding.reserved_rows(), rows.to(self.device)])
+
     def step(self, rows: Tensor, inputs: Inputs, targets: Targets, rates: tuple[float, float]) -> float:
         """Learn one batch, whose ids have these rows. `rates` are the network's and the embeddings'."""
-        table, targets = (
-            torch.cat([self.scorer.embedding.reserved_rows(), rows.to(self.device)]),
-            targets.to(self.device),
-        )
+        table, targets = self.table(rows), targets.to(self.device)
         penalties: list[Tensor] = []
         with halving(self._halved):
             logits = self.scorer.calibrated(

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from rankd.features.schema import Schema
 from rankd_training.fit.stage import Stage
@@ -43,8 +44,15 @@ def restore_trainer(arrays: Arrays) -> Trainer:
     trainer.table.restore(under("table/"))
     for prefix, stage in {"first": trainer.first, "second": trainer.second}.items():
         if stage:
-            stage.load_state_dict({name: torch.tensor(array) for name, array in under(f"{prefix}/").items()})
+            weights = {name: torch.tensor(array) for name, array in under(f"{prefix}/").items()}
+            if _shapes(weights) != _shapes(stage.state_dict()):
+                raise ValueError("the weights are not those of this network")
+            stage.load_state_dict(weights)
             for name, parameter in stage.named_parameters():
                 if moments := under(f"{prefix}.adam/{name}/"):
                     stage.optimiser.state[parameter] = {key: torch.tensor(array) for key, array in moments.items()}
     return trainer
+
+
+def _shapes(weights: dict[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in weights.items()}

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rankd.errors import RankdError
+from rankd.features.encoder import Inputs
 from rankd.features.schema import Schema
 from rankd.memory import keep_freed_memory
 from rankd_training.data.batches import Batches
@@ -158,7 +159,7 @@ class Trainer:
 
     @torch.no_grad()
     def whole_table(self) -> Tensor:
-        return torch.cat([self.scorer.embedding.reserved_rows(), self._served(self.table.weights, slice(None))])
+        return (self.first or self.second).table(self._served(self.table.weights, slice(None)))
 
     def logits(self, groups: Index) -> NDArray[np.float32]:
         """[rows, H], before calibration."""
@@ -173,9 +174,15 @@ class Trainer:
 
     @torch.no_grad()
     def _run(self, network: Callable[..., Any], groups: Index) -> NDArray[np.float32]:
-        table = self.whole_table().to(device := device_of(self.config.device))
-        with (self.first or self.second).on(device):
-            return self.batches.heads(groups, lambda inputs: network(table, tensors(inputs, device)).numpy(force=True))
+        stage, device = self.first or self.second, device_of(self.config.device)
+
+        def score(inputs: Inputs) -> Any:
+            inputs, index = self.table.localise(inputs)
+            table = stage.table(self._served(take(self.table.weights, index), index))
+            return network(table, tensors(inputs, device)).numpy(force=True)
+
+        with stage.on(device):
+            return self.batches.heads(groups, score)
 
     def calibrate(
         self, groups: Index, logits: NDArray[np.float32], inertia: float = 0, only: Collection[str] = ()
