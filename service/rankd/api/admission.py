@@ -12,7 +12,7 @@ from time import monotonic, thread_time
 from rankd.errors import Overloaded
 
 _GROUP_WORK, _GROUP_MOST = 0.010, 32  # seconds, and requests
-_GROUP_TURNS = 6  # of the loop, which a ranking needs
+_GROUP_TURNS = 8  # of the loop, which a ranking needs
 _FEW = 8  # so few are no overload, however slow the model; they wait up to the deadline
 _DEADLINE, _OVERLOAD_LASTS = 1.0, 0.5
 _MOST_PAUSES = 64

@@ -107,21 +107,21 @@ class Encoder:
             else:
                 start = self._rows[k].start
                 ids[:, start : start + values.shape[1]] = self._bucket(k, values) if k in self._buckets else values
-        rows = np.where(present := ids != MISSING_ID, self._unknown, self._absent)
-        if self._lists:  # most of their columns are padding
-            rows[present] = self._vocabulary.rows(ids[present], rows[present])
+        if np.count_nonzero(ids) == ids.size:
+            rows = self._vocabulary.rows(ids, self._unknown)
         else:
-            rows = self._vocabulary.rows(ids, rows)
+            rows = np.where(present := ids != MISSING_ID, self._unknown, self._absent)
+            rows[present] = self._vocabulary.rows(ids[present], rows[present])
         for k in self._vectors:  # the projected vector stands in for an embedding
             rows[~np.isnan(parsed[k][:, 0]), self._rows[k]] = PADDING_ROW
         return Encoded(rows, times, dense)
 
-    def overwrite(self, target: Encoded, index: Sequence[int], field: int, parsed: NDArray[Any]) -> None:
+    def overwrite(self, target: Encoded, index: NDArray[np.intp], field: int, parsed: NDArray[Any]) -> None:
         """Give `target`'s records at `index` other values for one field."""
         source = self.alone[field].encode([parsed], len(index))
-        target.rows[index, self._rows[field]] = source.rows
-        target.times[index, self._times[field]] = source.times
-        target.dense[index, self._dense[field]] = source.dense
+        for k, spans in enumerate((self._rows, self._times, self._dense)):
+            if source[k].size:
+                target[k][index, spans[field]] = source[k]
 
     @cached_property
     def alone(self) -> list["Encoder"]:

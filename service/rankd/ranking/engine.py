@@ -115,7 +115,7 @@ class Engine:
             ranking = Ranking(request_id, None, None, ["model"], [], [], unranked)
         else:
             ranking, candidates = await self._score(request, request_id, model, user_key, given, at)
-        own = {candidates.keys[k]: features for k, _, features in candidates.inline}
+        own = {candidates.keys[k]: features for k, features in candidates.inline.items()}
         if own and len(ranking.items) < len(candidates.keys):  # what was not returned cannot be shown
             own = {key: own[key] for item in ranking.items if (key := record_key(item.id)) in own}
         user = (request.user or {}) | (request.context or {})
@@ -137,13 +137,16 @@ class Engine:
             ends, states = pairwise(accumulate([0, count, *map(len, histories)])), None
             items, *entries = [found.encoded.at(slice(*span)) for span in ends] if histories else [found.encoded]
             if candidates.inline:
-                model.override(items, candidates.inline)
+                model.override(items, candidates)
             if model.schema.counters:
                 states, stale = await self.counters.states(found.counters[:count])
                 failed |= stale
+            inputs = model.inputs(user, items, entries, times, states, now)
+            await asyncio.sleep(0)  # so that a group's networks run in a row, with their weights in the cache
             marks.append(perf_counter())
-            heads = await model.heads(inputs := model.inputs(user, items, entries, times, states, now), count)
+            heads = await model.heads(inputs, count, sum(map(len, histories)))
             marks.append(perf_counter())
+            await asyncio.sleep(0)
             self.on_score(Trace(model, user.rows[0], items.rows, heads, len(found.counters), found.misses, marks))
             order, ranking.items = model.ranked(candidates.ids, heads, request.top_k)
             if request.explain:

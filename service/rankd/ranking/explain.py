@@ -63,7 +63,7 @@ class Scoring(NamedTuple):
     async def _records(self, chosen: list[int], store: Store) -> list[Features]:
         """The raw values. The cache holds only encoded ones."""
         keys, schema = [self.candidates.keys[k] for k in chosen], self.model.schema
-        own = {k: features for k, _, features in self.candidates.inline}
+        own = self.candidates.inline
         stored: list[Features] = [{}] * len(keys)
         with suppress(StoreUnavailable):
             stored = await store.items(keys, quick=True)

@@ -18,6 +18,7 @@ from rankd.store.contract import Store
 
 Chosen = slice | list[int]
 CHUNK = 512  # candidates in one run of the graph, which bounds memory. More are scored on another thread.
+_PAIRS = 64_000  # of a candidate and a history's entry in one run; with more, attention waits for memory
 
 
 class ServedModel:
@@ -60,17 +61,17 @@ class ServedModel:
                 except BadValue as error:
                     raise InvalidRequest(f"{where}.{field.name}", str(error)) from None
 
-    def override(self, items: Encoded, inline: list[tuple[int, int, Features]]) -> None:
-        """Apply candidates' own features, given as (row of `items`, position in the request, features)."""
+    def override(self, items: Encoded, candidates: Candidates) -> None:
+        """Apply the candidates' inline features."""
         for k, field in enumerate(self._encoder.item.fields):
-            given = [entry for entry in inline if field.name in entry[2]]
-            if given:
+            indices, values = candidates.given(field.name)
+            if indices:
                 try:
-                    parsed = parse(field, [features[field.name] for _, _, features in given])
+                    parsed = parse(field, values)
                 except BadValue as error:
-                    where = f"candidates[{given[error.index][1]}].features.{field.name}"
+                    where = f"candidates[{candidates.positions[indices[error.index]]}].features.{field.name}"
                     raise InvalidRequest(where, str(error)) from None
-                self._encoder.item.overwrite(items, [row for row, _, _ in given], k, parsed)
+                self._encoder.item.overwrite(items, np.array(indices), k, parsed)
 
     def inputs(
         self,
@@ -102,12 +103,13 @@ class ServedModel:
 
         return of
 
-    async def heads(self, inputs: Callable[[Chosen], Inputs], count: int) -> NDArray[np.float32]:
-        """[count, H]."""
+    async def heads(self, inputs: Callable[[Chosen], Inputs], count: int, history: int) -> NDArray[np.float32]:
+        """[count, H]. `history` is the number of its entries."""
         parts, run = [], self.bundle.graph.heads
-        for start in range(0, count, CHUNK):
+        size = min(CHUNK, _PAIRS // (history or 1))
+        for start in range(0, count, size):
             # Kernels for a single row round differently, so a lone candidate is scored twice over.
-            chunk = inputs(slice(start, start + CHUNK) if count - start > 1 else [start, start])
+            chunk = inputs(slice(start, start + size) if count - start > 1 else [start, start])
             parts.append((await asyncio.to_thread(run, chunk) if count > CHUNK else run(chunk))[0, : count - start])
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
@@ -124,11 +126,7 @@ class ServedModel:
     def unmatched(self, inline: dict[str, Features], candidates: Candidates) -> tuple[list[str], list[str]]:
         """The features that the model does not know, and the context and candidate fields that the request lacks."""
         user_side = inline["user"] | inline["context"]
-        ignored = user_side.keys() - self._user_names
+        ignored = (user_side.keys() - self._user_names) | (candidates.inline_names() - self._item_names)
         missing = [name for name in self._context_names if name not in user_side]
-        for _, _, features in candidates.inline:
-            ignored |= features.keys() - self._item_names
-        for name in self._candidate_names:
-            if sum(name in features for _, _, features in candidates.inline) < len(candidates.keys):
-                missing.append(name)
+        missing += [name for name in self._candidate_names if len(candidates.given(name)[0]) < len(candidates.keys)]
         return sorted(ignored), missing

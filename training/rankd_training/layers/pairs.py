@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rankd_training.layers.terms import should_fold
+
 
 class Block(NamedTuple):
     """P pairs. Each member is [B, 1 or N, P, ·]."""
@@ -14,6 +16,7 @@ class Block(NamedTuple):
     a: Tensor
     b: Tensor
     numbers: Tensor  # [P]: each pair's place among all
+    one_sided: bool = False  # `a` is the request's and `b` each candidate's
 
 
 class Sides(NamedTuple):
@@ -52,7 +55,7 @@ class FieldPairs:
         result, sides = Sides([], []), (user, item)
         for (left, right), pairs in self._blocks.items():
             a, b, numbers = (torch.tensor(column) for column in zip(*pairs, strict=True))
-            block = Block(sides[left].index_select(2, a), sides[right].index_select(2, b), numbers)
+            block = Block(sides[left].index_select(2, a), sides[right].index_select(2, b), numbers, right > left)
             result[left or right].append(product(block))
         return result
 
@@ -68,6 +71,8 @@ def elementwise(block: Block) -> Tensor:
 def through(block: Block, tensor: Tensor) -> Tensor:
     """`aᵀ T b` for each slice of T [D, m, D]: [B, ·, P, m]."""
     left: Tensor = (block.a @ tensor.flatten(1)).unflatten(3, tensor.shape[1:])
+    if block.one_sided and should_fold(block.b):  # one product for each pair, over all candidates
+        return (block.b.transpose(1, 2) @ left.squeeze(1).transpose(2, 3)).transpose(1, 2)
     return (left * block.b.unsqueeze(3)).sum(4)
 
 

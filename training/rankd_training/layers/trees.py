@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rankd_training.layers.shapes import reshape
+
 KEYS = 2**18  # a float32 holds the sum of 64 such keys exactly
 CODES = 8192  # the commonest values have one each; 0 is that of all others
 _BITS = 16  # in a word
@@ -66,11 +68,16 @@ class Forest(nn.Module):
         node = torch.arange(self.trees) * self.size + x[:, :, :1].long() * 0
         words, powers = self.members.flatten(), 2 ** torch.arange(_BITS)
         for _ in range(self.depth):
-            feature = self.feature[node]
+            feature = _at(self.feature, node)
             value = x.gather(2, feature)
             code = value.long().clamp(0, CODES - 1)
-            word = words[node * (CODES // _BITS) + code.div(_BITS, rounding_mode="trunc")].long() + 2**_BITS
-            member = word.div(powers[code.fmod(_BITS)], rounding_mode="trunc").fmod(2)
-            left = torch.where(feature < self.categories, member, (value <= self.threshold[node]).long())
-            node = self.children_of[2 * node + left]
+            word = _at(words, node * (CODES // _BITS) + code.div(_BITS, rounding_mode="trunc")).long() + 2**_BITS
+            member = word.div(_at(powers, code.fmod(_BITS)), rounding_mode="trunc").fmod(2)
+            left = torch.where(feature < self.categories, member, (value <= _at(self.threshold, node)).long())
+            node = _at(self.children_of, 2 * node + left)
         return node
+
+
+def _at(values: Tensor, index: Tensor) -> Tensor:
+    """`values[index]`, as the operator that onnxruntime has for single values."""
+    return values.gather(0, reshape(index, -1)).view_as(index)
