@@ -53,10 +53,10 @@ class _Layer(NamedTuple):
 
     def by_query(self, query: Tensor, keys: Tensor) -> Tensor:
         """[B, T, N, hidden], for few candidates."""
-        folded = torch.addcmul(
-            self.on_key.unsqueeze(1), query.transpose(1, 2).unsqueeze(3), self.on_product.unsqueeze(1)
-        )
-        s = torch.baddbmm((query @ self.on_query + self.bias).flatten(1).unsqueeze(1), keys, folded.flatten(2))
+        fields = query.flatten(0, 1).T  # the fold is a product too: a broadcast's gradient is slow
+        folded = torch.stack([fields, torch.ones_like(fields)], 2) @ torch.stack([self.on_product, self.on_key], 1)
+        own = (query @ self.on_query + self.bias).flatten(1).unsqueeze(1)
+        s = torch.baddbmm(own, keys, folded.view(len(fields), len(query), -1).transpose(0, 1))
         return s.view(*s.shape[:2], query.shape[1], -1)
 
     def by_keys(self, query: Tensor, keys: Tensor) -> Tensor:
