@@ -34,6 +34,7 @@ SETTINGS |= {
     "gbdt_lr": 'type = "gbdt_lr"\ntrees = 30\nleaves = 15\n',
     "options": 'type = "deepfm"\nres_embedding = ["section", "topics"]\nembedding_mb = 0.03\n',
     "pnn_outer": 'type = "pnn"\nproduct = "outer"\n',
+    "odd_width": 'type = "fibinet"\nsqueeze = "mean"\ndim = 7\n',
     "dcn_1": 'type = "dcn"\nversion = 1\n',
     "cross_all": 'type = "cross"\npairs = "all"\nproduct = "field_aware"\n',
 }
@@ -47,7 +48,7 @@ def config_of(folder, text, name, more, **files):
     return write_files(folder, f"{text}[models.{name}]\n{SETTINGS[name]}{small}{more}", **files)
 
 
-@pytest.mark.parametrize("name", [name for name in SETTINGS if name != "options"])
+@pytest.mark.parametrize("name", [name for name in SETTINGS if name not in ("options", "odd_width")])
 def test_it_learns_a_signal_that_needs_its_mechanism(tmp_path, name):
     """A user likes the items of their own parity. No item is better than another, but for `lr`.
 
@@ -111,6 +112,14 @@ def test_a_score_depends_on_neither_the_other_candidates_nor_padding(model):
         padded["history.mask"][:, 2:] = 0
     few = {name: array[:, [9, 3]] if name.startswith("item") else array for name, array in padded.items()}
     np.testing.assert_allclose(in_torch(model, few), in_torch(model, short)[:, [9, 3]], rtol=0, atol=1e-6)
+
+
+def test_equal_candidates_tie_exactly_wherever_they_stand(model):
+    inputs = request(model, 30, 6)
+    for graph in (Bundle(model.path).graph, Bundle(model.path, allow_int8=False).graph):
+        for k in range(30):
+            same = {name: x[:, [k] * (k + 2)] if name.startswith("item") else x for name, x in inputs.items()}
+            assert len(np.unique(graph.heads(same))) == 1
 
 
 def test_it_takes_a_two_stage_step_from_its_checkpoint(model):

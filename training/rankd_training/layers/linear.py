@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from rankd_training.layers.fields import Fields, Sizes
-from rankd_training.layers.shapes import reshape
+from rankd_training.layers.shapes import reshape, total
 
 
 class LinearTerm(nn.Module):
@@ -19,7 +19,7 @@ class LinearTerm(nn.Module):
         """[B, N]."""
         user = torch.cat([_first(fields.user_extra), fields.user_dense * self.user], 2)
         item = torch.cat([_first(fields.item_extra), fields.item_dense * self.item], 2)
-        return item.sum(2) + user.sum(2)
+        return total(item) + user.sum(2)
 
 
 def _first(extra: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rankd_training.layers.shapes import total
 from rankd_training.layers.terms import should_fold
 
 
@@ -27,7 +28,7 @@ class Sides(NamedTuple):
 
     def total(self) -> Tensor:
         """[B, N], from parts [B, ·, P]."""
-        first, *others = (part.sum(2) for part in self.shared + self.own)
+        first, *others = map(total, self.shared + self.own)
         return sum(others, first)
 
 
@@ -61,7 +62,7 @@ class FieldPairs:
 
 
 def inner(block: Block) -> Tensor:
-    return (block.a * block.b).sum(3)
+    return total(block.a * block.b)
 
 
 def elementwise(block: Block) -> Tensor:
@@ -73,7 +74,7 @@ def through(block: Block, tensor: Tensor) -> Tensor:
     left: Tensor = (block.a @ tensor.flatten(1)).unflatten(3, tensor.shape[1:])
     if block.one_sided and should_fold(block.b):  # one product for each pair, over all candidates
         return (block.b.transpose(1, 2) @ left.squeeze(1).transpose(2, 3)).transpose(1, 2)
-    return (left * block.b.unsqueeze(3)).sum(4)
+    return total(left * block.b.unsqueeze(3))
 
 
 def pooled_pairs(user: Tensor, item: Tensor) -> Tensor:

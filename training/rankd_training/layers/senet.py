@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rankd_training.layers.shapes import join
+from rankd_training.layers.shapes import join, total
 from rankd_training.layers.terms import weights
 
 _NARROWEST = 4  # with one or two hidden units, all gates can die together
@@ -39,7 +39,7 @@ class Senet(nn.Module):
 
     def forward(self, user: Tensor, item: Tensor) -> Gates:
         """From [B, 1, U, D] and [B, N, I, D]."""
-        z_user, z_item = (e.amax(3) if self.squeeze == "max" else e.mean(3) for e in (user, item))
+        z_user, z_item = (e.amax(3) if self.squeeze == "max" else total(e) / int(e.shape[3]) for e in (user, item))
         hidden = torch.relu(z_item @ self.item + z_user @ self.user)
         gates = torch.relu(hidden @ self.out)
         return Gates(gates, self._basis(hidden, gates) if torch.onnx.is_in_onnx_export() else None)

@@ -33,6 +33,16 @@ def identity(size: int, like: Tensor) -> Tensor:
     return torch.tensor(np.eye(size), dtype=like.dtype)
 
 
+def total(x: Tensor) -> Tensor:
+    """The sum over a last axis of fixed size.
+
+    It exports as a product: onnxruntime's sum rounds by a row's address, so equal candidates would not tie.
+    """
+    if not torch.onnx.is_in_onnx_export():
+        return x.sum(-1)
+    return reshape(x @ torch.tensor(np.ones((int(x.shape[-1]), 1)), dtype=x.dtype), *[0] * (x.ndim - 2), -1)
+
+
 def join(parts: list[Tensor], axis: int) -> Tensor:
     """torch.cat without the copy of a lone part."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, axis)

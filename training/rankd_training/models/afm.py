@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.pairs import Block, FieldPairs, elementwise, tiled
-from rankd_training.layers.shapes import join
+from rankd_training.layers.shapes import join, total
 from rankd_training.layers.terms import weights
 from rankd_training.models.network import OverFields, ShallowConfig
 
@@ -26,7 +26,7 @@ class AFM(OverFields):
         shared, own = self.pairs.map(user, item, self._score_and_value)
         found = tiled(shared[0], join(own, 2)) if shared else join(own, 2)
         # With the factor, even attention gives FM's sum. The paper leaves it to `p`, which is slow to grow that far.
-        return (found[:, :, :, 0].softmax(2) * found[:, :, :, 1]).sum(2) * len(self.pairs.pairs)
+        return total(found[:, :, :, 0].softmax(2) * found[:, :, :, 1]) * len(self.pairs.pairs)
 
     def _score_and_value(self, block: Block) -> Tensor:
         z = elementwise(block)

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.pairs import pooled_pairs
+from rankd_training.layers.shapes import total
 from rankd_training.models.network import DeepConfig, OverFields
 
 
@@ -15,5 +16,5 @@ class DeepFM(OverFields):
         self.deep = self.tower(config)
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
-        logits: Tensor = pooled_pairs(user, item).sum(2) + self.deep(fields, [user], [item])
+        logits: Tensor = total(pooled_pairs(user, item)) + self.deep(fields, [user], [item])
         return logits

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from rankd_training.layers.fields import Fields
 from rankd_training.layers.pairs import pooled_pairs
+from rankd_training.layers.shapes import total
 from rankd_training.models.network import OverFields, ShallowConfig
 
 
@@ -11,4 +12,4 @@ class FM(OverFields):
     Config = ShallowConfig
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
-        return pooled_pairs(user, item).sum(2)
+        return total(pooled_pairs(user, item))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.pairs import tiled
+from rankd_training.layers.shapes import total
 from rankd_training.layers.trees import Forest
 from rankd_training.models.lr import LR
 
@@ -31,7 +32,7 @@ class GbdtLR(LR):
         self.register_buffer("grown_on", torch.zeros(()))
 
     def forward(self, fields: Fields) -> Tensor:
-        logits: Tensor = self.linear(fields) + self.leaf[self.forest(self._coded(*_features(fields)))].sum(2)
+        logits: Tensor = self.linear(fields) + total(self.leaf[self.forest(self._coded(*_features(fields)))])
         return logits
 
     def _coded(self, keys: Tensor, numbers: Tensor) -> Tensor:
