@@ -101,6 +101,7 @@ def test_serving_imports_no_training_and_help_imports_no_runtime():
     for module, unwanted in {
         "rankd.api.app": ["torch", "polars", "onnx"],
         "rankd.cli.main": ["torch", "onnxruntime"],
+        "rankd_training.jobs.load, rankd_training.jobs.score": ["torch"],
     }.items():
         assert subprocess.run([sys.executable, "-c", check.format(module, unwanted)]).returncode == 0
 

@@ -112,9 +112,11 @@ async def test_a_deleted_user_is_not_brought_back_by_older_writes(store):
 async def test_a_click_sent_twice_counts_once(store):
     first = [click("u", "a", 1, request_id="r"), click("u", "b", 2, event_id="e"), click("u", "c", 3)]
     again = [click("u", "a", 7, request_id="r"), click("u", "b", 8, event_id="e"), click("u", "c", 3)]
-    assert await store.add_clicks(first) == 3
-    assert await store.add_clicks([*again, click("u", "c", 4)]) == 1
-    assert (await store.user("u", 9))[1] == ["c", "c", "b", "a"]
+    assert await store.add_clicks([*first, *again]) == 3
+    assert await store.add_clicks([again[0], click("u", "c\n", 4), *again]) == 1
+    assert (await store.user("u", 9))[1] == ["c\n", "c", "b", "a"]
+    journalled = decode_lines((await store.read(STREAMS, None, 10_000)).lines)
+    assert [(*entry.items, entry.timestamp) for entry in journalled] == [("a", 1), ("b", 2), ("c", 3), ("c\n", 4)]
 
 
 @with_store

@@ -4,7 +4,7 @@ import re
 import sys
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -24,8 +24,9 @@ from rankd.features.counters import LABEL
 from rankd.features.formula import Formula
 from rankd.features.schema import CLICK, MAX_HISTORY, Field, FieldType, Head, Side
 from rankd.store.history import NOT_KEPT
-from rankd_training.models import network_of
-from rankd_training.models.network import NetworkConfig
+
+if TYPE_CHECKING:
+    from rankd_training.models.network import NetworkConfig
 
 Section = TypeVar("Section", bound=BaseModel)
 _UNITS = {"ms": 1, "s": 1000, "m": MINUTE, "h": HOUR, "d": DAY}
@@ -170,8 +171,8 @@ class _Sections(_Strict):
 
 
 class Config:
-    def __init__(self, path: Path, text: str | None = None) -> None:
-        """With `text`, as if the file held that."""
+    def __init__(self, path: Path, text: str | None = None, *, models: bool = True) -> None:
+        """With `text`, as if the file held that. Reading its `models` imports torch, which takes seconds."""
         self.path = path
         try:
             raw = tomllib.loads(path.read_text(encoding="utf-8-sig") if text is None else text)
@@ -192,7 +193,8 @@ class Config:
         self.fields = tuple(
             self._field(side, name, spec) for side in get_args(Side) for name, spec in getattr(sides, side).items()
         )
-        self.models = {name: self._model(name, spec) for name, spec in (sections.models or {"main": {}}).items()}
+        specs = (sections.models or {"main": {}}) if models else {}
+        self.models = {name: self._model(name, spec) for name, spec in specs.items()}
         self._check()
 
     def error(self, message: str) -> RankdError:
@@ -263,7 +265,9 @@ class Config:
         spec = spec if isinstance(spec, dict) else {"type": spec}
         return Field(name=name, side=side, **self._section(Feature, spec, f"features.{side}.{name}").model_dump())
 
-    def _model(self, name: str, spec: dict[str, Any]) -> NetworkConfig:
+    def _model(self, name: str, spec: dict[str, Any]) -> "NetworkConfig":
+        from rankd_training.models import network_of
+
         if not MODEL_NAME.fullmatch(name):
             raise self.error(f'"{name}" cannot name a model: use letters, digits, "_", "." and "-".')
         kind, folder = str(spec.get("type", "fibinet")), str(self.path.parent.resolve())

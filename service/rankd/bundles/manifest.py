@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
+from xxhash import xxh3_128
 
 from rankd.errors import RankdError
 from rankd.features.schema import Schema
@@ -39,7 +40,7 @@ class Manifest(BaseModel):
     learned_rows: int = 0
     settings: dict[str, Any]
     metrics: dict[str, Any]
-    files: dict[str, str]  # name to SHA-256
+    files: dict[str, str]  # name to XXH3-128
 
 
 class _AnyManifest(BaseModel):
@@ -47,8 +48,9 @@ class _AnyManifest(BaseModel):
 
 
 def file_hash(path: Path) -> str:
+    """It guards against damage. A cryptographic one would add nothing, since the manifest is not signed."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.file_digest(file, xxh3_128).hexdigest()
 
 
 def read_manifest(folder: Path) -> Manifest:

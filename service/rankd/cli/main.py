@@ -88,7 +88,9 @@ def load(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
     from rankd_training.progress import Progress
 
     settings = read_settings()
-    counts = load(Config(config), settings.store, Progress(), read_clock(settings.clock), settings.journal_mb)
+    counts = load(
+        Config(config, models=False), settings.store, Progress(), read_clock(settings.clock), settings.journal_mb
+    )
     if json:
         return print_json(counts)
     print(
@@ -127,7 +129,7 @@ def score(
     from rankd_training.jobs.score import score
     from rankd_training.progress import Progress
 
-    result = score(Config(config), read_settings(), file, output, model, Progress())
+    result = score(Config(config, models=False), read_settings(), file, output, model, Progress())
     if json:
         return print_json(result)
     print("Scored {rows:,} rows with {model} {version} ({precision}) into {output}.".format(**result))

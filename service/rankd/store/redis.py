@@ -11,6 +11,7 @@ rankd:{items}:meta             format and epoch
 import secrets
 from collections import ChainMap, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any, Literal, TypeVar
 
 from rankd.features import counters
@@ -97,18 +98,26 @@ note(KEYS[1], ARGV[1], ARGV[2])
 return finish(1)
 """
 
-# KEYS: each run's history and stream. ARGV: each run's type, limit and length, and its times, entries and lines.
+# KEYS: each run's history and stream. ARGV: each run's type, limit and length, its times and entries, and its lines.
 _ADD_CLICKS = f"""{_WRITING}
 local added, a = 0, 1
 for k = 1, #KEYS, 2 do
-  local key, last = history(KEYS[k], ARGV[a]), a + 3 * ARGV[a + 2]
-  for c = a + 3, last, 3 do
-    if click(key, KEYS[k], ARGV[a], ARGV[c], ARGV[c + 1]) then
-      added = added + 1
-      note(KEYS[k + 1], ARGV[a + 1], ARGV[c + 2])
+  local key, last = history(KEYS[k], ARGV[a]), a + 2 + 2 * ARGV[a + 2]
+  local lines = string.gmatch(ARGV[last + 1], '[^\\n]*\\n')
+  if redis.call('EXISTS', key) == 0 then  -- all are new, and one command is far quicker
+    added = added + redis.call('ZADD', key, 'NX', unpack(ARGV, a + 3, last))
+    grown[key] = {{KEYS[k], ARGV[a]}}
+    note(KEYS[k + 1], ARGV[a + 1], ARGV[last + 1])
+  else
+    for c = a + 3, last, 2 do
+      local line = lines()
+      if click(key, KEYS[k], ARGV[a], ARGV[c], ARGV[c + 1]) then
+        added = added + 1
+        note(KEYS[k + 1], ARGV[a + 1], line)
+      end
     end
   end
-  a = last + 3
+  a = last + 2
 end
 return finish(added)
 """
@@ -261,9 +270,9 @@ class RedisBackend(Backend):
         return bool(await self._script(tag, _CREATE, keys, arguments))
 
     async def add_clicks(self, clicks: Sequence[Click], lines: Sequence[bytes]) -> int:
-        runs: dict[tuple[str, str], list[Any]] = defaultdict(list)
-        for (user, timestamp, entry, type), line in zip(clicks, lines, strict=True):
-            runs[user, type] += timestamp, entry, line
+        runs: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)  # the index of each distinct entry
+        for k, (user, _, entry, type) in enumerate(clicks):
+            runs[user, type].setdefault(entry, k)
         owners, streams = list(runs), [stream_of(user) for user, _ in runs]
 
         async def step(tag: str, indices: list[int]) -> int:
@@ -271,7 +280,9 @@ class RedisBackend(Backend):
             arguments: list[Any] = []
             for (user, type), stream in ((owners[k], streams[k]) for k in indices):
                 keys += _key("click", user, stream), _STREAM[stream]
-                arguments += _hex(type), self._limit[stream], len(run := runs[user, type]) // 3, *run
+                arguments += _hex(type), self._limit[stream], len(run := runs[user, type].values())
+                arguments += chain.from_iterable([clicks[k][1:3] for k in run])
+                arguments.append(b"".join([lines[k] for k in run]))
             return int(await self._script(tag, _ADD_CLICKS, keys, arguments))
 
         return sum(await self._by_tag(streams, step))
