@@ -55,6 +55,11 @@ def on(location, work, clock=None, **options):
     return asyncio.run(run())
 
 
+async def user_of(store, key, length):
+    profile, (clicks,) = await store.user_with(key, ["click"], length)
+    return profile, clicks
+
+
 @contextmanager
 def service_on(clock, settings):
     """uvicorn in a thread, so that it can share the test's clock."""

@@ -21,7 +21,7 @@ from rankd_training.journal.drain import drain
 from rankd_training.journal.files import JournalFiles
 from rankd_training.journal.join import Span
 from rankd_training.journal.reader import Reader, expire
-from tests.loops import START, Clock, Shop, on
+from tests.loops import START, Clock, Shop, on, user_of
 
 SECTION = Field(name="section", side="item", type="category")
 SCHEMA = Schema(
@@ -146,6 +146,23 @@ def test_a_deleted_user_leaves_every_file(tmp_path, new_store):
     assert [shop.on_store(lambda store, u=user: store.backend.clicks(u)) for user in ("cookie", "u7")] == [[], []]
 
 
+def test_a_delete_that_fell_into_a_gap_is_purged_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("rankd_training.journal.drain._BATCH_BYTES", 1)
+    shop = Shop(tmp_path)
+    shop.on_store(lambda store: store.write("user", [Write("gone", {"name": "Ada"}, START)]))
+    shop.hour(30)
+    shop.retrain()
+    assert "Ada" in in_files(shop).write_ndjson()
+    shop.on_store(lambda store: store.write("user", [Write("gone", {}, shop.clock(), "delete")]))
+    for _ in range(3):
+        shop.hour(journal_mb=0.1)
+    for _ in range(2):
+        shop.retrain()
+        shop.clock.now += MINUTE
+    assert JournalFiles(tmp_path / ".rankd/journal").state.gaps
+    assert "Ada" not in in_files(shop).write_ndjson()
+
+
 def test_old_files_fold_into_one_snapshot(tmp_path):
     shop = Shop(tmp_path)
     shop.configure((tmp_path / "rankd.toml").read_text() + '[retrain]\nkeep_journal = "1d"')
@@ -168,7 +185,7 @@ def test_an_idle_history_is_forgotten_by_both_drivers(tmp_path, new_store, monke
         with redis.from_url(location) as client:
             assert 179 * DAY < client.pttl(client.keys("*:click:idle")[0]) <= 180 * DAY
     else:
-        assert shop.on_store(lambda store: store.user("idle", 5)) == ({}, [])
+        assert shop.on_store(lambda store: user_of(store, "idle", 5)) == ({}, [])
     shop.on_store(lambda store: drain(store, JournalFiles(tmp_path / "journal"), []))
     (reader := Reader(files := JournalFiles(tmp_path / "journal"))).move_to(START + HOUR)
     reader.save()

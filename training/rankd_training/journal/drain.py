@@ -79,7 +79,7 @@ async def _copy_contents(store: Store, counters: Counters, files: JournalFiles) 
         async for part in source:
             lines += encode_lines(part)
             if len(lines) > _BATCH_BYTES:
-                files.add(_frame(lines, files, now).with_columns(at=pl.lit(now, pl.Int64)))
+                _stage(files, _frame(lines, files, now).with_columns(at=pl.lit(now, pl.Int64)))
                 lines = bytearray()
     files.state.resets.append(now)
     _add(files, _frame(lines, files, now).with_columns(at=pl.lit(now, pl.Int64)), end)
@@ -97,8 +97,12 @@ def _frame(lines: bytearray, files: JournalFiles, now: int) -> pl.DataFrame:
     )
 
 
-def _add(files: JournalFiles, frame: pl.DataFrame, cursor: Cursor | None) -> None:
+def _stage(files: JournalFiles, frame: pl.DataFrame) -> None:
     files.add(frame)
-    files.state.cursor = cursor
     files.state.deleted.update(frame.filter(pl.col("data").is_null(), kind="user").select("user", "at").iter_rows())
+
+
+def _add(files: JournalFiles, frame: pl.DataFrame, cursor: Cursor | None) -> None:
+    _stage(files, frame)
+    files.state.cursor = cursor
     files.commit()
