@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 from filelock import FileLock
+from harness import line
 
 from rankd_training.config import Config
 from rankd_training.data.file_facts import FileFacts
@@ -73,10 +74,6 @@ def cell(run, base=None, head=0, base_head=None, rows=slice(None)):
     other = base and base.heads[rows, head if base_head is None else base_head]
     low, high = auc_interval(run.labels[rows, head], run.heads[rows, head], run.users[rows], other)
     return f"{(low + high) / 2:{'+' * bool(base)}.4f} ± {(high - low) / 2:.4f}"
-
-
-def line(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def family(sets):

@@ -112,19 +112,15 @@ def types(root, *_):
 
 def commands(root, redis, scratch):
     """Seconds include the imports."""
-    line("command", "rows", "seconds", "peak MB")
+    line("command", "rows", "seconds")
     for workload in (Workload(requests=500, users=300, items=10_000), REFERENCE):
         folder, rows = harness.files_of(workload, root), workload.requests * 20
         env = {"RANKD_MODELS": scratch / "models", "RANKD_STATE": scratch / "state"}
         options = "--config", folder / "counting.toml", "--model", "duet"
         pl.read_parquet(folder / "events").write_csv(scratch / "rows.csv")
-        for command in (
-            ["train"],
-            ["score", scratch / "rows.csv", "--output", scratch / "scores.csv"],
-            ["replay", "--every", "1h"],
-        ):
-            _, seconds, megabytes = run(*RANKD, *command, *options, **env)
-            line(command[0], f"{rows:,}", f"{seconds:.1f}", megabytes)
+        timed = [["train"], ["score", scratch / "rows.csv", "--output", scratch / "scores.csv"]]
+        for command in timed + [["replay", "--every", "1h"]] * (workload is REFERENCE):  # the other log is too short
+            line(command[0], f"{rows:,}", f"{run(*RANKD, *command, *options, **env)[1]:.1f}")
         line("export", "", f"{export_seconds(folder, scratch):.1f}")
         start = time.perf_counter()
         with harness.serving(scratch / "models", redis) as (_, address):

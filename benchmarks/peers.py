@@ -20,7 +20,7 @@ instance_group [{kind: KIND_CPU}]
 
 
 def graphs(folder):
-    if not (folder / "baseline/dcn.int8.onnx").exists():
+    if not (folder / "baseline/autoint.int8.onnx").exists():
         for script in ("build.py", "others.py"):
             run(sys.executable, HERE / "baseline" / script, folder / "baseline")
     return folder / "baseline"

@@ -36,10 +36,8 @@ def main():
                     runs.append(train(config, Path(scratch, "models"), name))
                 results = [run["test"]["all"] for run in runs]
                 row = [example.stem, settings.type, *cells(results), " ".join(f"{r['auc']:.4f}" for r in results)]
-                row += [
-                    f"{max(run['int8']['auc_cost'] for run in runs):.5f}",
-                    f"{mean(r['seconds'] for r in runs):.0f}",
-                ]
+                costs = [run["int8"]["auc_cost"] for run in runs if run["int8"]]
+                row += [f"{max(costs):.5f}" if costs else "", f"{mean(r['seconds'] for r in runs):.0f}"]
                 print("|", " | ".join(row), "|", flush=True)
             print("|", " | ".join([example.stem, "popularity", *cells([runs[0]["test"]["popularity"]])]), "| | | |")
 

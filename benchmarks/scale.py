@@ -134,6 +134,8 @@ def workers(root, redis, scratch):
             return rate, (sum(sum(member.cpu_times()[:2]) for member in members) - before) / 2
 
         rounds = np.array([[turn(1), turn(2)] for _ in range(5)])
+        for count in turns:
+            harness.check_whole(turns.only(count))
         line(
             "two workers over one",
             f"{np.median(rounds[:, 1, 0] / rounds[:, 0, 0]):.2f}",

@@ -29,7 +29,9 @@ class _Call(NamedTuple, Generic[T]):
 
 def _rank(candidates: Iterable[Any], options: RankOptions) -> _Call[Ranking]:
     body = {"candidates": listed(candidates), **options}
-    return _Call("POST", "/v1/rank", Ranking, body | {"request_id": options.get("request_id") or secrets.token_hex(16)})
+    if body.get("request_id") is None:
+        body["request_id"] = secrets.token_hex(16)
+    return _Call("POST", "/v1/rank", Ranking, body)
 
 
 def _events(events: Records) -> _Call[EventsReceipt]:

@@ -34,6 +34,7 @@ def test_both_clients_rank_write_and_read(url):
             == client.rank([1], user_id="a/b?", explain=True).explain.histories["click"]
             == ["7"]
         )
+        assert client.rank([1], request_id=0).request_id == 0
         client.delete_user("a/b?")
         with pytest.raises(NotFound):
             client.get_user("a/b?")

@@ -160,3 +160,9 @@ def test_records_go_to_the_store_as_json_without_their_empty_values():
     values = {'.a"}': ['{"x\\\n标}', None], ".n": [2**60 + 1, None], ".f": [0.1, None], ".l": [["p", "q"], None]}
     found = as_json(pl.DataFrame({"key": ["full", "empty"], "at": [1, 2], **values}))["features"]
     assert list(map(json.loads, found)) == [{name[1:]: own[0] for name, own in values.items()}, {}]
+
+
+def test_a_glob_may_start_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "events.csv").write_text(CLEAN)
+    assert read_table(tmp_path / "elsewhere", "~/*.csv", NAMES).frame.rows() == ROWS

@@ -13,6 +13,7 @@ from rankd.store.history import click
 from rankd_training.data import negatives
 from rankd_training.data.splits import split
 from rankd_training.data.statistics import fit_schema
+from tests.loops import user_of
 from tests.sites import samples_of, write_files
 
 CONFIG = """
@@ -58,7 +59,7 @@ def test_online_and_batch_histories_are_equal(new_store, tmp_path, events, delay
             arrived = [click(u, item, at * 1000) for u, item, at, clicked in events if clicked and at + delay < now]
             random.shuffle(arrived)
             await store.add_clicks(arrived)
-            found.append((await store.user(user, 3))[1])
+            found.append((await user_of(store, user, 3))[1])
         await store.close()
         return found
 

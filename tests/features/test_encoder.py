@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankd.features.encoder import Encoder, bucket_ids
+from rankd.features.encoder import Encoder
 from rankd.features.ids import feature_id
 from rankd.features.parsing import BadValue, parse, tokens
 from rankd.features.schema import Field, Schema
@@ -15,6 +15,10 @@ UNKNOWN, MISSING, FIRST = 1, 2, 3
 
 def field_of(kind, **options):
     return Field(name="f", side="item", type=kind, **options)
+
+
+def bucket_ids(field):
+    return [feature_id("f", f"item {k}") for k in range(len(field.edges) + 1)]
 
 
 def inputs_for(field, values, known=(), now=0):

@@ -126,6 +126,20 @@ def test_a_bad_candidate_keeps_the_old_model_and_leaves_no_trace(shop, monkeypat
     assert shop.outcomes() == ["published"]
 
 
+def test_a_version_that_could_not_be_published_is_published_by_the_next_run(shop, monkeypatch):
+    def away(*_):
+        raise RankdError("The models store is away.")
+
+    before = live(shop).manifest.learned_until
+    shop.hour()
+    with monkeypatch.context() as patch:
+        patch.setattr(ModelsStore, "_add", away)
+        assert shop.outcomes() == ["failed"]
+    shop.retrain()
+    assert live(shop).manifest.learned_until == before + HOUR
+    assert not list(shop.settings.models.glob("main/.draft-*"))
+
+
 def test_too_few_clicks_are_said_and_published(shop):
     shop.hour(20)
     (report,) = shop.retrain()

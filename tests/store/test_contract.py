@@ -15,7 +15,7 @@ from rankd.store import open_store
 from rankd.store.history import click
 from rankd.store.journal import FEED_BYTES, STREAMS, decode_lines
 from rankd.store.records import Write
-from tests.loops import on
+from tests.loops import on, user_of
 from tests.processes import free_port
 
 
@@ -32,7 +32,7 @@ async def test_values_come_back_as_they_were_written(store):
     keys = ["a", "{x}:y z", "用户\n*", "A"]
     await store.write("item", [Write(key, features | {"key": key}, 1) for key in keys])
     assert await store.items([*keys, "absent"]) == [features | {"key": key} for key in keys] + [{}]
-    assert await store.user("a", 5) == ({}, [])
+    assert await user_of(store, "a", 5) == ({}, [])
 
 
 @with_store
@@ -54,9 +54,9 @@ async def test_a_bulk_put_is_a_put_whether_its_keys_are_new_repeated_newer_or_de
 @with_store
 async def test_put_replaces_and_patch_changes_named_features(store):
     await store.write("user", [Write("u", {"a": 1, "b": 1}, 1), Write("u", {"b": 2}, 2, "patch")])
-    assert (await store.user("u", 0))[0] == {"a": 1, "b": 2}
+    assert (await user_of(store, "u", 0))[0] == {"a": 1, "b": 2}
     await store.write("user", [Write("u", {"c": 3}, 3)])
-    assert (await store.user("u", 0))[0] == {"c": 3}
+    assert (await user_of(store, "u", 0))[0] == {"c": 3}
     assert await store.write("user", [Write("u", {"late": 1}, 2)]) == 0
 
 
@@ -101,11 +101,11 @@ async def test_a_deleted_user_is_not_brought_back_by_older_writes(store):
     await store.write("user", [Write("u", {"a": 1}, 10)])
     await store.add_clicks([click("u", "i", 10)])
     assert await store.record("user", "u") is None
-    assert await store.user("u", 5) == ({}, [])
+    assert await user_of(store, "u", 5) == ({}, [])
     await store.write("user", [Write("u", {"b": 2}, 20)])
     await store.add_clicks([click("u", "j", 30)])
     assert (await store.record("user", "u")).features == {"b": 2}
-    assert await store.user("u", 5) == ({"b": 2}, ["j"])
+    assert await user_of(store, "u", 5) == ({"b": 2}, ["j"])
 
 
 @with_store
@@ -114,7 +114,7 @@ async def test_a_click_sent_twice_counts_once(store):
     again = [click("u", "a", 7, request_id="r"), click("u", "b", 8, event_id="e"), click("u", "c", 3)]
     assert await store.add_clicks([*first, *again]) == 3
     assert await store.add_clicks([again[0], click("u", "c\n", 4), *again]) == 1
-    assert (await store.user("u", 9))[1] == ["c\n", "c", "b", "a"]
+    assert (await user_of(store, "u", 9))[1] == ["c\n", "c", "b", "a"]
     journalled = decode_lines((await store.read(STREAMS, None, 10_000)).lines)
     assert [(*entry.items, entry.timestamp) for entry in journalled] == [("a", 1), ("b", 2), ("c", 3), ("c\n", 4)]
 
@@ -122,7 +122,7 @@ async def test_a_click_sent_twice_counts_once(store):
 @with_store
 async def test_a_history_keeps_its_latest_entries_whenever_they_arrive(store):
     await store.add_clicks([click("u", str(at), at) for at in reversed(range(MAX_HISTORY + 20))])
-    assert (await store.user("u", 10_000))[1] == [str(at) for at in reversed(range(20, MAX_HISTORY + 20))]
+    assert (await user_of(store, "u", 10_000))[1] == [str(at) for at in reversed(range(20, MAX_HISTORY + 20))]
 
 
 @with_store
@@ -157,7 +157,7 @@ def test_an_emptied_store_is_a_gap_in_the_feed(new_store):
 async def test_a_cancelled_read_does_not_hand_its_reply_to_the_next(store):
     await store.write("user", [Write(str(k), {"k": k}, 1) for k in range(300)])
     for turns in range(6):
-        reads = [asyncio.create_task(store.user(str(k), 5)) for k in range(300)]
+        reads = [asyncio.create_task(user_of(store, str(k), 5)) for k in range(300)]
         for _ in range(turns):
             await asyncio.sleep(0)
         for read in reads[::3]:
@@ -180,7 +180,7 @@ def test_a_store_of_a_later_format_is_refused(new_store):
 
 def test_an_absent_redis_is_an_error_without_the_password():
     with pytest.raises(StoreUnavailable) as caught:
-        on(f"redis://:secret@127.0.0.1:{free_port()}", lambda store: store.user("u", 5))
+        on(f"redis://:secret@127.0.0.1:{free_port()}", lambda store: user_of(store, "u", 5))
     assert "secret" not in str(caught.value)
 
 

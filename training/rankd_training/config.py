@@ -17,12 +17,12 @@ from pydantic import (
 )
 from pydantic import Field as Constraint
 
-from rankd.bundles.versions import MODEL_NAME, default_model
+from rankd.bundles.versions import check_name, default_model
 from rankd.clock import DAY, HOUR, MINUTE
 from rankd.errors import RankdError, suggest
 from rankd.features.counters import LABEL
 from rankd.features.formula import Formula
-from rankd.features.schema import CLICK, MAX_HISTORY, Field, FieldType, Head, Side
+from rankd.features.schema import CLICK, HASHED, MAX_HISTORY, Field, FieldType, Head, Side
 from rankd.store.history import NOT_KEPT
 
 if TYPE_CHECKING:
@@ -115,7 +115,7 @@ class Feature(_Strict):
 
     @model_validator(mode="after")
     def _options_suit_the_type(self) -> Self:
-        suits = {"share": ("category", "tags", "text"), "separator": ("tags", "vector"), "dense": ("number",)}
+        suits = {"share": HASHED, "separator": ("tags", "vector"), "dense": ("number",)}
         suits |= {"max_values": ("tags", "text"), "buckets": ("number", "time")}
         for option in sorted(self.model_fields_set - {"type"}):
             if self.type not in suits[option]:
@@ -268,8 +268,10 @@ class Config:
     def _model(self, name: str, spec: dict[str, Any]) -> "NetworkConfig":
         from rankd_training.models import network_of
 
-        if not MODEL_NAME.fullmatch(name):
-            raise self.error(f'"{name}" cannot name a model: use letters, digits, "_", "." and "-".')
+        try:
+            check_name(name)
+        except RankdError as error:
+            raise self.error(str(error)) from None
         kind, folder = str(spec.get("type", "fibinet")), str(self.path.parent.resolve())
         if ":" in kind and folder not in sys.path:
             sys.path.append(folder)

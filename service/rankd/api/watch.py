@@ -61,8 +61,8 @@ class Watch:
             by_model[trace.model].append(trace)
         self._traces.clear()
         for model, traces in by_model.items():
-            _, users, items, heads, looked_up, misses, marks = zip(*traces, strict=True)
-            for stage, seconds in zip(STAGES, np.diff(marks).T, strict=True):
+            _, users, items, heads, looked_up, misses, spent = zip(*traces, strict=True)
+            for stage, seconds in zip(STAGES, np.array(spent).T, strict=True):
                 _observe(STAGE.labels(stage), SECONDS, seconds)
             _observe(SCORE.labels(model.name), _SCORES, np.concatenate(heads)[:, 0])
             LOOKUPS.labels("hit").inc(sum(looked_up) - sum(misses))
@@ -76,6 +76,7 @@ class Watch:
 def _observe(histogram: Any, bounds: Sequence[float], values: NDArray[Any]) -> None:
     """The library's own `observe` takes one value at a time."""
     histogram._sum.inc(float(values.sum()))
-    for bucket, count in zip(histogram._buckets, np.bincount(np.searchsorted(bounds, values)).tolist(), strict=False):
+    counts = np.diff(np.sort(values).searchsorted(bounds, "right"), prepend=0, append=len(values))
+    for bucket, count in zip(histogram._buckets, counts.tolist(), strict=True):
         if count:
             bucket.inc(count)

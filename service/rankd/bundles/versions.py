@@ -28,6 +28,11 @@ def default_model(names: list[str]) -> str | None:
     return "main" if "main" in names else names[0] if len(names) == 1 else None
 
 
+def check_name(name: str) -> None:
+    if not MODEL_NAME.fullmatch(name):
+        raise RankdError(f'"{name}" cannot name a model: use letters, digits, "_", "." and "-".')
+
+
 def _folders(parent: Path, pattern: re.Pattern[str]) -> list[str]:
     try:
         return sorted(entry.name for entry in os.scandir(parent) if pattern.fullmatch(entry.name) and entry.is_dir())
@@ -38,6 +43,7 @@ def _folders(parent: Path, pattern: re.Pattern[str]) -> list[str]:
 class ModelsStore:
     def __init__(self, root: Path, clock: Clock = system_clock) -> None:
         self.root, self._clock = root, clock
+        self._offered: Path | None = None
 
     def refresh(self, age: float = 0) -> None:
         """Where the folder is only a copy, bring it up to date if it is this many seconds old."""
@@ -149,18 +155,22 @@ class ModelsStore:
 
     @contextmanager
     def draft(self, name: str) -> Iterator[Path]:
-        """A folder that workers do not see. It is removed afterwards unless it was published."""
-        if not MODEL_NAME.fullmatch(name):
-            raise RankdError(f'"{name}" cannot name a model: use letters, digits, "_", "." and "-".')
+        """A folder that workers do not see. It is removed afterwards, unless it was given to `publish`.
+
+        If that failed, the next `rankd retrain` finds it by its checkpoint.
+        """
+        check_name(name)
         folder = self.root / name / f".draft-{secrets.token_hex(4)}"
         folder.mkdir(parents=True)
         try:
             yield folder
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            if folder != self._offered:
+                shutil.rmtree(folder, ignore_errors=True)
 
     def publish(self, draft: Path) -> str:
         """Make a draft the newest version, whatever the clock says."""
+        self._offered = draft
         self.refresh()
         latest = max(map(parse_time, self.versions(draft.parent.name)), default=0)
         version = re.sub("[-:]", "", format_time(max(self._clock(), latest + 1)))

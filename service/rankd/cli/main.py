@@ -124,12 +124,14 @@ def score(
     json: Json = False,
 ) -> None:
     """Score a file's rows with the live version of a model."""
+    from rankd.clock import read_clock
     from rankd.settings import read_settings
     from rankd_training.config import Config
     from rankd_training.jobs.score import score
     from rankd_training.progress import Progress
 
-    result = score(Config(config, models=False), read_settings(), file, output, model, Progress())
+    settings = read_settings()
+    result = score(Config(config, models=False), settings, file, output, model, Progress(), read_clock(settings.clock))
     if json:
         return print_json(result)
     print("Scored {rows:,} rows with {model} {version} ({precision}) into {output}.".format(**result))

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate, cycle
+from itertools import accumulate, cycle, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rankd.features import counters
-from rankd.features.ids import MISSING_ID, feature_id, feature_ids
+from rankd.features.ids import MISSING_ID, feature_ids
 from rankd.features.parsing import parse
 from rankd.features.schema import PADDING_ROW, Field, Schema
 from rankd.features.vocabulary import Vocabulary
@@ -36,9 +36,15 @@ class Encoded(NamedTuple):
         self.rows[index], self.times[index], self.dense[index] = values
 
 
-def bucket_ids(field: Field) -> NDArray[np.uint64]:
-    """The FeatureID of each bucket of a number or a time."""
-    return np.array([feature_id(field.name, f"{field.side} {k}") for k in range(len(field.edges) + 1)], np.uint64)
+class Buckets:
+    def __init__(self, field: Field) -> None:
+        self.edges = np.array(field.edges)
+        names = [f"{field.side} {k}" for k in range(len(field.edges) + 1)]
+        self._ids = np.array(feature_ids(repeat(field.name), names), np.uint64)
+
+    def ids(self, values: NDArray[np.float64]) -> NDArray[np.uint64]:
+        """The FeatureID of each number's or age's bucket."""
+        return np.where(np.isnan(values), np.uint64(MISSING_ID), self._ids[self.edges.searchsorted(values, "right")])
 
 
 def _spans(widths: Sequence[int]) -> list[slice]:
@@ -59,7 +65,7 @@ class Encoder:
         self._absent = np.full(sum(widths), PADDING_ROW, np.int32)
         for field, span in zip(fields, self._rows, strict=True):
             self._absent[span][:1] = schema.missing_row(field)
-        self._buckets = {k: (np.array(f.edges), bucket_ids(f)) for k, f in enumerate(fields) if f.type in _BUCKETED}
+        self._buckets = {k: Buckets(f) for k, f in enumerate(fields) if f.type in _BUCKETED}
         self._clocks = [k for k, field in enumerate(fields) if field.type == "time"]
         self._vectors = [k for k, field in enumerate(fields) if field.type == "vector"]
         categories = [field for field in fields if field.type == "category"]
@@ -106,7 +112,7 @@ class Encoder:
                 dense[:, self._dense[k]] = self._rank(k, values)
             else:
                 start = self._rows[k].start
-                ids[:, start : start + values.shape[1]] = self._bucket(k, values) if k in self._buckets else values
+                ids[:, start : start + values.shape[1]] = self._buckets[k].ids(values) if k in self._buckets else values
         if np.count_nonzero(ids) == ids.size:
             rows = self._vocabulary.rows(ids, self._unknown)
         else:
@@ -135,18 +141,18 @@ class Encoder:
 
     def count_unknown(self, rows: NDArray[np.int32]) -> list[tuple[Field, int, int]]:
         """For rows [n, ·]: each field, how many of its values are unknown, and how many there are."""
-        unknown, known = (
-            np.count_nonzero(rows == self._unknown, 0),
-            np.count_nonzero(rows >= self._schema.reserved_rows, 0),
-        )
-        spans = zip(self.fields, self._rows, strict=True)
-        return [(field, int(unknown[span].sum()), int((unknown + known)[span].sum())) for field, span in spans]
+        columns, found = np.ascontiguousarray(rows.T), []  # numpy is slow to count along an axis
+        unknown, known = columns == self._unknown[:, None], columns >= self._schema.reserved_rows
+        for field, span in zip(self.fields, self._rows, strict=True):
+            count = int(np.count_nonzero(unknown[span]))
+            found.append((field, count, count + int(np.count_nonzero(known[span]))))
+        return found
 
     def inputs(self, group: str, encoded: Encoded, now: Any) -> Inputs:
         """The graph's inputs for records [B, n, …] at the moments `now`, a scalar or [B, 1, 1]."""
         rows = encoded.rows
         for k in self._clocks:
-            ids, span = self._bucket(k, now - encoded.times[..., self._times[k]]), self._rows[k]
+            ids, span = self._buckets[k].ids(now - encoded.times[..., self._times[k]]), self._rows[k]
             known = self._vocabulary.rows(ids, self._unknown[span])
             rows[..., span] = np.where(ids == MISSING_ID, self._absent[span], known)
         inputs: Inputs = {}
@@ -159,13 +165,9 @@ class Encoder:
             inputs[f"{group}.dense"] = encoded.dense
         return inputs
 
-    def _bucket(self, field: int, values: NDArray[np.float64]) -> NDArray[np.uint64]:
-        edges, ids = self._buckets[field]
-        return np.where(np.isnan(values), np.uint64(MISSING_ID), ids[edges.searchsorted(values, "right")])
-
     def _rank(self, field: int, values: NDArray[np.float64]) -> NDArray[np.float64]:
         """A number's place among the training quantiles, from -1 to 1, and whether it is missing."""
-        edges = self._buckets[field][0]
+        edges = self._buckets[field].edges
         place = np.interp(values, edges, np.linspace(-1, 1, len(edges))) if len(edges) else np.zeros_like(values)
         return np.hstack([np.nan_to_num(place), np.isnan(values)])
 

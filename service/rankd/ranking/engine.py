@@ -46,7 +46,7 @@ class Trace(NamedTuple):
     heads: NDArray[np.float32]
     looked_up: int
     misses: int
-    marks: list[float]  # the start, and the end of each of the STAGES
+    seconds: tuple[float, ...]  # in each of the STAGES
 
 
 class Engine:
@@ -126,11 +126,11 @@ class Engine:
     async def _score(
         self, request: RankRequest, id: str | int, model: ServedModel, key: str | None, given: list[str] | None, at: int
     ) -> tuple[Ranking, Candidates]:
-        marks, now = [perf_counter()], at if request.timestamp is None else request.timestamp
+        start, now = perf_counter(), at if request.timestamp is None else request.timestamp
         profile, histories, times, failed = await self._user(model, key, given)
         inline = {"user": request.user or {}, "context": request.context or {}}
         user = model.user(values := model.user_values(key, profile, inline), inline)
-        marks.append(perf_counter())
+        has_user = perf_counter()
         candidates, found = await look_up(request.candidates, model.items, list(chain.from_iterable(histories)))
         ranking = Ranking(id, model.name, model.bundle.version, [], *model.unmatched(inline, candidates), [])
         if count := len(candidates.keys):
@@ -142,12 +142,12 @@ class Engine:
                 states, stale = await self.counters.states(found.counters[:count])
                 failed |= stale
             inputs = model.inputs(user, items, entries, times, states, now)
+            has_items = perf_counter()
             await asyncio.sleep(0)  # so that a group's networks run in a row, with their weights in the cache
-            marks.append(perf_counter())
-            heads = await model.heads(inputs, count, sum(map(len, histories)))
-            marks.append(perf_counter())
+            its_turn, heads = perf_counter(), await model.heads(inputs, count, sum(map(len, histories)))
+            seconds = has_user - start, has_items - has_user, perf_counter() - its_turn
             await asyncio.sleep(0)
-            self.on_score(Trace(model, user.rows[0], items.rows, heads, len(found.counters), found.misses, marks))
+            self.on_score(Trace(model, user.rows[0], items.rows, heads, len(found.counters), found.misses, seconds))
             order, ranking.items = model.ranked(candidates.ids, heads, request.top_k)
             if request.explain:
                 scored = Scoring(model, candidates, inputs, items.rows, states, next(iter(histories), []), now)

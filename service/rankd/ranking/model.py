@@ -106,7 +106,7 @@ class ServedModel:
     async def heads(self, inputs: Callable[[Chosen], Inputs], count: int, history: int) -> NDArray[np.float32]:
         """[count, H]. `history` is the number of its entries."""
         parts, run = [], self.bundle.graph.heads
-        size = min(CHUNK, _PAIRS // (history or 1))
+        size = min(CHUNK, _PAIRS // history) if history and "attention" in self.bundle.manifest.explains else CHUNK
         for start in range(0, count, size):
             # Kernels for a single row round differently, so a lone candidate is scored twice over.
             chunk = inputs(slice(start, start + size) if count - start > 1 else [start, start])

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import msgspec
 
 from rankd.clock import DAY, Clock
-from rankd.features.schema import CLICK
 from rankd.store import events
 from rankd.store.backend import Backend, Space, Swap
 from rankd.store.history import HISTORY_LIFE, Click, items_of
@@ -52,15 +51,10 @@ class Store:
     async def close(self) -> None:
         await self.backend.close()
 
-    async def user(self, key: str, length: int) -> tuple[dict[str, Any], list[str]]:
-        """A profile and the last items clicked, newest first."""
-        profile, (history,) = await self.user_with(key, [CLICK], length)
-        return profile, history
-
     async def user_with(
         self, key: str, types: Sequence[str], length: int, times: list[int] | None = None
     ) -> tuple[dict[str, Any], list[list[str]]]:
-        """With a history of each type, in one round trip. The first one's times are added to `times`."""
+        """A profile and each type's history, newest first, in one round trip. `times` gets the first one's."""
         raw, histories, found = await self.backend.read_user(key, types if length else (), length, times is not None)
         if times is not None:
             times += found

@@ -111,7 +111,7 @@ def read_table(
 
 
 def data_files(folder: Path, pattern: str) -> list[Path]:
-    path = folder / Path(pattern).expanduser()
+    path = folder / (pattern := str(Path(pattern).expanduser()))
     if path.is_dir():
         inside = (p for p in path.rglob("*") if not any(part[0] in "._" for part in p.relative_to(path).parts))
         paths = [p for p in inside if p.is_file() and file_format(p)]

@@ -25,7 +25,7 @@ def words(name: str) -> str:
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)).strip("_").lower()
 
 
-def leak(column: pl.Series, labels: pl.Series | None) -> str | None:
+def leak(column: pl.Series, labels: pl.Series | None, *, by_name: bool = True) -> str | None:
     """Why a column of the event rows is suspect: by what it tells of the labels, or else by its name."""
     if labels is not None and 0 < labels.sum() < len(labels):
         rows = pl.DataFrame({"value": as_text(column), "label": labels})
@@ -39,7 +39,7 @@ def leak(column: pl.Series, labels: pl.Series | None) -> str | None:
         if _tells_all(rows, column):
             return "it gives the label away"
     name = words(column.name)
-    if _AFTERWARDS.search(name) and not _BEFOREHAND.search(name):
+    if by_name and _AFTERWARDS.search(name) and not _BEFOREHAND.search(name):
         return "by its name, it is known only after the item was shown"
     return None
 

@@ -91,6 +91,11 @@ class Samples:
         """For ages."""
         return np.asarray(self.column("now")[self.starts[:-1]], np.int64)
 
+    @property
+    def parts(self) -> NDArray[Any]:
+        """Of each group."""
+        return self.column("part")[self.starts[:-1]]
+
     @cached_property
     def labels(self) -> NDArray[np.float32]:
         return self.column("label").astype(np.float32)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from rankd.features.schema import Schema
+from rankd.features.schema import HASHED, Schema
 from rankd_training.config import Config
 
 JOURNAL_ROLES = "user", "item", "time"
@@ -41,7 +41,7 @@ def model_schema(
 
 def _check_centres(config: Config, name: str) -> None:
     settings, id = config.models[name], config.data.item_id
-    items = [f.name for f in config.fields if f.side == "item" and f.type in ("category", "tags", "text")]
+    items = [f.name for f in config.fields if f.side == "item" and f.type in HASHED]
     if settings.res_embedding and (id not in items or not settings.dim):
         raise config.error(f'models.{name}.res_embedding needs an embedding of the item feature "{id}".')
     for field in (field for field in settings.res_embedding if field not in items or field == id):
@@ -51,7 +51,7 @@ def _check_centres(config: Config, name: str) -> None:
 
 def _history(config: Config, name: str, lacks: list[str]) -> dict[str, object]:
     history, wanted = config.history, config.models[name].needs_history()
-    items = [f.name for f in config.fields if f.side == "item" and f.type in ("category", "tags", "text")]
+    items = [f.name for f in config.fields if f.side == "item" and f.type in HASHED]
     fields = history.fields or ([config.data.item_id] if config.data.item_id in items else items)
     lacks += ["history.length is 0"] * (not history.length) + ["no item feature describes its entries"] * (not fields)
     if lacks and (wanted or (wanted is None and history.model_fields_set and history.length)):

@@ -23,7 +23,7 @@ def split(samples: Samples) -> Split:
 
     The random choice does not follow a model's seed, so that all models are tested on the same rows.
     """
-    part = samples.column("part")[samples.starts[:-1]].copy()
+    part = samples.parts
     events = np.flatnonzero(part == EVENTS)
     _, request = np.unique(samples.column("request")[samples.starts[events]], return_inverse=True)
     if not samples.timed:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import product
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rankd.features.encoder import bucket_ids
+from rankd.features.encoder import Buckets
 from rankd.features.ids import MISSING_ID
 from rankd.features.schema import Field, Schema
 from rankd_training.data.columns import Index
@@ -74,7 +75,7 @@ def count_ids(schema: Schema, samples: Samples, groups: Index) -> tuple[NDArray[
         if field.type == "vector" or field.dense:
             continue
         if field.type == "time":
-            values = _numbers(field, samples, groups)[:, None]
+            values: NDArray[Any] = _numbers(field, samples, groups)[:, None]
             weights = np.ones(len(values))
         else:
             values = samples.of(field).parsed
@@ -83,9 +84,7 @@ def count_ids(schema: Schema, samples: Samples, groups: Index) -> tuple[NDArray[
             for codes, rows in _history_codes(field, schema, samples, groups):
                 weights += np.bincount(codes, rows, len(values))
         if field.type in ("number", "time"):
-            values = np.where(
-                np.isnan(values), MISSING_ID, bucket_ids(field)[np.searchsorted(field.edges, values, "right")]
-            )
+            values = Buckets(field).ids(values)
         seen = (values != MISSING_ID) & (weights[:, None] > 0)
         ids.append(values[seen])
         counts.append(np.broadcast_to(weights[:, None], values.shape)[seen])

@@ -44,8 +44,8 @@ def log_losses(labels: NDArray[Any], scores: NDArray[Any]) -> NDArray[np.float64
     return np.asarray(-np.log(chances.clip(1e-7)))
 
 
-def log_loss(labels: NDArray[Any], scores: NDArray[Any], weights: NDArray[Any] | None = None) -> float:
-    return float(np.average(log_losses(labels, scores), weights=weights))
+def log_loss(labels: NDArray[Any], scores: NDArray[Any]) -> float:
+    return float(log_losses(labels, scores).mean())
 
 
 def losses(head: Head, labels: NDArray[Any], scores: NDArray[Any]) -> NDArray[np.float64]:

@@ -14,7 +14,7 @@ from rankd.errors import RankdError
 from rankd.features.schema import Schema
 from rankd_training.config import Config
 from rankd_training.fit.loop import Loop, Standing
-from rankd_training.fit.states import restore_trainer, trainer_state
+from rankd_training.fit.states import OtherNetwork, restore_trainer, trainer_state
 from rankd_training.models.network import NetworkConfig
 
 FORMAT = 1
@@ -72,6 +72,8 @@ class Checkpoint:
                 if about.recipe != self._recipe():
                     return None, about.place
                 trainer = restore_trainer(dict(file)) if "trainer" in file else None
+        except OtherNetwork:
+            raise RankdError(f"{self.path} is of a network whose code has changed; remove it to fit again.") from None
         except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
             raise RankdError(
                 f"{self.path} is damaged; remove it to fit again from the files and the journal."

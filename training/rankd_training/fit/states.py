@@ -16,6 +16,10 @@ from rankd_training.models import network_of
 Arrays = dict[str, NDArray[Any]]
 
 
+class OtherNetwork(Exception):
+    """The weights do not fit the network that their settings make now."""
+
+
 def as_array(value: object) -> NDArray[np.uint8]:
     return np.frombuffer(json.dumps(value).encode(), np.uint8)
 
@@ -46,7 +50,7 @@ def restore_trainer(arrays: Arrays) -> Trainer:
         if stage:
             weights = {name: torch.tensor(array) for name, array in under(f"{prefix}/").items()}
             if _shapes(weights) != _shapes(stage.state_dict()):
-                raise ValueError("the weights are not those of this network")
+                raise OtherNetwork
             stage.load_state_dict(weights)
             for name, parameter in stage.named_parameters():
                 if moments := under(f"{prefix}.adam/{name}/"):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rankd.errors import RankdError
 from rankd.features.encoder import Inputs
-from rankd.features.schema import Schema
+from rankd.features.schema import HASHED, Schema
 from rankd.memory import keep_freed_memory
 from rankd_training.data.batches import Batches
 from rankd_training.data.columns import Index
@@ -86,7 +86,7 @@ class Trainer:
         """Unless it is set, each field's rate is how often these rows hold a value that the vocabulary lacks."""
         config, rates = self.config, {}
         for field in self.schema.fields:
-            if field.type in ("category", "tags", "text"):
+            if field.type in HASHED:
                 met = float(np.clip(self.batches.unknown_rate(field, unseen), *_DROPOUT_RANGE))
                 rates[field] = met if config.id_dropout is None else config.id_dropout
         self.dropout = Dropout(self.schema, rates, config.history_dropout)

@@ -8,11 +8,12 @@ import numpy as np
 import polars as pl
 
 from rankd.clock import system_clock
-from rankd.features.schema import Field
+from rankd.features.schema import HASHED, Field
 from rankd.features.times import format_time
 from rankd.features.vocabulary import Vocabulary
 from rankd_training.config import Config
 from rankd_training.data.batches import Batches
+from rankd_training.data.columns import Column
 from rankd_training.data.file_facts import FileFacts
 from rankd_training.data.leaks import leak, total_of_outcomes
 from rankd_training.data.log import Log, read_log
@@ -40,7 +41,7 @@ def check(config: Config, name: str | None = None) -> dict[str, Any]:
     batches = Batches(samples, schema, Vocabulary(ids, schema.reserved_rows))
     fields = [
         {"name": field.name, "side": field.side, "type": field.type, "missing": _missing(samples, field)}
-        | {"unknown": batches.unknown_rate(field, held) if field.type in ("category", "tags", "text") else None}
+        | {"unknown": batches.unknown_rate(field, held) if field.type in HASHED else None}
         for field in schema.fields
     ]
     scorer = Scorer(schema, config.models[name])
@@ -51,6 +52,7 @@ def check(config: Config, name: str | None = None) -> dict[str, Any]:
     without = {
         kind: int((~log.events.roles[kind].cast(pl.String).is_in(file.keys.implode())).sum())
         for kind, file in log.catalogues.items()
+        if kind in log.events
     }
     result = {"model": name, "rows": len(log.events.table), "label_rate": float(samples.targets[:, 0].mean())}
     result |= {"fields": fields, "rows_without": without, "over_time": _over_time(samples), "leaks": _leaks(log)}
@@ -62,8 +64,7 @@ def check(config: Config, name: str | None = None) -> dict[str, Any]:
 
 
 def _missing(samples: Samples, field: Field) -> float:
-    first = samples.of(field).parsed[samples.codes(field, np.arange(len(samples))), 0]
-    return float((first == 0 if first.dtype == np.uint64 else np.isnan(first)).mean())
+    return float((~Column(samples.of(field).parsed, samples.codes(field, np.arange(len(samples)))).present).mean())
 
 
 def _over_time(samples: Samples) -> list[dict[str, Any]]:

@@ -132,8 +132,7 @@ class Follower:
 
             samples = samples_for(schema := loop.trainer.schema if loop.trainer else loop.schema)
             late = [part for window in self._late_readers for part in self._late(span, window, schema, outcomes)]
-        parts = samples.column("part")[samples.starts[:-1]]
-        period = Period(samples, np.flatnonzero(parts == NEW), np.flatnonzero(parts == CARRIED), late)
+        period = Period(samples, np.flatnonzero(samples.parts == NEW), np.flatnonzero(samples.parts == CARRIED), late)
         rows, version = int(samples.sizes[period.new].sum()), None
         with self._models.draft(self._name) as draft, self._progress.bar("Learning", rows) as advance:
             if reason := self._behind(span, loop.standing.rows + rows):
@@ -173,7 +172,7 @@ class Follower:
                 names = [label.name for label in labels]
                 outcomes.update({key: count for key, count in found.items() if key.rpartition("_")[0] in names})
                 samples = build_samples(facts, schema, self._config.negatives.count)
-                yield Late(samples, np.flatnonzero(samples.column("part")[samples.starts[:-1]] == NEW), names)
+                yield Late(samples, np.flatnonzero(samples.parts == NEW), names)
 
     def _behind(self, span: Span, rows: int) -> str | None:
         """Why a refit is no candidate yet. The gate cannot tell on a quiet period, and would let it through."""

@@ -33,7 +33,8 @@ def train_frames(
         config = Config(path)
         for key, value in (files | data).items():
             if (
-                key in Data.model_fields
+                value is not None
+                and key in Data.model_fields
                 and key not in ("label_delay", "label_window")
                 and getattr(config.data, key) != value
             ):

@@ -50,9 +50,8 @@ def propose_features(log: Log) -> Iterator[Proposal]:
     rows, frame = events.roles.head(_SAMPLE), events.table.frame.head(_SAMPLE)
     for name in (name for name in frame.columns if name not in used | seen and not name.startswith(WHEN)):
         side, fixed = _side(rows, frame[name])
-        reason = _no_feature(events.table, name)
-        suspect = leak(frame[name], rows["label"] if data.label else None)
-        reason = reason or (suspect if not (fixed and "its name" in (suspect or "")) else None)
+        labels = rows["label"] if data.label else None
+        reason = _no_feature(events.table, name) or leak(frame[name], labels, by_name=not fixed)
         if side == "candidate" and not data.label:
             reason = reason or "it differs by shown item, and drawn negatives would not have it"
         yield Proposal(name, side, Guess(None, reason) if reason else guess_type(events.table, name, timed=timed))

@@ -9,6 +9,8 @@ import polars as pl
 from rankd_training.data.files import Table, as_text, read_table
 from rankd_training.data.leaks import words
 
+LABELLED_LIST = r"^\S+-[01]( \S+-[01])*$"  # as MIND has them
+
 
 def read_unknown(folder: Path, pattern: str, known: Collection[str], encoding: str | None) -> tuple[Table, list[str]]:
     """With the names that it was given, c1, c2 and so on, if its first line is a row like the others."""
@@ -40,7 +42,7 @@ def share(column: pl.Series, pattern: str) -> float:
 def name_events(table: Table) -> dict[str, str]:
     """Better names for the columns of events without a header, where their contents tell."""
     frame, names = table.frame, table.frame.columns
-    if len(names) == 5 and share(frame[names[4]], r"^\S+-[01]( \S+-[01])*$") == 1:  # as MIND has them
+    if len(names) == 5 and share(frame[names[4]], LABELLED_LIST) == 1:
         return dict(zip(names, ["request_id", "user_id", "timestamp", "history", "impressions"], strict=True))
     if len(names) == 4 and share(frame[names[2]], r"^(10|\d)(\.\d)?$") == share(frame[names[3]], r"^\d{9,13}$") == 1:
         return dict(zip(names, ["user_id", "item_id", "rating", "timestamp"], strict=True))

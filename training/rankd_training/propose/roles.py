@@ -10,7 +10,7 @@ from rankd.errors import RankdError, suggest
 from rankd_training.data import columns
 from rankd_training.data.files import Table, as_text
 from rankd_training.data.leaks import words
-from rankd_training.propose.headers import share
+from rankd_training.propose.headers import LABELLED_LIST, share
 from rankd_training.propose.types import DATE, is_time
 
 
@@ -116,7 +116,7 @@ class Roles:
         clicked = next((c.name for c in frame if "click" in words(c.name) and not _is_flag(c)), None)
         for column in frame:
             listed = column.dtype.is_nested() or (share(column, r"\S[ ,;|]+\S") > 0.5 > share(column, r"\d:\d\d"))
-            if listed and share(column, r"^\S+-[01]( \S+-[01])*$") == 1:
+            if listed and share(column, LABELLED_LIST) == 1:
                 return self._guess("shown", column.name, "its entries are ids with their labels")
             if "shown" in self.data or (listed and clicked and _SHOWN.search(words(column.name))):
                 self._guess("shown", column.name, "a list of ids for each request")
