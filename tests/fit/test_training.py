@@ -38,7 +38,9 @@ def scores_of(folder, candidates, **request):
 
 @pytest.mark.parametrize("name", ["main", "din"])
 def test_a_model_beats_popularity_on_new_items_and_is_calibrated(site, name):
-    model = site.trained[name]
+    config = Config(site.config.path)  # the shared models stop halfway, where rounding alone moves the AUC by 0.02
+    config.models[name] = config.models[name].model_copy(update={"epochs": 8})
+    model = fitted(config, name)
     table = report(model.samples, model.split, model.trainer.heads(model.split.test))
     assert table["unknown_items"]["auc"] > 0.65 > table["popularity"]["auc"]
     assert table["all"]["calibration"] == pytest.approx(1, abs=0.2)
