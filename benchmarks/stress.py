@@ -275,23 +275,24 @@ def bodies(folder):
 
 
 def torchrun(folder):
+    """Over several seeds: another order of rounding alone moves one run's AUC by more than the limit."""
     os.sched_setaffinity(0, CORES)
     write_site(folder, 12_000)
-    found = []
-    for processes in (1, 2):
-        command = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            f"--nproc-per-node={processes}",
-            "--master-addr=127.0.0.1",
-        ]
-        command += [f"--master-port={free_port()}", "-m", "rankd", "train", "--model=din", "--json"]
-        env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        found.append(json.loads(subprocess.run(command, cwd=folder, env=env, capture_output=True, check=True).stdout))
-    one, two = (result["test"]["all"]["auc"] for result in found)
-    figures = f"{one:.4f} in {found[0]['seconds']:.0f} s, and {two:.4f} in {found[1]['seconds']:.0f} s"
-    check("Test AUC of one and of two torchrun processes", figures, "within 0.002", abs(one - two) <= 0.002)
+    text, env = (folder / "rankd.toml").read_text(), os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+    def auc(processes, seed):
+        (folder / "rankd.toml").write_text(f"{text}seed = {seed}\n")
+        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+        command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        command += ["-m", "rankd", "train", "--model=din", "--json"]
+        output = subprocess.run(command, cwd=folder, env=env, capture_output=True, check=True).stdout
+        return json.loads(output)["test"]["all"]["auc"]
+
+    one, two = (np.array([auc(processes, seed) for seed in range(4)]) for processes in (1, 2))
+    figures = " and ".join(f"{runs.mean():.4f} ({runs.min():.4f} to {runs.max():.4f})" for runs in (one, two))
+    check(
+        "Mean test AUC of one and of two torchrun processes", figures, "within 0.002", abs(np.mean(one - two)) <= 0.002
+    )
 
 
 def costs(folder):

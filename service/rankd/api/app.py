@@ -19,7 +19,7 @@ from starlette.types import Receive, Scope, Send
 from rankd.api import events, metrics, records, status
 from rankd.api.access import Access
 from rankd.api.admission import Admission
-from rankd.api.bodies import Room, components, content, documented, engine_of, reply
+from rankd.api.bodies import Intake, components, documented, engine_of, reply
 from rankd.api.logs import Sparing, log
 from rankd.api.problems import on_error
 from rankd.api.watch import Watch
@@ -40,8 +40,8 @@ class _Outline(msgspec.Struct):
 
 async def rank(request: Request) -> Response:
     """Score the candidates for a user, best first."""
-    engine, data, state = engine_of(request), await content(request), request.scope["state"]
-    arrival = perf_counter()
+    engine, state = engine_of(request), request.scope["state"]
+    data, arrival = await state["intake"].content(request), perf_counter()
     await state["admission"].enter()
     state["watch"].waits.append(perf_counter() - arrival)
     if len(data) > 2 * engine.settings.max_candidates:  # counting is far quicker than validating
@@ -109,13 +109,15 @@ def create_app(settings: Settings | None = None, clock: Clock | None = None) -> 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Any]]:
         engine = Engine(chosen := settings or read_settings(), clock)
-        engine.models.on_load, watch = metrics.count_load, Watch(engine)
+        engine.models.on_load, watch, intake = metrics.count_load, Watch(engine), Intake(chosen)
         guards = {"access": Access(chosen), "admission": Admission(chosen.queue_ms / 1000)}
         gc.freeze()  # or each full collection would walk every imported module in the middle of a request
         sys.setswitchinterval(0.0005)  # for so long, loading a model can keep a request from the interpreter
         try:
-            await engine.start({watch.count: 0.5, watch.look_at_journal: 5, _stop_if_orphaned: 0.5})
-            yield {"engine": engine, "watch": watch, "room": Room(4 * chosen.max_body_bytes), **guards}
+            await engine.start(
+                {watch.count: 0.5, watch.look_at_journal: 5, intake.end_slow_ones: 0.2, _stop_if_orphaned: 0.5}
+            )
+            yield {"engine": engine, "watch": watch, "intake": intake, **guards}
         finally:
             await engine.close()
 

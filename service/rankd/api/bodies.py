@@ -4,6 +4,7 @@ Bodies go from bytes to a model in one pass. FastAPI's own way takes longer than
 """
 
 import asyncio
+from time import monotonic
 from typing import Any, TypeVar
 
 import msgspec
@@ -16,6 +17,7 @@ from rankd.api.problems import MEDIA_TYPE, Problem
 from rankd.errors import InvalidRequest, Overloaded, TooLarge, TooSlow
 from rankd.ranking.engine import Engine
 from rankd.ranking.messages import validated
+from rankd.settings import Settings
 
 Body = TypeVar("Body", bound=BaseModel)
 _SMALL = 65_536  # bytes; a connection's own buffers are as large
@@ -31,46 +33,59 @@ def engine_of(request: Request) -> Engine:
 
 
 async def read(request: Request, body: type[Body]) -> Body:
-    return validated(body.model_validate_json, await content(request))
+    return validated(body.model_validate_json, await request.scope["state"]["intake"].content(request))
 
 
-class Room:
-    """The memory that a worker's large bodies may take together, from their first byte until their request ends."""
+class Intake:
+    """Reads a worker's bodies, within a size and a time each. Large ones share some memory until their requests end."""
 
-    def __init__(self, size: int) -> None:
-        self._left = size
+    def __init__(self, settings: Settings) -> None:
+        self._limit, self._seconds, self._room = (
+            settings.max_body_bytes,
+            settings.body_seconds,
+            4 * settings.max_body_bytes,
+        )
+        self._deadlines: dict[asyncio.Task[Any], float] = {}
 
-    def take(self, size: int) -> None:
-        if size > self._left:
-            raise Overloaded("The worker holds as many large bodies as it may.")
-        self._left -= size
-        task = asyncio.current_task()
+    async def content(self, request: Request) -> bytearray:
+        declared = next((int(value) for name, value in request.scope["headers"] if name == b"content-length"), 0)
+        data, more, task = bytearray(), True, asyncio.current_task()
         assert task is not None
-        task.add_done_callback(lambda _: self._give_back(size))
-
-    def _give_back(self, size: int) -> None:
-        self._left += size
-
-
-async def content(request: Request) -> bytearray:
-    settings, room = engine_of(request).settings, request.scope["state"]["room"]
-    declared = next((int(value) for name, value in request.scope["headers"] if name == b"content-length"), 0)
-    data, more, limit = bytearray(), True, settings.max_body_bytes
-    try:
-        async with asyncio.timeout(settings.body_seconds):
-            while more and max(declared, len(data)) <= limit:
+        self._deadlines[task] = monotonic() + self._seconds
+        try:
+            while more and max(declared, len(data)) <= self._limit:
                 message = await request.receive()
                 if message["type"] != "http.request":
                     raise InvalidRequest("body", "the client left before it was complete")
                 if len(data) + len(part := message.get("body", b"")) > _SMALL:
-                    room.take(len(part))
+                    self._take_room(task, len(part))
                 data += part
                 more = message.get("more_body", False)
-    except TimeoutError:
-        raise TooSlow("body", f"it did not arrive within {settings.body_seconds:g} s (RANKD_BODY_SECONDS)") from None
-    if max(declared, len(data)) > limit:
-        raise TooLarge("body", f"it is over the limit of {limit} bytes (RANKD_MAX_BODY_BYTES)")
-    return data
+        except asyncio.CancelledError:
+            if task in self._deadlines or task.uncancel():
+                raise
+            raise TooSlow("body", f"it did not arrive within {self._seconds:g} s (RANKD_BODY_SECONDS)") from None
+        finally:
+            self._deadlines.pop(task, None)
+        if max(declared, len(data)) > self._limit:
+            raise TooLarge("body", f"it is over the limit of {self._limit} bytes (RANKD_MAX_BODY_BYTES)")
+        return data
+
+    async def end_slow_ones(self) -> None:
+        """To be repeated. A timer for each body would cost more than reading it."""
+        now = monotonic()
+        for task in [task for task, deadline in self._deadlines.items() if deadline < now]:
+            del self._deadlines[task]
+            task.cancel()
+
+    def _take_room(self, task: asyncio.Task[Any], size: int) -> None:
+        if size > self._room:
+            raise Overloaded("The worker holds as many large bodies as it may.")
+        self._room -= size
+        task.add_done_callback(lambda _: self._give_back(size))
+
+    def _give_back(self, size: int) -> None:
+        self._room += size
 
 
 def reply(result: msgspec.Struct) -> Response:
