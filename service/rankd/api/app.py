@@ -120,6 +120,7 @@ def create_app(settings: Settings | None = None, clock: Clock | None = None) -> 
             yield {"engine": engine, "watch": watch, "intake": intake, **guards}
         finally:
             await engine.close()
+            await watch.count()
 
     app = _App(title="rankd", version=version("rankd"), lifespan=lifespan, redoc_url=None)
     app.post(_RANK, openapi_extra=documented(Ranking, RankRequest))(rank)

@@ -1,6 +1,7 @@
 """Prometheus metrics. Labels take a bounded set of values: with several workers, a label can never be removed."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -34,6 +35,8 @@ CREATED = Gauge(
     ["model"],
     multiprocess_mode="livemin",
 )
+
+latencies: dict[str, list[float]] = defaultdict(list)  # by route, until `Watch` counts them
 
 for _without in ("store", "model"):
     DEGRADED.labels(_without)
@@ -109,7 +112,7 @@ def exposition(models: ModelsStore, now: int) -> bytes:
 class Measured:
     """Middleware that counts and times every request under its route's template.
 
-    It does so before the answer leaves, so whatever a client has got is counted, even if the worker is killed next.
+    It counts before the answer leaves, so whatever a client has got is counted, even if the worker is killed next.
     """
 
     def __init__(self, app: ASGIApp, route: str = "other") -> None:
@@ -124,7 +127,7 @@ class Measured:
             nonlocal counted
             route, counted = getattr(scope.get("route"), "path_format", self._route), True
             child(REQUESTS, route, status).inc()
-            child(LATENCY, route).observe(perf_counter() - start)
+            latencies[route].append(perf_counter() - start)
 
         def watch(message: Message) -> Any:
             if not counted:

@@ -1,6 +1,7 @@
 """Errors as RFC 9457 problem documents."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from http import HTTPStatus
 
 import msgspec
@@ -36,4 +37,9 @@ async def on_error(_: Request, error: Exception) -> Response:
         return problem(error.status_code, error.detail, headers=error.headers)
     if not isinstance(error, RankdError):
         return problem(500, "This is a fault in rankd. Its log has the details.")
-    return problem(503, str(error), headers={"Retry-After": "1"})
+    return _unavailable(str(error))
+
+
+@lru_cache(8)  # under overload, most requests get one
+def _unavailable(detail: str) -> Response:
+    return problem(503, detail, headers={"Retry-After": "1"})

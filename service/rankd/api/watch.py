@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from prometheus_client import Counter, Gauge, Histogram
 
-from rankd.api.metrics import SECONDS, child
+from rankd.api.metrics import LATENCY, SECONDS, child, latencies
 from rankd.errors import StoreUnavailable
 from rankd.ranking.engine import STAGES, Engine, Trace
 from rankd.store.journal import STREAMS, stream_bytes
@@ -44,6 +44,9 @@ class Watch:
         live, waits, self.waits = self._engine.models, self.waits, []
         self._count_traces()
         _observe(STAGE.labels("queue"), SECONDS, np.array(waits))
+        while latencies:
+            route, seconds = latencies.popitem()
+            _observe(LATENCY.labels(route), SECONDS, np.array(seconds))
         ANSWERS.labels("store").set(live.store_answers)
         ANSWERS.labels("models").set(live.models_answer)
         EMPTIED.inc(live.emptied - self._emptied)
