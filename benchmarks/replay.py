@@ -18,6 +18,7 @@ from rankd_training.jobs.replay import replay
 SECOND_WEEK = parse_time("2023-05-25T07:00:00Z")
 RECIPES = {
     "defaults": {},
+    "duet": {"type": "duet"},
     "without counters": {"without": ["counters"]},
     "30-minute label window": {"window": 30 * MINUTE},
     "without two stages": {"without": ["two-stages"]},
@@ -29,7 +30,8 @@ RECIPES = {
 
 
 def run(path, recipe, seed):
-    config, options = Config(path), dict(RECIPES[recipe])
+    options = dict(RECIPES[recipe])
+    config = Config(path, path.read_text().replace('"fibinet"', json.dumps(options.pop("type", "fibinet"))))
     config.data = config.data.model_copy(update={"label_window": options.pop("window", config.data.label_window)})
     result = replay(config, HOUR, seed=seed, report_from=SECOND_WEEK, **options)
     found = result["test"]["all"] | {"new": result["test"]["new_items"]["calibration"], "seconds": result["seconds"]}

@@ -16,7 +16,8 @@ from rankd.ranking.cache import Cache, Keys, Slots
 from rankd.store.contract import Store
 from rankd.store.counting import field_counters
 
-_BYTES_PER_ID, _AT_ONCE = 64, 600
+_BYTES_PER_ID = 64
+_AT_ONCE, _ENCODED_AT_ONCE = 600, 128
 
 
 class OtherSpelling(Exception):
@@ -57,7 +58,7 @@ class ItemSource:
         for start in range(0, len(keys), _AT_ONCE):
             parts.append(await self._get(keys[start : start + _AT_ONCE]))
             await asyncio.sleep(0)
-        arrays = [np.concatenate(column) for column in zip(*((*p.encoded, p.counters) for p in parts), strict=True)]
+        arrays = _joined([(*part.encoded, part.counters) for part in parts])
         return _items(arrays, any(part.failed for part in parts), sum(part.misses for part in parts))
 
     async def _get(self, keys: Sequence[str]) -> Items:
@@ -78,13 +79,21 @@ class ItemSource:
                 records = await self._store.items(wanted, quick=True) if self._stored else records
             except StoreUnavailable:
                 failed = True
-            fetched = self._encode(wanted, records)
+            fetched = await self._encode_in_turns(wanted, records)
             keep += [] if failed else [*fetched, np.array(wanted, object)]
-        arrays = [np.concatenate(pair).take(order, 0) for pair in zip(cached, fetched, strict=True)]
+        arrays = [array.take(order, 0) for array in _joined([cached, fetched])]
         return _items(arrays, failed, len(misses))
 
     def _take(self, slots: Slots) -> list[NDArray[Any]]:
         return [array.take(slots, 0) for array in self.cache.arrays[:-1]]
+
+    async def _encode_in_turns(self, keys: list[str], records: list[dict[str, Any]]) -> list[NDArray[Any]]:
+        parts, size = [], _ENCODED_AT_ONCE
+        for start in range(0, len(keys), size):
+            if start:
+                await asyncio.sleep(0)
+            parts.append(self._encode(keys[start : start + size], records[start : start + size]))
+        return parts[0] if len(parts) == 1 else _joined(parts)
 
     def _encode(self, keys: list[str], records: list[dict[str, Any]]) -> list[NDArray[Any]]:
         schema, ids = self._schema, np.zeros((len(keys), self._schema.counters), np.uint64)
@@ -95,6 +104,10 @@ class ItemSource:
                 record.pop(name, None)
             record[schema.item_id] = key
         return [*self._encoder.read(records, strict=False), ids]
+
+
+def _joined(parts: Sequence[Sequence[NDArray[Any]]]) -> list[NDArray[Any]]:
+    return [np.concatenate(column) for column in zip(*parts, strict=True)]
 
 
 def _items(arrays: list[NDArray[Any]], failed: bool = False, misses: int = 0) -> Items:
