@@ -103,12 +103,12 @@ _ADD_CLICKS = f"""{_WRITING}
 local added, a = 0, 1
 for k = 1, #KEYS, 2 do
   local key, last = history(KEYS[k], ARGV[a]), a + 2 + 2 * ARGV[a + 2]
-  local lines = string.gmatch(ARGV[last + 1], '[^\\n]*\\n')
   if redis.call('EXISTS', key) == 0 then  -- all are new, and one command is far quicker
     added = added + redis.call('ZADD', key, 'NX', unpack(ARGV, a + 3, last))
     grown[key] = {{KEYS[k], ARGV[a]}}
     note(KEYS[k + 1], ARGV[a + 1], ARGV[last + 1])
   else
+    local lines = string.gmatch(ARGV[last + 1], '[^\\n]*\\n')
     for c = a + 3, last, 2 do
       local line = lines()
       if click(key, KEYS[k], ARGV[a], ARGV[c], ARGV[c + 1]) then

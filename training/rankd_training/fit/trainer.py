@@ -59,8 +59,12 @@ class Trainer:
         self.table = EmbeddingTable(schema.reserved_rows, self.scorer.depths)
 
     @property
+    def _serving(self) -> Stage:
+        return self.first or self.second
+
+    @property
     def scorer(self) -> Scorer:
-        return (self.first or self.second).scorer
+        return self._serving.scorer
 
     @property
     def samples(self) -> Samples:
@@ -151,7 +155,7 @@ class Trainer:
     @torch.no_grad()
     def placed(self, groups: Index, logits: NDArray[np.float32]) -> NDArray[np.float32]:
         """The heads in these rows' own slots. Judged without them, a model gains by taking a slot for quality."""
-        stage = self.first or self.second
+        stage = self._serving
         found = stage.scorer.calibrated(torch.from_numpy(logits))
         if (positions := slots(self.samples, self.samples.rows_of(groups))) is not None:
             found += stage.position_terms(positions, torch.ones(len(positions)))
@@ -159,7 +163,7 @@ class Trainer:
 
     @torch.no_grad()
     def whole_table(self) -> Tensor:
-        return (self.first or self.second).table(self._served(self.table.weights, slice(None)))
+        return self._serving.table(self._served(self.table.weights, slice(None)))
 
     def logits(self, groups: Index) -> NDArray[np.float32]:
         """[rows, H], before calibration."""
@@ -174,7 +178,7 @@ class Trainer:
 
     @torch.no_grad()
     def _run(self, network: Callable[..., Any], groups: Index) -> NDArray[np.float32]:
-        stage, device = self.first or self.second, device_of(self.config.device)
+        stage, device = self._serving, device_of(self.config.device)
 
         def score(inputs: Inputs) -> Any:
             inputs, index = self.table.localise(inputs)
@@ -193,7 +197,7 @@ class Trainer:
         """
         if not np.isfinite(logits).all():
             raise Diverged("The model gives NaN scores; nothing was published.")
-        stage, rows = self.first or self.second, self.samples.rows_of(groups)
+        stage, rows = self._serving, self.samples.rows_of(groups)
         for k, head in enumerate(self.schema.heads):
             known = own_rows(self.samples, rows, k)
             if stage.units[k] and known.any() and (head.name in only or not only):

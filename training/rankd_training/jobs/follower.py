@@ -132,7 +132,8 @@ class Follower:
 
             samples = samples_for(schema := loop.trainer.schema if loop.trainer else loop.schema)
             late = [part for window in self._late_readers for part in self._late(span, window, schema, outcomes)]
-        period = Period(samples, np.flatnonzero(samples.parts == NEW), np.flatnonzero(samples.parts == CARRIED), late)
+        parts = samples.parts
+        period = Period(samples, np.flatnonzero(parts == NEW), np.flatnonzero(parts == CARRIED), late)
         rows, version = int(samples.sizes[period.new].sum()), None
         with self._models.draft(self._name) as draft, self._progress.bar("Learning", rows) as advance:
             if reason := self._behind(span, loop.standing.rows + rows):

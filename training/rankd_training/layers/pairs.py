@@ -17,7 +17,7 @@ class Block(NamedTuple):
     a: Tensor
     b: Tensor
     numbers: Tensor  # [P]: each pair's place among all
-    one_sided: bool = False  # `a` is the request's and `b` each candidate's
+    one_sided: bool  # `a` is the request's and `b` each candidate's
 
 
 class Sides(NamedTuple):
