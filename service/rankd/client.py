@@ -5,7 +5,7 @@ import random
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar, Unpack
+from typing import Any, Literal, NamedTuple, Self, Unpack
 from urllib.parse import quote
 
 import httpx
@@ -15,12 +15,11 @@ from rankd.errors import InvalidRequest, NotFound, RankdError, Unavailable
 from rankd.ranking.messages import Ranking, RankOptions, listed, plain
 from rankd.replies import EventsReceipt, Item, User, WriteReceipt
 
-T = TypeVar("T")
 Records = Iterable[Mapping[str, Any]]
 _TRY_AGAIN = 408, 429, 502, 503, 504
 
 
-class _Call(NamedTuple, Generic[T]):
+class _Call[T](NamedTuple):
     method: str
     path: str
     result: type[T]
@@ -49,11 +48,11 @@ def _write(kind: Literal["items", "users"], records: Records, patch: bool) -> _C
     return _Call("PATCH" if patch else "PUT", f"/v1/{kind}", WriteReceipt, {kind: list(map(dict, records))})
 
 
-def _record(method: str, kind: str, id: str | int, result: type[T]) -> _Call[T]:
+def _record[T](method: str, kind: str, id: str | int, result: type[T]) -> _Call[T]:
     return _Call(method, f"/v1/{kind}/{quote(str(id), safe='').replace('.', '%2E')}", result)
 
 
-class _Attempts(Generic[T]):
+class _Attempts[T]:
     """One call's tries, for both clients. Each is the pause before it, and its request."""
 
     def __init__(self, http: httpx.Client | httpx.AsyncClient, call: _Call[T], retries: int) -> None:
@@ -143,7 +142,7 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _send(self, call: _Call[T]) -> T:
+    def _send[T](self, call: _Call[T]) -> T:
         for pause, request in (attempts := _Attempts(self._http, call, self._retries)):
             if pause:
                 time.sleep(pause)
@@ -202,7 +201,7 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _send(self, call: _Call[T]) -> T:
+    async def _send[T](self, call: _Call[T]) -> T:
         for pause, request in (attempts := _Attempts(self._http, call, self._retries)):
             if pause:
                 await asyncio.sleep(pause)

@@ -24,7 +24,7 @@ def read_clock(file: Path | None) -> Clock:
         return system_clock
     try:
         origin, speed = map(int, json.loads(file.read_text()))
-    except (OSError, ValueError, TypeError):
+    except OSError, ValueError, TypeError:
         raise RankdError(f"RANKD_CLOCK: {file} is not a clock that `rankd demo` wrote.") from None
     return lambda: origin + (time.time_ns() - origin * 1_000_000) * speed // 1_000_000
 

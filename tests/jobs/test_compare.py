@@ -37,5 +37,5 @@ def test_the_interval_is_as_wide_as_fresh_samples_vary_and_copies_do_not_narrow_
     labels = (random.random((400, 1000)) < 0.2).astype(int)
     scores = labels + random.normal(size=labels.shape)
     low, high = auc_interval(labels[0], scores[0], np.arange(1000))
-    assert high - low == pytest.approx(2 * 1.96 * np.std(list(map(auc, labels, scores))), rel=0.15)
+    assert high - low == pytest.approx(2 * 1.96 * np.std(list(map(auc, labels, scores, strict=True))), rel=0.15)
     assert auc_interval(*(x.repeat(3) for x in (labels[0], scores[0], np.arange(1000)))) == pytest.approx((low, high))

@@ -176,7 +176,7 @@ def test_old_files_fold_into_one_snapshot(tmp_path):
 
 
 def test_an_idle_history_is_forgotten_by_both_drivers(tmp_path, new_store, monkeypatch):
-    for module in ("rankd.store.sqlite", "rankd_training.journal.reader"):
+    for module in ("rankd.store.sqlite", "rankd_training.journal.fold"):
         monkeypatch.setattr(f"{module}.HISTORY_LIFE", -DAY)
     shop = Shop(tmp_path, location := new_store())
     for user in ("idle", "other"):

@@ -51,7 +51,7 @@ class Traffic:
                 body = await reader.readexactly(int(head.partition(b"content-length: ")[2].partition(b"\r")[0]))
             status = int(head[9:12])
             self._idle.append((reader, writer)) if self._reuse else writer.close()
-        except (OSError, EOFError):
+        except OSError, EOFError:
             pass
         degraded = status == 200 and b'"degraded":[]' not in body
         self.answers.append(Answer(due, time.monotonic() - due, status, degraded, b"retry-after" in head))

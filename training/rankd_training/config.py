@@ -4,7 +4,7 @@ import re
 import sys
 import tomllib
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -28,7 +28,6 @@ from rankd.store.history import NOT_KEPT
 if TYPE_CHECKING:
     from rankd_training.models.network import NetworkConfig
 
-Section = TypeVar("Section", bound=BaseModel)
 _UNITS = {"ms": 1, "s": 1000, "m": MINUTE, "h": HOUR, "d": DAY}
 
 
@@ -205,7 +204,7 @@ class Config:
             return found
         raise self.error(f'there is no model "{name or "main"}"; choose with --model: {", ".join(self.models)}.')
 
-    def _section(self, model: type[Section], values: Any, where: str) -> Section:
+    def _section[Section: BaseModel](self, model: type[Section], values: Any, where: str) -> Section:
         try:
             return model.model_validate(values)
         except ValidationError as errors:
@@ -265,7 +264,7 @@ class Config:
         spec = spec if isinstance(spec, dict) else {"type": spec}
         return Field(name=name, side=side, **self._section(Feature, spec, f"features.{side}.{name}").model_dump())
 
-    def _model(self, name: str, spec: dict[str, Any]) -> "NetworkConfig":
+    def _model(self, name: str, spec: dict[str, Any]) -> NetworkConfig:
         from rankd_training.models import network_of
 
         try:

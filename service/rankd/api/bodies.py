@@ -5,7 +5,7 @@ Bodies go from bytes to a model in one pass. FastAPI's own way takes longer than
 
 import asyncio
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from pydantic import BaseModel
@@ -19,7 +19,6 @@ from rankd.ranking.engine import Engine
 from rankd.ranking.messages import validated
 from rankd.settings import Settings
 
-Body = TypeVar("Body", bound=BaseModel)
 _SMALL = 65_536  # bytes; a connection's own buffers are as large
 _REFERENCE = "#/components/schemas/{}"
 _bodies: set[type[BaseModel]] = set()
@@ -32,7 +31,7 @@ def engine_of(request: Request) -> Engine:
     return engine
 
 
-async def read(request: Request, body: type[Body]) -> Body:
+async def read[Body: BaseModel](request: Request, body: type[Body]) -> Body:
     return validated(body.model_validate_json, await request.scope["state"]["intake"].content(request))
 
 

@@ -38,6 +38,7 @@ class Manifest(BaseModel):
     explains: dict[str, list[str]] = {}  # each with the names of its entries, if they have any
     learned_until: int | None = None  # the end of the journal's last period that it has learned
     learned_rows: int = 0
+    needs_load: bool = False  # it learned from users, items, histories or counters that a new store lacks
     settings: dict[str, Any]
     metrics: dict[str, Any]
     files: dict[str, str]  # name to XXH3-128

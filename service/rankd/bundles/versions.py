@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -18,7 +18,6 @@ from rankd.durable import replacing, sync
 from rankd.errors import NotFound, RankdError
 from rankd.features.times import format_time, parse_time
 
-Note = TypeVar("Note")
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 VERSION = re.compile(r"[0-9]{8}T[0-9]{6}\.[0-9]{3}Z")
 _PIN = "PIN"
@@ -36,7 +35,7 @@ def check_name(name: str) -> None:
 def _folders(parent: Path, pattern: re.Pattern[str]) -> list[str]:
     try:
         return sorted(entry.name for entry in os.scandir(parent) if pattern.fullmatch(entry.name) and entry.is_dir())
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
+    except FileNotFoundError, NotADirectoryError, PermissionError:
         return []
 
 
@@ -52,14 +51,14 @@ class ModelsStore:
         """A small file beside the versions."""
         try:
             return (self.root / name).read_bytes()
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return None
 
-    def read_note(self, name: str, kind: type[Note]) -> Note | None:
+    def read_note[Note](self, name: str, kind: type[Note]) -> Note | None:
         """None also for one that cannot be read: half copied, say."""
         try:
             return msgspec.json.decode(self.note(name) or b"", type=kind)
-        except (OSError, ValueError):
+        except OSError, ValueError:
             return None
 
     def write_note(self, name: str, content: bytes | None) -> None:

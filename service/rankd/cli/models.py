@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 app = Typer(help="The published versions in RANKD_MODELS, and which of them answer.", no_args_is_help=True)
 
 
-def _store() -> "ModelsStore":
+def _store() -> ModelsStore:
     from rankd.bundles.remote import open_models
     from rankd.settings import read_settings
 
     return open_models(read_settings().models)
 
 
-def _target(words: list[str] | None, model: str | None) -> tuple["ModelsStore", str, str | None]:
+def _target(words: list[str] | None, model: str | None) -> tuple[ModelsStore, str, str | None]:
     """From `[MODEL] [VERSION]`."""
     store, words = _store(), list(words or [])
     if len(words) > 1 or (words and words[0] in store.names()):

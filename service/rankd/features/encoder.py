@@ -26,13 +26,13 @@ class Encoded(NamedTuple):
     times: NDArray[np.float64]  # these become rows only at the moment of a request
     dense: NDArray[np.float32]  # vectors and dense numbers
 
-    def at(self, index: Any) -> "Encoded":
+    def at(self, index: Any) -> Encoded:
         return Encoded(self.rows[index], self.times[index], self.dense[index])
 
-    def take(self, index: NDArray[np.intp] | list[int]) -> "Encoded":
+    def take(self, index: NDArray[np.intp] | list[int]) -> Encoded:
         return Encoded(self.rows.take(index, 0), self.times.take(index, 0), self.dense.take(index, 0))
 
-    def put(self, index: Any, values: "Encoded") -> None:
+    def put(self, index: Any, values: Encoded) -> None:
         self.rows[index], self.times[index], self.dense[index] = values
 
 
@@ -130,7 +130,7 @@ class Encoder:
                 target[k][index, spans[field]] = source[k]
 
     @cached_property
-    def alone(self) -> list["Encoder"]:
+    def alone(self) -> list[Encoder]:
         """An encoder for each field by itself."""
         return [Encoder([field], self._schema, self._vocabulary) for field in self.fields]
 

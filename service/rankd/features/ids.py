@@ -83,5 +83,5 @@ def record_keys(values: Sequence[object]) -> list[str] | None:
     try:
         keys: Any = _canonicals(values)
         return keys if "\0" not in "".join(keys) and max(map(len, keys), default=0) <= MAX_ID_LENGTH else None
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return None

@@ -101,7 +101,7 @@ def _text(field: Field, value: object) -> Sequence[int]:
 def _finite(value: Any) -> float:
     try:
         number = float(value)
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         raise ValueError("expected a number") from None
     if not math.isfinite(number):
         raise ValueError("expected a finite number")

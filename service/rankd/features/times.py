@@ -34,7 +34,7 @@ def parse_time(value: object) -> int:
         except ValueError:
             moment = datetime.fromisoformat(str(value).strip().upper())
             millis = (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) // timedelta(milliseconds=1)
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise ValueError(EXPECTED) from None
     if not EARLIEST <= millis <= LATEST:
         raise ValueError(EXPECTED)

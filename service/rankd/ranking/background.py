@@ -6,9 +6,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
-T = TypeVar("T")
 _NICENESS = 12  # about a fifteenth of a busy core
 
 
@@ -16,7 +14,7 @@ class Background:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "rankd-background", _give_way)
 
-    async def run(self, work: Callable[[], T]) -> T:
+    async def run[T](self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
 

@@ -52,7 +52,9 @@ class Scoring(NamedTuple):
                 weights = zip(names["field_weights"], inside["field_weights"][0, k].tolist(), strict=True)
                 item.field_weights = {name: weight for name, weight in weights if name != "user."}
             if "attention" in inside:
-                item.attention = list(map(Attended, self.history, inside["attention"][0, k].tolist()))[::-1]
+                item.attention = list(map(Attended, self.history, inside["attention"][0, k].tolist(), strict=False))[
+                    ::-1
+                ]
             if counts is not None:
                 item.counters = {
                     name: {"shown": counts[SHOWN, k, j].tolist(), "clicked": counts[CLICKED, k, j].tolist()}

@@ -2,21 +2,19 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
-from typing import Annotated, Any, Literal, NotRequired, TypeVar
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 import msgspec
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, with_config
-from typing_extensions import TypedDict
 
 from rankd.errors import InvalidRequest
 from rankd.features.ids import MAX_ID_LENGTH, record_key, record_keys
 from rankd.features.times import parse_time
 
-T = TypeVar("T")
 STRICT = ConfigDict(extra="forbid", strict=True, cache_strings="keys")  # ids are too many for the cache to gain
 
-Many = Annotated[list[T], Field(fail_fast=True)]  # or a million bad entries would make a million errors
+type Many[T] = Annotated[list[T], Field(fail_fast=True)]  # or a million bad entries would make a million errors
 Id = str | int | float | bool
 Features = dict[str, Any]
 Moment = Annotated[int, BeforeValidator(parse_time, json_schema_input_type=str | float)]
@@ -134,7 +132,7 @@ def optional_key_at(field: str, value: object) -> str | None:
         raise InvalidRequest(field, str(error)) from None
 
 
-def validated(validate: Callable[[Any], T], data: Any) -> T:
+def validated[T](validate: Callable[[Any], T], data: Any) -> T:
     """Call a pydantic validator, and make its error one that names the JSON field."""
     try:
         return validate(data)

@@ -117,7 +117,9 @@ class ServedModel:
         """The indices of the best, and their entries. Ties keep the request's order."""
         scores = self.bundle.formula(heads)
         order = (-scores).argsort(kind="stable")[:top_k]
-        ranked = list(map(Scored, map(ids.__getitem__, indices := order.tolist()), scores.take(order).tolist()))
+        ranked = list(
+            map(Scored, map(ids.__getitem__, indices := order.tolist()), scores.take(order).tolist(), strict=True)
+        )
         if self.head_names:
             for item, own in zip(ranked, heads[order].tolist(), strict=True):
                 item.scores = dict(zip(self.head_names, own, strict=True))

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Coroutine, Iterable
 from pathlib import Path
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, Unpack
 
 import uvloop
 
@@ -12,8 +12,6 @@ from rankd.errors import InvalidRequest, RankdError
 from rankd.ranking.engine import Engine
 from rankd.ranking.messages import Ranking, RankOptions, RankRequest, listed, plain, validated
 from rankd.settings import read_settings
-
-T = TypeVar("T")
 
 
 class Ranker:
@@ -54,7 +52,7 @@ class Ranker:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+    def _run[T](self, work: Coroutine[Any, Any, T]) -> T:
         if not self._thread.is_alive():
             work.close()
             raise RankdError("This Ranker is closed, or was made before a fork; make a new one.")

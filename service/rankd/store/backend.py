@@ -3,12 +3,11 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from rankd.errors import RankdError
 from rankd.store.history import Click
 
-T = TypeVar("T")
 FORMAT = 1
 
 # Besides records: a user's anonymous ids, the events of a request that are stored, counters, what `load` added to
@@ -41,7 +40,7 @@ def check_format(found: int | bytes) -> None:
         raise RankdError(f"The store has format {int(found)} and this rankd reads format {FORMAT}; upgrade rankd.")
 
 
-async def together(steps: Sequence[Awaitable[T]]) -> list[T]:
+async def together[T](steps: Sequence[Awaitable[T]]) -> list[T]:
     """Their results. Unlike with `asyncio.gather`, all have ended when it raises."""
     if len(steps) == 1:
         return [await steps[0]]

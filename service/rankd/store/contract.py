@@ -3,20 +3,22 @@
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from functools import partial
 from itertools import islice, repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from rankd.clock import DAY, Clock
 from rankd.store import events
 from rankd.store.backend import Backend, Space, Swap
-from rankd.store.history import HISTORY_LIFE, Click, items_of
+from rankd.store.history import Click, items_of
 from rankd.store.journal import FEED, FEED_BYTES, ITEMS, Cursor, Entry, Page, encode_line, encode_lines, stream_of
+from rankd.store.receiving import Added, receive
 from rankd.store.records import Kind, Record, Write, apply, as_json, decode, encode, encode_new
 
-ALIASES = 200  # the latest of each user are remembered
 BATCH = 1000  # values in one atomic step
 TOMBSTONE_LIFE = 30 * DAY  # how long a delete holds off writes that are older than it
+
+_FILLED = "filled"
 
 Step = Callable[[bytes | None], tuple[Swap | None, int]]  # from a value to its change, and what that counts as
 
@@ -27,12 +29,6 @@ class Change(msgspec.Struct, omit_defaults=True):
     items: list[str] = []
     ids: bytes = b""
     states: bytes = b""
-
-
-class Added(NamedTuple):
-    stored: int
-    duplicates: int
-    deleted: int  # from before their user was deleted
 
 
 _decode_changes = msgspec.json.Decoder(Change).decode_lines
@@ -90,25 +86,14 @@ class Store:
 
     async def add_events(self, sent: Sequence[events.Event]) -> Added:
         """Journal the events that are new, and add their clicks to histories."""
-        dated = {entry.user for entry, _ in sent if entry.user is not None and entry.timestamp is not None}
-        kept = sent
-        if deleted := await self._deleted(list(dated)):
-            kept = [e for e in sent if (at := deleted.get(e.entry.user)) is None or _time(e.entry) > at]
-        stored = await self.update(
-            "seen", {k: partial(events.step, k, part) for k, part in events.scopes(kept).items()}
-        )
-        for entry in (entry for entry, _ in kept if entry.type == "identify"):  # on a retry too, in case it broke off
-            assert entry.data is not None and entry.user is not None
-            await self.update("alias", {entry.user: partial(_with_alias, entry.user, entry.data)})
-            await self.add_clicks([click._replace(user=entry.user) for click in await self.backend.clicks(entry.data)])
-        return Added(stored, len(kept) - stored, len(sent) - len(kept))
+        return await receive(self, sent)
 
     async def add_clicks(self, clicks: Sequence[Click]) -> int:
         """Add to histories alone, and count the clicks that are new. Those from before a user's delete stay deleted."""
         added = 0
         for start in range(0, len(clicks), BATCH):
             batch = clicks[start : start + BATCH]
-            deleted, now = await self._deleted(list({click.user for click in batch})), self.clock()
+            deleted, now = await self.deleted_users(list({click.user for click in batch})), self.clock()
             if kept := [c for c in batch if c.user not in deleted or c.timestamp > deleted[c.user]]:
                 added += await self.backend.add_clicks(kept, [encode_line(c.journalled(now)) for c in kept])
         return added
@@ -156,6 +141,13 @@ class Store:
         async for users in self.backend.keys("click"):
             yield [click.journalled(self.clock()) for user in users for click in await self.backend.clicks(user)]
 
+    async def is_filled(self) -> bool:
+        """Whether it has been loaded or restored since it was last empty."""
+        return (await self.backend.read("state", [_FILLED]))[0] is not None
+
+    async def mark_filled(self) -> None:
+        await self.update("state", {_FILLED: lambda old: (Swap(_FILLED, ITEMS, old, b"1"), old is None)})
+
     async def _delete_aliases(self, delete: Write) -> None:
         """The anonymous ids that were joined to the user's go first, so that a retry still finds them."""
         (stored,) = await self.backend.read("alias", [delete.key])
@@ -165,7 +157,7 @@ class Store:
             )
             await self.update("alias", {delete.key: lambda old: (Swap(delete.key, ITEMS, old, b"[]", life=1), 1)})
 
-    async def _deleted(self, users: list[str]) -> dict[str | None, int]:
+    async def deleted_users(self, users: list[str]) -> dict[str | None, int]:
         stored = zip(users, await self.backend.read("user", users), strict=True)
         return {user: at for user, raw in stored if raw and (at := decode(raw).deleted_at) is not None}
 
@@ -188,12 +180,3 @@ def _entry(kind: Kind, key: str, at: int, data: str | None) -> Entry:
 
 def _feed(space: Space, keys: list[str]) -> bytes:
     return encode_lines([Change(keys)]) if space == "item" else b""
-
-
-def _time(entry: Entry) -> int:
-    return entry.at if entry.timestamp is None else entry.timestamp
-
-
-def _with_alias(user: str, alias: str, old: bytes | None) -> tuple[Swap, int]:
-    others = [key for key in msgspec.json.decode(old or b"[]") if key != alias]
-    return Swap(user, ITEMS, old, encode([*others, alias][-ALIASES:]), life=2 * HISTORY_LIFE), 1

@@ -28,6 +28,7 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     data: str | None = None
     positions: list[int] | None = None
     value: float | None = None
+    scores: bytes | None = None  # of a ranking's items, as little-endian float32
 
 
 class Inline(msgspec.Struct, omit_defaults=True):
@@ -39,6 +40,7 @@ class Inline(msgspec.Struct, omit_defaults=True):
     user: dict[str, object] = {}  # with the context
     history: list[str] | None = None  # newest first
     candidates: dict[str, dict[str, object]] = {}
+    named: bool = False  # the request asked for this model by name, so it is no part of a split
 
 
 class Cursor(NamedTuple):

@@ -32,7 +32,7 @@ class Nodes:
             urls = (f"{parts.scheme}://{login}{at}{host}{parts.path}?{parts.query}" for host in hosts.split(","))
             seeds: list[Any] = list(map(parse_url, urls))
             self._nodes = {(seed.get("host"), seed.get("port", 6379)): Node(seed, patience) for seed in seeds}
-        except (ValueError, TypeError, RedisError):
+        except ValueError, TypeError, RedisError:
             raise RankdError("RANKD_STORE is not a valid Redis URL; expected redis://host:port/db.") from None
         self._options, self._patience, self._seeds = seeds[0], patience, set(self._nodes)
         self._owners = dict.fromkeys(STREAMS, next(iter(self._nodes.values())))

@@ -64,13 +64,13 @@ def as_json(record: Record) -> str | None:
 def encode_new(features: list[str], times: list[int]) -> list[bytes]:
     """The records of first writes, from their features as JSON."""
     make: Any = Record
-    return list(map(encode, map(make, map(msgspec.Raw, features), times)))
+    return list(map(encode, map(make, map(msgspec.Raw, features), times, strict=True)))
 
 
 def storable(value: object) -> bool:
     """Whether it could be read back."""
     try:
         msgspec.json.decode(encode(value))
-    except (ValueError, msgspec.MsgspecError):
+    except ValueError, msgspec.MsgspecError:
         return False
     return True

@@ -12,7 +12,7 @@ import secrets
 from collections import ChainMap, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from itertools import chain
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from rankd.features import counters
 from rankd.features.schema import MAX_HISTORY
@@ -21,8 +21,6 @@ from rankd.store.history import HISTORY_LIFE, Click
 from rankd.store.journal import FEED, ITEMS, STREAMS, stream_bytes, stream_of
 from rankd.store.node import Command
 from rankd.store.nodes import Nodes
-
-T = TypeVar("T")
 
 _STREAM = {stream: f"rankd:{{{stream}}}:journal" for stream in STREAMS} | {FEED: "rankd:{items}:feed"}
 _META = "rankd:{items}:meta"
@@ -194,7 +192,7 @@ class RedisBackend(Backend):
     async def _script(self, tag: str, source: str, keys: Sequence[str], arguments: Sequence[Any]) -> Any:
         return (await self._nodes.call(tag, ("EVAL", source, len(keys), *keys, *arguments)))[0]
 
-    async def _by_tag(self, tags: Sequence[str], step: Callable[[str, list[int]], Awaitable[T]]) -> list[T]:
+    async def _by_tag[T](self, tags: Sequence[str], step: Callable[[str, list[int]], Awaitable[T]]) -> list[T]:
         """A step for each group of indices."""
         return await together([step(tag, indices) for tag, indices in (await self._nodes.groups(tags)).items()])
 

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from filelock import FileLock
 
@@ -19,8 +19,6 @@ from rankd.features.schema import MAX_HISTORY
 from rankd.store.backend import FORMAT, Backend, Chunk, Space, Swap, check_format
 from rankd.store.history import HISTORY_LIFE, Click
 from rankd.store.journal import FEED, stream_bytes, stream_of
-
-T = TypeVar("T")
 
 _TABLES = """
 CREATE TABLE IF NOT EXISTS meta (one INTEGER PRIMARY KEY, format INTEGER, epoch TEXT);
@@ -89,7 +87,7 @@ class SqliteBackend(Backend):
         with self._errors():
             return self._reader.execute(sql, parameters).fetchall()
 
-    async def _transaction(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    async def _transaction[T](self, work: Callable[[sqlite3.Connection], T]) -> T:
         def run() -> T:
             with self._errors(), self._writer as db:
                 db.execute("BEGIN IMMEDIATE")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
-from typing import Any, Concatenate, NamedTuple, ParamSpec, cast
+from typing import Any, Concatenate, NamedTuple, cast
 
 import numpy as np
 import polars as pl
@@ -17,7 +17,6 @@ from rankd_training.data import files
 from rankd_training.data.files import Table, as_text
 
 Index = NDArray[np.signedinteger[Any]]
-P = ParamSpec("P")
 
 _AT_ONCE = 2_000_000  # rows
 _BLANKS = ["", "nan", "null", "none", "na", "n/a", "#n/a", "nat", "\\n"]
@@ -95,7 +94,7 @@ def codes(keys: pl.Series, values: pl.Series) -> Index:
     return found
 
 
-def _once_each(
+def _once_each[**P](
     read: Callable[Concatenate[Table, str, P], pl.Series],
 ) -> Callable[Concatenate[Table, str, P], pl.Series]:
     """A reader of a column that works on the first row of each distinct value, which is also where an error is."""

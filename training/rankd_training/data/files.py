@@ -69,7 +69,7 @@ class Table:
         spellings = max(self.sources, key=lambda source: bool(source.columns)).spellings
         return frame.rename({name: own for name, own in spellings.items() if own not in frame.schema}, strict=False)
 
-    def take(self, rows: NDArray[np.intp]) -> "Table":
+    def take(self, rows: NDArray[np.intp]) -> Table:
         """These rows, which are in order and may repeat."""
         sources, start = [], 0
         for source in self.sources:
@@ -78,7 +78,7 @@ class Table:
             start += len(source.records)
         return Table(self.frame[rows], sources)
 
-    def with_columns(self, *columns: pl.Series) -> "Table":
+    def with_columns(self, *columns: pl.Series) -> Table:
         sources = [replace(source, columns=[*source.columns, *(c.name for c in columns)]) for source in self.sources]
         return Table(self.frame.with_columns(columns), sources)
 
@@ -236,7 +236,7 @@ def _read_json_lines(path: Path) -> pl.DataFrame:
         for line in file:
             try:
                 rows.append({**json.loads(line)} if line.strip() else {})  # unlike msgspec, it takes Python's NaN
-            except (ValueError, TypeError, RecursionError):
+            except ValueError, TypeError, RecursionError:
                 raise RankdError(f"{path}, line {len(rows) + 1}: expected one whole JSON object a line.") from None
     names = dict.fromkeys(name for row in rows for name in row)
     return pl.DataFrame({name: pl.Series([_cell(row.get(name)) for row in rows], dtype=pl.String) for name in names})

@@ -109,7 +109,7 @@ class Samples:
         blank = np.full(len(self.rows), np.nan, np.float32)
         return np.stack([self.column(name) if name in self.rows else blank for name in names], 1, dtype=np.float32)
 
-    def without(self, labels: Collection[str]) -> "Samples":
+    def without(self, labels: Collection[str]) -> Samples:
         """As they are before these labels are known."""
         return replace(self, rows=self.rows.drop([f"label.{name}" for name in labels], strict=False))
 

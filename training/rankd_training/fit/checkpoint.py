@@ -74,7 +74,7 @@ class Checkpoint:
                 trainer = restore_trainer(dict(file)) if "trainer" in file else None
         except OtherNetwork:
             raise RankdError(f"{self.path} is of a network whose code has changed; remove it to fit again.") from None
-        except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        except ValueError, KeyError, EOFError, zipfile.BadZipFile:
             raise RankdError(
                 f"{self.path} is damaged; remove it to fit again from the files and the journal."
             ) from None

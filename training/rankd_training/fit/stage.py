@@ -30,7 +30,7 @@ class Targets(NamedTuple):
     positions: Tensor | None  # [B, N], POSITIONS for a row without one
     shift: float = 0  # what dropping negatives has added to a click's logit
 
-    def to(self, device: torch.device) -> "Targets":
+    def to(self, device: torch.device) -> Targets:
         return Targets._make(x.to(device) if isinstance(x, Tensor) else x for x in self)
 
 

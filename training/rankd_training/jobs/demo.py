@@ -93,7 +93,7 @@ def run(folder: Path, host: str, port: int, progress: Progress, screen: Screen, 
 def _site(folder: Path) -> Site:
     try:
         return Site(int((folder / _MARKER).read_text()))
-    except (OSError, ValueError):
+    except OSError, ValueError:
         raise RankdError(f"{folder} holds no site; write one with `rankd demo --files-only`.") from None
 
 

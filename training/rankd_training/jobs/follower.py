@@ -48,8 +48,8 @@ class Follower:
     ) -> None:
         self._config, self._name, self._checkpoint, self._files = config, name, checkpoint, files
         self._models, self._clock, self._progress = models, clock, progress
-        self._reader, self._in_memory, self.place = Reader(files), InMemory(), Place()
-        self._late_readers = {window: Reader(files) for window in config.late_windows()}
+        self._reader, self._in_memory, self.place = Reader(files, config), InMemory(), Place()
+        self._late_readers = {window: Reader(files, config) for window in config.late_windows()}
         regression = {head.name: head.regression for head in config.heads}
         self._labels = [Label(name, window, regression[name]) for name, window in config.windows.items()]
 

@@ -19,6 +19,7 @@ from rankd.store.records import Kind
 from rankd_training.config import Config
 from rankd_training.data.log import read_log
 from rankd_training.data.records import as_json, counter_states, current_records, entries, latest_clicks
+from rankd_training.journal.announce import announce
 from rankd_training.progress import Progress
 
 _WRITERS, _COUNTING_STEP = 3, 500_000
@@ -49,9 +50,10 @@ async def _load(config: Config, location: str, progress: Progress, clock: Clock,
             items, users = [await _put(store, kind, frame, advance) for kind, frame in records.items()]
             new_clicks = await _in_parts(clicks, lambda part: store.add_clicks(entries(part)), advance)
             counters = Counters(store)
-            await counters.count_by(config.counted())
+            await announce(store, config)
             await _in_parts(np.arange(len(ids)), lambda part: counters.load(ids[part], states[part]), advance)
             await counters.catch_up(step=_COUNTING_STEP)
+            await store.mark_filled()
     finally:
         await store.close()
     counts = {"items": items, "users": users, "superseded": total - items - users}

@@ -17,6 +17,7 @@ from rankd_training.config import Config
 from rankd_training.fit.checkpoint import Checkpoint
 from rankd_training.fit.gate import Verdict
 from rankd_training.jobs.follower import Follower, Report
+from rankd_training.journal.announce import announce
 from rankd_training.journal.drain import drain, is_filling
 from rankd_training.journal.files import JournalFiles
 from rankd_training.journal.rates import tally_clicks
@@ -117,7 +118,7 @@ def _run(
                 yield follower.report(Verdict("failed", reason_of(error)))
         needed = min(needed, follower.place.carried_from)
     with suppress(PolarsError):  # the models' reports have named the damaged file
-        tally_clicks(models, files, limit, window)
+        tally_clicks(models, files, limit, config)
     # By the entries' own time, so that a trainer whose clock is ahead removes nothing.
     lags = [0, *(late - window for late in config.late_windows())]
     oldest = min(
@@ -142,6 +143,7 @@ async def _drain(
     try:
         if not if_filling or await is_filling(store, files, settings.journal_mb):
             with _naming_damage(files):
+                await announce(store, config)
                 await drain(store, files, config.counted(), state.push)
     finally:
         await store.close()

@@ -29,7 +29,7 @@ def read_inline(text: str | None) -> Inline:
     """What cannot be read, such as a number of thousands of digits, must not stop the loop."""
     try:
         return _decode_inline(text or "")
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return Inline(None, None)
 
 

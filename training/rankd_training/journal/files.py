@@ -16,7 +16,7 @@ from rankd.durable import remove_drafts, replacing
 from rankd.errors import RankdError
 from rankd.store.journal import Cursor
 
-FORMAT = 1
+FORMAT = 2  # files of format 1 lack some columns, which `read` fills with nulls
 COLUMNS: dict[str, Any] = {
     "kind": pl.String,
     "at": pl.Int64,
@@ -28,6 +28,7 @@ COLUMNS: dict[str, Any] = {
     "data": pl.String,
     "positions": pl.List(pl.Int32),
     "value": pl.Float64,
+    "scores": pl.String,  # of a ranking: little-endian float32, in base64
     "state": pl.List(pl.Float64),  # of a `counts` entry
 }
 NOTHING = pl.DataFrame(schema=COLUMNS)
@@ -72,9 +73,9 @@ class JournalFiles:
             state = State.model_validate_json(path.read_bytes())
         except ValidationError:
             raise RankdError(f"{path} is damaged; restore it, or move its folder away to start a new one.") from None
-        if state.format != FORMAT:
+        if state.format > FORMAT:
             raise RankdError(f"{path} has format {state.format} and this rankd reads format {FORMAT}; upgrade rankd.")
-        return state
+        return state.model_copy(update={"format": FORMAT})
 
     def commit(self, state: State | None = None) -> None:
         self.state = state or self.state
@@ -91,8 +92,7 @@ class JournalFiles:
     def scan(self, start: int, end: int) -> pl.LazyFrame:
         """The entries that arrived from `start` until before `end`; those of one stream in their order."""
         paths = [path for hour, _, path in self._parts() if start - HOUR < hour < end]
-        found = pl.scan_parquet(paths, glob=False) if paths else NOTHING.lazy()
-        return found.filter(pl.col("at").is_between(start, end, "left"))
+        return read(*paths).filter(pl.col("at").is_between(start, end, "left"))
 
     def hours(self, start: int, end: int) -> Iterator[tuple[int, int]]:
         """The span, cut into hours, without those that have no file."""
@@ -141,6 +141,12 @@ class JournalFiles:
             (int(datetime.fromisoformat(f"{path.stem[:13]}Z").timestamp()) * 1000, int(path.stem[14:]), path)
             for path in self.folder.glob("????-??-??T??_????????.parquet")
         )
+
+
+def read(*paths: Path) -> pl.LazyFrame:
+    if not paths:
+        return NOTHING.lazy()
+    return pl.scan_parquet(list(paths), glob=False, schema=COLUMNS, missing_columns="insert")
 
 
 def write(path: Path, frame: pl.DataFrame) -> None:

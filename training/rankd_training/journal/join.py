@@ -22,6 +22,7 @@ class Span(NamedTuple):
     start: int
     end: int
     window: int
+    gate_from: tuple[int, str] | None = None  # the time and the request where those gate rows begin
 
 
 class Label(NamedTuple):
@@ -142,13 +143,21 @@ def _count(items: pl.DataFrame, kind: str) -> dict[str, int]:
     return {f"{kind}_{outcome}": count for outcome, count in items["outcome"].value_counts().iter_rows()}
 
 
+def _in_gate(rows: pl.DataFrame, span: Span) -> pl.Expr:
+    """Which rows of the period before were held back for its gate."""
+    if span.gate_from is None:  # a checkpoint of format 1 held them back by a hash of the request
+        before = rows.filter(pl.col("at").is_between(span.carried_from, span.start, "left"))["name"].unique()
+        return pl.col("name").is_in([name for name in before if is_held(name)])
+    time, request = span.gate_from
+    return (pl.col("time") > time) | ((pl.col("time") == time) & (pl.col("name") >= pl.lit(request)))
+
+
 def _finished(rows: pl.DataFrame, span: Span, keep_earlier: bool) -> pl.DataFrame:
     """A row is at its ranking, and no later than the first of its request's events, so it sees none of them."""
     at, first = pl.col("at"), pl.min_horizontal("first_at", "clicked_at").min().over("name", "viewer", "match")
-    before = rows.filter(at.is_between(span.carried_from, span.start, "left"))["name"].unique()
-    carried = (at >= span.carried_from) & pl.col("name").is_in([name for name in before if is_held(name)])
+    rows = rows.with_columns(time=pl.min_horizontal("ranked", first))
+    carried = (at >= span.carried_from) & _in_gate(rows, span)
     rows = rows.with_columns(
-        time=pl.min_horizontal("ranked", first),
         part=pl.when(at >= span.start).then(NEW).when(carried).then(CARRIED).otherwise(EARLIER),
     ).filter(at < span.end, (pl.col("part") != EARLIER) | keep_earlier)
     return (

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from rankd_training.journal.files import JournalFiles, entries, write
+from rankd_training.journal.files import JournalFiles, entries, read, write
 
 
 def purge(files: JournalFiles) -> None:
@@ -14,13 +14,13 @@ def purge(files: JournalFiles) -> None:
     if not (due := {user: at for user, at in state.deleted.items() if at < state.complete}):
         return
     theirs = _covered("user", due) | (pl.col("type").eq_missing("identify") & _covered("data", due))
-    requests = pl.scan_parquet(files.paths(), glob=False).filter(theirs).select("request").unique().drop_nulls()
+    requests = read(*files.paths()).filter(theirs).select("request").unique().drop_nulls()
     unnamed = pl.col("user").is_null() & pl.col("kind").is_in(["event", "ranking"])
     of_request = (unnamed & pl.col("request").is_in(requests.collect()["request"].implode())).fill_null(False)
     for gone in (of_request, theirs):  # in this order, since a run that is killed in between must find the requests
         for path in files.paths():
-            if pl.scan_parquet(path, glob=False).select(gone.any()).collect().item():
-                frame = pl.read_parquet(path, glob=False)
+            if read(path).select(gone.any()).collect().item():
+                frame = read(path).collect()
                 counted = frame.filter(gone, pl.col("type") != "identify", kind="event")
                 tallies = counted.select("at", "type", "items", "timestamp", kind=pl.lit("tally"))
                 write(path, pl.concat([frame.filter(~gone), entries(tallies)]))

@@ -6,14 +6,15 @@ import polars as pl
 from rankd.bundles.traffic import BUCKETS, read_tally, write_tally
 from rankd.bundles.versions import ModelsStore
 from rankd.clock import DAY
+from rankd_training.config import Config
 from rankd_training.journal.files import JournalFiles
 from rankd_training.journal.join import NEW, Span
 from rankd_training.journal.reader import earliest_needed, join_files
 
 
-def tally_clicks(models: ModelsStore, files: JournalFiles, limit: int, window: int) -> None:
+def tally_clicks(models: ModelsStore, files: JournalFiles, limit: int, config: Config) -> None:
     """Add the items that were shown before `limit`, for a ranking made since the split last changed."""
-    tally = read_tally(models)
+    tally, window = read_tally(models), config.data.label_window
     for start, end in files.hours(tally.until or limit - DAY, limit) if tally.until < limit else ():
         events = files.scan(first := earliest_needed(start, window), end + window).filter(kind="event")
         joined = join_files(

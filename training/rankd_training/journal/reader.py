@@ -7,13 +7,12 @@ import numpy as np
 import polars as pl
 
 from rankd.clock import DAY, HOUR
-from rankd.features import counters
 from rankd.features.parsing import parse
-from rankd.features.schema import CLICK, MAX_HISTORY, Field
-from rankd.store.history import HISTORY_LIFE, ITEM_END
-from rankd_training.data.counts import BatchCounters
-from rankd_training.journal.facts import JournalFacts, history_entries, read_inline
-from rankd_training.journal.files import NOTHING, JournalFiles, entries, write
+from rankd.features.schema import Field
+from rankd_training.config import Config
+from rankd_training.journal.facts import JournalFacts, read_inline
+from rankd_training.journal.files import NOTHING, JournalFiles, read, write
+from rankd_training.journal.fold import fold
 from rankd_training.journal.join import Joined, Labels, Span, join
 
 _NO_RANKING = pl.col("kind") != "ranking"
@@ -45,8 +44,8 @@ def join_files(files: JournalFiles, events: pl.DataFrame, start: int, span: Span
 class Reader:
     """It holds a snapshot: the fewest entries that give what the store held at one moment."""
 
-    def __init__(self, files: JournalFiles) -> None:
-        self._files, self._moment, self._contents = files, 0, NOTHING
+    def __init__(self, files: JournalFiles, config: Config | None = None) -> None:
+        self._files, self._config, self._moment, self._contents = files, config, 0, NOTHING
 
     def facts(self, span: Span, labels: Labels = ()) -> tuple[JournalFacts, Counter[str]]:
         """And what became of the period's events. No reset may lie inside the period."""
@@ -63,12 +62,12 @@ class Reader:
         if moment < self._moment:
             self._moment, self._contents = 0, NOTHING
         if (saved := max((at for at in files.snapshots() if at <= moment), default=0)) > self._moment:
-            self._moment, self._contents = saved, pl.read_parquet(files.snapshot(saved), glob=False)
+            self._moment, self._contents = saved, read(files.snapshot(saved)).collect()
         if (reset := max((at for at in files.state.resets if at <= moment), default=0)) > self._moment:
             self._moment, self._contents = reset, NOTHING
         for start, end in files.hours(self._moment, moment):
             if len(new := self._entries(start, end)):
-                self._contents = _fold(pl.concat([self._contents, new]), files.state.counted, end)
+                self._contents = fold(pl.concat([self._contents, new]), files.state.counted, end)
         self._moment = moment
 
     def save(self) -> None:
@@ -96,9 +95,7 @@ def vector_size(files: JournalFiles, field: Field) -> int:
     named = pl.col("data").str.contains(msgspec.json.encode(field.name).decode(), literal=True)
     for path in reversed(files.paths()):
         values = []
-        for kind, data in (
-            pl.scan_parquet(path, glob=False).filter(named).select("kind", "data").tail(100).collect().rows()
-        ):
+        for kind, data in read(path).filter(named).select("kind", "data").tail(100).collect().rows():
             if kind == "ranking":
                 inline = read_inline(data)
                 values += [record.get(field.name) for record in (inline.user, *inline.candidates.values())]
@@ -108,23 +105,3 @@ def vector_size(files: JournalFiles, field: Field) -> int:
         if sizes.any():
             return int(np.bincount(sizes[sizes > 0]).argmax())
     return 0
-
-
-def _fold(frame: pl.DataFrame, counted: dict[str, int], now: int) -> pl.DataFrame:
-    records = frame.filter(pl.col("kind").is_in(["user", "item"]))
-    records = records.filter(pl.struct("user", item=pl.col("items").list.first()).is_last_distinct()).drop_nulls("data")
-    clicks = history_entries(frame).filter(pl.max("arrival").over("user") > now - HISTORY_LIFE)
-    if len(clicks) and clicks["user"].unique_counts().max() > MAX_HISTORY:  # type: ignore[operator]
-        place = pl.int_range(pl.len()).reverse().over("user", "type", order_by=["time", pl.col("item") + ITEM_END])
-        clicks = clicks.filter(place < MAX_HISTORY)
-    histories = clicks.with_columns(pl.col("type").replace(CLICK, None)).select(
-        "type", "user", "data", kind=pl.lit("history"), at="arrival", timestamp="time", items=pl.concat_list("item")
-    )
-    facts = JournalFacts(frame, counted)
-    ids, changed, states = BatchCounters(facts, facts.ids(), tuple(counted)).totals()
-    counts = pl.DataFrame({"id": ids, "state": states, "at": changed})
-    counts = counts.filter(pl.col("at") > now - counters.LIFE)
-    counts = counts.select(
-        "at", pl.col("state").arr.to_list(), kind=pl.lit("counts"), request=pl.col("id").cast(pl.String)
-    )
-    return pl.concat([records, entries(histories), entries(counts)])

@@ -50,7 +50,7 @@ class Terms:
     item: tuple[Term, ...] = ()
     products: tuple[Product, ...] = ()
 
-    def __add__(self, other: "Terms") -> "Terms":
+    def __add__(self, other: Terms) -> Terms:
         return Terms(self.user + other.user, self.item + other.item, self.products + other.products)
 
     def total(self, bias: Tensor | None, scale: Tensor | None = None) -> Tensor:
