@@ -167,6 +167,7 @@ class _Sections(_Strict):
     counters: dict[str, Any] = {}
     retrain: dict[str, Any] = {}
     models: dict[str, dict[str, Any]] = {}
+    storage: dict[str, Any] = {}  # `rankd.settings` reads this section, since commands that never train need it too
 
 
 class Config:
