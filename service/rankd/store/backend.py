@@ -35,6 +35,13 @@ class Chunk(NamedTuple):
     end: int  # of the whole stream
 
 
+class Health(NamedTuple):
+    refusal: str | None = None  # why writes are refused now, though reads work
+    memory_fill: float | None = (
+        None  # used_memory over maxmemory on the fullest Redis node, if it has a limit and tells
+    )
+
+
 def check_format(found: int | bytes) -> None:
     if int(found) != FORMAT:
         raise RankdError(f"The store has format {int(found)} and this rankd reads format {FORMAT}; upgrade rankd.")
@@ -55,6 +62,10 @@ class Backend(ABC):
 
     @abstractmethod
     async def close(self) -> None: ...
+
+    @abstractmethod
+    async def health(self) -> Health:
+        """Ask the store whether it accepts writes. This changes no data, and is cheap enough to call every second."""
 
     @abstractmethod
     async def read(self, space: Space, keys: Sequence[str], *, quick: bool = False) -> list[bytes | None]:

@@ -24,7 +24,13 @@ class Moved(StoreUnavailable):
     """Another node of the cluster has the key. Nothing was done."""
 
 
+class Refused(StoreUnavailable):
+    """The server answered with an error."""
+
+
 def _failure(error: BaseException) -> StoreUnavailable:
+    if isinstance(error, ResponseError) and not isinstance(error, MovedError):
+        return Refused(f"Redis refused a command: {error.status_code or ''} {error}")
     return (Moved if isinstance(error, MovedError) else StoreUnavailable)(f"Redis is not available: {error}")
 
 

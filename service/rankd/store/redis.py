@@ -8,6 +8,7 @@ rankd:{items}:feed             the same for the feed
 rankd:{items}:meta             format and epoch
 """
 
+import re
 import secrets
 from collections import ChainMap, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -16,10 +17,10 @@ from typing import Any, Literal
 
 from rankd.features import counters
 from rankd.features.schema import MAX_HISTORY
-from rankd.store.backend import FORMAT, Backend, Chunk, Space, Swap, check_format, together
+from rankd.store.backend import FORMAT, Backend, Chunk, Health, Space, Swap, check_format, together
 from rankd.store.history import HISTORY_LIFE, Click
 from rankd.store.journal import FEED, ITEMS, STREAMS, stream_bytes, stream_of
-from rankd.store.node import Command
+from rankd.store.node import Command, Refused
 from rankd.store.nodes import Nodes
 
 _STREAM = {stream: f"rankd:{{{stream}}}:journal" for stream in STREAMS} | {FEED: "rankd:{items}:feed"}
@@ -161,6 +162,12 @@ if tonumber(redis.call('GET', KEYS[1] .. ':end') or 0) >= tonumber(ARGV[1]) then
 end
 """
 
+# Redis refuses this script whenever it would refuse a write, though the script writes nothing.
+_PROBE = """#!lua
+if redis.acl_check_cmd('SET', KEYS[1], '') then return 1 end
+return redis.error_reply('NOPERM The user may not write.')
+"""
+
 
 def _tag(stream: str) -> str:
     return ITEMS if stream == FEED else stream
@@ -188,6 +195,26 @@ class RedisBackend(Backend):
 
     async def close(self) -> None:
         await self._nodes.close()
+
+    async def health(self) -> Health:
+        nodes = await together([self._health_at(tag) for tag in await self._nodes.each()])
+        fills = [node.memory_fill for node in nodes if node.memory_fill is not None]
+        return Health(next((node.refusal for node in nodes if node.refusal), None), max(fills, default=None))
+
+    async def _health_at(self, tag: str) -> Health:
+        refusal = None
+        try:
+            await self._script(tag, _PROBE, [_STREAM[tag]], [])
+        except Refused as error:
+            await self._nodes.call(tag, ("GET", f"{_STREAM[tag]}:end"))  # a store that refuses reads too is away
+            refusal = str(error)
+        try:
+            (info,) = await self._nodes.call(tag, ("INFO", "memory"))
+        except Refused:
+            return Health(refusal)
+        sizes = dict(re.findall(rb"^(used_memory|maxmemory):(\d+)", info, re.MULTILINE))
+        limit = int(sizes.get(b"maxmemory", 0))
+        return Health(refusal, int(sizes[b"used_memory"]) / limit if limit else None)
 
     async def _script(self, tag: str, source: str, keys: Sequence[str], arguments: Sequence[Any]) -> Any:
         return (await self._nodes.call(tag, ("EVAL", source, len(keys), *keys, *arguments)))[0]

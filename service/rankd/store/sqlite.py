@@ -6,7 +6,7 @@ import sqlite3
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +16,7 @@ from rankd.clock import system_clock
 from rankd.errors import StoreUnavailable
 from rankd.features import counters
 from rankd.features.schema import MAX_HISTORY
-from rankd.store.backend import FORMAT, Backend, Chunk, Space, Swap, check_format
+from rankd.store.backend import FORMAT, Backend, Chunk, Health, Space, Swap, check_format
 from rankd.store.history import HISTORY_LIFE, Click
 from rankd.store.journal import FEED, stream_bytes, stream_of
 
@@ -48,6 +48,8 @@ class SqliteBackend(Backend):
         self._path, self._journal_mb = path, journal_mb
         self._connect()
         self._thread = ThreadPoolExecutor(1, "rankd-sqlite")
+        self._refusal: str | None = None
+        self._probed = False
 
     def _connect(self) -> None:
         path = self._path
@@ -94,7 +96,24 @@ class SqliteBackend(Backend):
                 return work(db)
 
         self._follow_file()
-        return await asyncio.get_running_loop().run_in_executor(self._thread, run)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, run)
+        except StoreUnavailable as error:
+            self._refusal = str(error)
+            raise
+
+    async def health(self) -> Health:
+        def probe(db: sqlite3.Connection) -> None:
+            db.execute("INSERT INTO journal VALUES ('probe', 0, zeroblob(250000))")
+            db.execute("DELETE FROM journal WHERE stream = 'probe'")
+
+        self._query("SELECT format FROM meta")
+        if self._refusal or not self._probed:
+            self._probed = True
+            with suppress(StoreUnavailable):
+                await self._transaction(probe)
+                self._refusal = None
+        return Health(self._refusal)
 
     async def read(self, space: Space, keys: Sequence[str], *, quick: bool = False) -> list[bytes | None]:
         found: dict[str, bytes] = {}
