@@ -3,9 +3,12 @@
 import asyncio
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import numpy as np
+import polars as pl
+import redis
 import uvicorn
 
 from rankd.api.app import create_app
@@ -15,6 +18,7 @@ from rankd.store import open_store
 from rankd.store.events import Event
 from rankd.store.journal import Entry
 from rankd_training.jobs.retrain import retrain
+from rankd_training.jobs.train import train
 from tests.processes import eventually, free_port
 from tests.sites import write_files
 
@@ -34,6 +38,23 @@ item_id = "category"
 hidden = [16]
 dim = 4
 """
+
+
+FILES = CONFIG.replace("[data]", '[data]\nevents = "events.csv"\nlabel = "clicked"') + "epochs = 2\n"
+
+
+def export(requests=800, end=START, seed=0):
+    """The shop's readers, once a minute until `end`."""
+    random = np.random.default_rng(seed)
+    items = np.concatenate([random.choice(20, 10, replace=False) for _ in range(requests)])
+    return pl.DataFrame(
+        {
+            "timestamp": (end - 60_000 * np.arange(requests, 0, -1)).repeat(10),
+            "user_id": [f"u{user}" for user in random.integers(30, size=requests).repeat(10)],
+            "item_id": items,
+            "clicked": (random.random(len(items)) < np.take([0.05, 0.45], items % 2)).astype(int),
+        }
+    )
 
 
 class Clock:
@@ -105,8 +126,19 @@ class Shop:
         self.clock.now = start + HOUR
         return events
 
-    def retrain(self):
-        return retrain(self.config, self.settings, clock=self.clock)
+    def empty_store(self):
+        if self.settings.store.startswith("redis"):
+            with redis.from_url(self.settings.store) as client:
+                client.flushall()
+        else:
+            for ending in ("", "-wal", "-shm"):
+                Path(self.settings.store + ending).unlink(missing_ok=True)
+
+    def train(self, **options):
+        return train(self.config, self.settings, clock=self.clock, **options)
+
+    def retrain(self, **options):
+        return retrain(self.config, self.settings, clock=self.clock, **options)
 
     def outcomes(self):
         return [report["outcome"] for report in self.retrain()]

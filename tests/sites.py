@@ -82,6 +82,7 @@ def write_site(folder, requests=2500):
 
 def write_files(folder, config, **files):
     """`events="…"` writes events.csv."""
+    folder.mkdir(exist_ok=True)
     for name, text in files.items():
         (folder / f"{name}.csv").write_text(text)
     (folder / "rankd.toml").write_text(config)

@@ -20,11 +20,8 @@ from rankd.store.journal import RANKINGS, Entry, encode_lines
 from rankd.store.records import Write
 from rankd_training.fit import loop
 from rankd_training.fit.checkpoint import Checkpoint
-from rankd_training.jobs.load import load
+from rankd_training.jobs.project import Project
 from rankd_training.jobs.retrain import retrain
-from rankd_training.jobs.train import train
-from rankd_training.journal.drain import is_filling
-from rankd_training.journal.files import JournalFiles
 from tests.loops import CONFIG, START, Shop, service_on
 from tests.processes import environment, metric, rankd
 from tests.sites import END, write_site
@@ -186,19 +183,20 @@ def test_learning_goes_on_when_the_store_is_emptied_or_overflows(tmp_path, new_s
     shop = Shop(tmp_path, new_store())
     shop.hour()
     shop.retrain()
-    shop.settings.store = new_store()
+    shop.empty_store()
     shop.hour()
     assert [(report["outcome"], report["rows"]) for report in shop.retrain()] == [("published", 3000)]
     for _ in range(3):
         shop.hour(journal_mb=0.1)
-    assert shop.outcomes() == ["empty"]
+    assert 0 < sum(report["rows"] for report in shop.retrain()) < 9000  # what the streams still held
     shop.hour()
     rankings = encode_lines([Entry("ranking", shop.clock(), data="x" * 30_000)])
     for _ in range(3):  # these overflow alone
         shop.on_store(lambda store: store.backend.append(RANKINGS, rankings), journal_mb=0.1)
-    assert shop.on_store(lambda store: is_filling(store, JournalFiles(tmp_path / ".rankd/journal"), 0.1))
+    small = Project(shop.config, shop.settings.model_copy(update={"journal_mb": 0.1}))
+    assert small.is_filling()
     assert [(report["outcome"], report["rows"]) for report in shop.retrain()] == [("published", 3000)]
-    assert not shop.on_store(lambda store: is_filling(store, JournalFiles(tmp_path / ".rankd/journal"), 0.1))
+    assert not small.is_filling()
     assert read_training(ModelsStore(shop.settings.models))["main"].gaps == 2
 
 
@@ -218,7 +216,7 @@ def test_a_run_on_a_wrong_clock_and_an_unreadable_ranking_do_no_harm(shop):
 
 def test_a_refit_on_next_to_nothing_does_not_replace_the_model(shop):
     shutil.rmtree(shop.folder / ".rankd")
-    shop.retrain()
+    shop.retrain(take_over=True)
     shop.hour(3)
     assert shop.outcomes() == ["caught_up"]
 
@@ -234,8 +232,7 @@ def test_the_counters_usual_rate_follows_a_first_hour_that_was_far_off(tmp_path)
 def test_retrain_goes_on_from_train(tmp_path):
     write_site(tmp_path, requests=300)
     shop = Shop(tmp_path, config=(tmp_path / "rankd.toml").read_text().split("[models.din]")[0])
-    train(shop.config, shop.settings.models, clock=shop.clock)
-    load(shop.config, shop.settings.store, clock=shop.clock)
+    shop.train()
     trained, place = checkpoint(shop)
     assert END - 24 * HOUR < place.until <= END
     shop.hour(30, rates=(0.2, 0.2))

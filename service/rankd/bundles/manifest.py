@@ -26,6 +26,16 @@ class BrokenBundle(RankdError):
     pass
 
 
+class FileFit(BaseModel):
+    """The fit to files that a model started from. The gate compares the next such fit with it."""
+
+    quality: float | None  # on its test rows, from 0.5 for chance to 1
+    noise: float  # the standard error of that
+    click_rate: float
+    rows: int
+    until: int  # the time of its last row, or 0
+
+
 class Manifest(BaseModel):
     format: int = FORMAT
     type: str
@@ -37,11 +47,18 @@ class Manifest(BaseModel):
     places: list[int] | None = None  # with narrow rows: where each column is in a stored one
     explains: dict[str, list[str]] = {}  # each with the names of its entries, if they have any
     learned_until: int | None = None  # the end of the journal's last period that it has learned
+    gate_from: tuple[int, str] | None = None  # the time and request where that period's unlearned gate rows begin
+    file_fit: FileFit | None = None
     learned_rows: int = 0
     needs_load: bool = False  # it learned from users, items, histories or counters that a new store lacks
     settings: dict[str, Any]
     metrics: dict[str, Any]
     files: dict[str, str]  # name to XXH3-128
+
+    @property
+    def knows_until(self) -> int:
+        """The moment up to which it has learned, from the journal or from files; 0 if that is not known."""
+        return self.learned_until or (self.file_fit.until if self.file_fit else 0)
 
 
 class _AnyManifest(BaseModel):

@@ -10,8 +10,15 @@ from rankd.clock import Clock, system_clock
 from rankd.mirror import Mirror, is_remote
 
 
-def open_models(location: Path, clock: Clock = system_clock, *, refresh: bool = True) -> ModelsStore:
-    store = RemoteModels(Mirror(location), clock) if is_remote(location) else ModelsStore(location, clock)
+def mirror_in(project: Path, location: Path) -> Mirror:
+    return Mirror(location, project / ".rankd/s3")
+
+
+def open_models(
+    location: Path, clock: Clock = system_clock, *, refresh: bool = True, project: Path = Path()
+) -> ModelsStore:
+    """A local copy of models on S3 is kept inside the `project` folder."""
+    store = RemoteModels(mirror_in(project, location), clock) if is_remote(location) else ModelsStore(location, clock)
     if refresh:
         store.refresh()
     return store

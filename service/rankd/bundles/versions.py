@@ -4,23 +4,27 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from rankd.bundles.bundle import Bundle
-from rankd.bundles.manifest import BrokenBundle, Manifest
-from rankd.clock import DAY, Clock, system_clock
+from rankd.bundles.manifest import BrokenBundle, Manifest, read_manifest
+from rankd.clock import DAY, HOUR, Clock, system_clock
 from rankd.durable import replacing, sync
 from rankd.errors import NotFound, RankdError
 from rankd.features.times import format_time, parse_time
 
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 VERSION = re.compile(r"[0-9]{8}T[0-9]{6}\.[0-9]{3}Z")
-_PIN = "PIN"
+_PIN, _WITHDRAWN, _ORDER = "PIN", "withdrawn.json", "order.json"
+_WITHDRAWALS_KEPT = 1000
+
+Withdrawn = dict[str, tuple[int, int]]  # versions that were rolled back, each with the stretch of time that made it
 
 
 def default_model(names: list[str]) -> str | None:
@@ -71,19 +75,29 @@ class ModelsStore:
     def names(self) -> list[str]:
         return [name for name in _folders(self.root, MODEL_NAME) if self.versions(name)]
 
+    def require_models(self) -> list[str]:
+        if not (names := self.names()):
+            raise NotFound(
+                f"{self.root} holds no model; run `rankd train`, name the project with --config, or set RANKD_MODELS."
+            )
+        return names
+
     def resolve(self, name: str | None) -> str:
         """The model of that name, or the default one."""
-        names = self.names()
+        names = self.require_models()
         if (found := name or default_model(names)) in names:
             return found
-        if not names:
-            raise NotFound(f"{self.root} holds no model; run `rankd train`, or set RANKD_MODELS.")
         problem = f'no model "{name}"' if name else 'no model called "main"'
         raise NotFound(f"{self.root} has {problem}; name one of: {', '.join(names)}.")
 
     def versions(self, name: str) -> list[str]:
-        """Oldest first."""
-        return _folders(self.root / name, VERSION)
+        """In the order of their publishing. That is the order of their names, unless a clock was wrong."""
+        found = _folders(self.root / name, VERSION)
+        listed = [version for version in self._listed_first(name) if version in found]
+        return listed + [version for version in found if version not in listed]
+
+    def _listed_first(self, name: str) -> list[str]:
+        return self.read_note(f"{name}/{_ORDER}", list[str]) or []
 
     def path(self, name: str, version: str) -> Path:
         if version not in (versions := self.versions(name)):
@@ -93,10 +107,17 @@ class ModelsStore:
     def pinned(self, name: str) -> str | None:
         return None if (pin := self.note(f"{name}/{_PIN}")) is None else pin.decode(errors="replace").strip()
 
+    def withdrawn(self, name: str) -> Withdrawn:
+        return self.read_note(f"{name}/{_WITHDRAWN}", Withdrawn) or {}
+
     def preferred(self, name: str) -> list[str]:
-        """The versions in the order that workers try them: the pinned one, else the newest, and then backwards."""
-        versions, pin = self.versions(name), self.pinned(name)
-        return [version for version in reversed(versions) if pin is None or pin not in versions or version <= pin]
+        """The versions in the order that workers try them: the pinned one, else the newest, and then backwards.
+
+        Those that were rolled back come last, since any model is better than none.
+        """
+        versions, pin, withdrawn = self.versions(name), self.pinned(name), self.withdrawn(name)
+        versions = versions[: versions.index(pin) + 1] if pin in versions else versions
+        return sorted(versions, key=lambda version: version not in withdrawn or version == pin)[::-1]
 
     def open_live(self, name: str) -> Bundle | None:
         """The version that a worker starts with: the first preferred one that opens."""
@@ -113,9 +134,10 @@ class ModelsStore:
         return self.live(name) or self.preferred(name)[0]
 
     def summaries(self, name: str) -> Iterator[dict[str, Any]]:
-        live, pin = self.live(name), self.pinned(name)
+        live, pin, withdrawn = self.live(name), self.pinned(name), self.withdrawn(name)
         for version in self.versions(name):
             row: dict[str, Any] = {"model": name, "version": version, "live": version == live, "pinned": version == pin}
+            row["withdrawn"] = version in withdrawn
             try:
                 manifest = self._check(name, version)
             except BrokenBundle as error:
@@ -125,25 +147,48 @@ class ModelsStore:
                 yield row | {"broken": None, "type": manifest.type, "precision": manifest.precision, "auc": auc}
 
     def pin(self, name: str, version: str) -> None:
+        """Pinning a version that was rolled back undoes that rollback."""
         self._check(name, version)
         self.write_note(f"{name}/{_PIN}", f"{version}\n".encode())
+        if version in (withdrawn := self.withdrawn(name)):
+            versions = self.versions(name)
+            for earlier in takewhile(withdrawn.__contains__, versions[versions.index(version) :: -1]):
+                del withdrawn[earlier]
+            self.write_note(f"{name}/{_WITHDRAWN}", msgspec.json.encode(withdrawn))
 
     def roll_back(self, name: str) -> str:
-        """Pin the newest version that opens and is older than the live one."""
-        live = self.current(name)
-        for version in (version for version in reversed(self.versions(name)) if version < live):
+        """Pin the newest sound version before the live one, and withdraw all that came after it."""
+        live, versions, withdrawn = self.current(name), self.versions(name), self.withdrawn(name)
+        for version in reversed(versions[: versions.index(live)]):
             with suppress(BrokenBundle):
-                self.pin(name, version)
-                return version
+                if version not in withdrawn and self._check(name, version):
+                    self.withdraw(name, versions[versions.index(version) + 1 :])
+                    self.pin(name, version)
+                    return version
         raise NotFound(f'Model "{name}" has no sound version before {live}.')
+
+    def withdraw(self, name: str, bad: Sequence[str]) -> None:
+        """Workers no longer serve these, and the trainer leaves out the periods that made them."""
+        versions, withdrawn = self.versions(name), self.withdrawn(name)
+        for version in (version for version in bad if version not in withdrawn):
+            earlier = (self._manifest(name, other) for other in reversed(versions[: versions.index(version)]))
+            before, own = next(filter(None, earlier), None), self._manifest(name, version)
+            withdrawn[version] = before.knows_until if before else 0, (own and own.learned_until) or 0
+        self.write_note(f"{name}/{_WITHDRAWN}", msgspec.json.encode(dict([*withdrawn.items()][-_WITHDRAWALS_KEPT:])))
+
+    def _manifest(self, name: str, version: str) -> Manifest | None:
+        with suppress(BrokenBundle):
+            return read_manifest(self.path(name, version))
+        return None
 
     def unpin(self, name: str) -> None:
         self.write_note(f"{name}/{_PIN}", None)
 
-    def prune(self, name: str, keep: int) -> list[str]:
-        """Remove all but the newest `keep` versions, never the live or the pinned one, and day-old drafts."""
-        versions = self.versions(name)
-        kept = {*versions[-keep:], self.live(name), self.pinned(name)}
+    def prune(self, name: str, keep: int, spare: Collection[str] = ()) -> list[str]:
+        """Remove all but the newest `keep` versions, never the live, the pinned or a spare one, and day-old drafts."""
+        versions, withdrawn = self.versions(name), self.withdrawn(name)
+        after_unpin = [version for version in versions if version not in withdrawn][-1:]
+        kept = {*versions[-keep:], *after_unpin, *spare, self.live(name), self.pinned(name)}
         removed = [version for version in versions if version not in kept]
         for version in removed:
             self._remove(name, version)
@@ -171,8 +216,14 @@ class ModelsStore:
         """Make a draft the newest version, whatever the clock says."""
         self._offered = draft
         self.refresh()
-        latest = max(map(parse_time, self.versions(draft.parent.name)), default=0)
-        version = re.sub("[-:]", "", format_time(max(self._clock(), latest + 1)))
+        name, now = draft.parent.name, self._clock()
+        versions, listed = self.versions(name), self._listed_first(name)
+        latest = max((parse_time(version) for version in versions if version not in listed), default=0)
+        if latest > now + HOUR:  # a wrong clock must not date all later versions
+            self.write_note(f"{name}/{_ORDER}", msgspec.json.encode(versions))
+            latest, listed = 0, versions
+        times = (re.sub("[-:]", "", format_time(time)) for time in count(max(now, latest + 1)))
+        version = next(version for version in times if version not in listed)
         self._add(draft, version)
         return version
 

@@ -1,7 +1,9 @@
 """The commands of the hourly loop."""
 
+import signal
 import sys
 from collections.abc import Callable
+from contextlib import closing
 from enum import StrEnum
 from json import dumps
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Annotated
 from typer import Option, Typer
 
 from rankd.cli.options import DEFAULT_CONFIG, ConfigFile, Json, ModelName, Report
-from rankd.cli.output import print_json, print_line, print_period, print_replay
+from rankd.cli.output import print_json, print_line, print_period, print_replay, print_restore
 from rankd.errors import RankdError
 
 app = Typer()
@@ -44,6 +46,9 @@ def retrain(
     config: ConfigFile = DEFAULT_CONFIG,
     every: Annotated[str | None, Option(metavar="1h", help="Keep running, with periods of this length.")] = None,
     model: Annotated[str | None, Option(help="The model; by default all.")] = None,
+    take_over: Annotated[
+        bool, Option("--take-over", help="Take the store from a trainer that ran lately and is gone.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Learn from the journal, and publish what passes the gate."""
@@ -52,14 +57,27 @@ def retrain(
     from rankd_training.jobs.retrain import keep_retraining, retrain
     from rankd_training.progress import Progress
 
+    chosen, settings = Config(config), read_settings(config)
     if every is not None:
-        for report in keep_retraining(Config(config), read_settings(), _period(every), model, Progress()):
-            print_line(dumps(report)) if json else print_period(report)
-    reports = retrain(Config(config), read_settings(), model, Progress(), listener=None if json else print_period)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # that is how it is meant to end
+        with closing(keep_retraining(chosen, settings, _period(every), model, Progress(), take_over=take_over)) as run:
+            for report in run:
+                print_line(dumps(report)) if json else print_period(report)
+    reports = retrain(chosen, settings, model, Progress(), listener=None if json else print_period, take_over=take_over)
     if json:
         print_json(reports)
     if failures := [f"{report['model']}: {report['reason']}." for report in reports if report["outcome"] == "failed"]:
         sys.exit("\n".join(failures))
+
+
+@app.command()
+def restore(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
+    """Rebuild an emptied or a new store from the journal's files. Safe to repeat."""
+    from rankd_training.config import Config
+    from rankd_training.jobs.project import Project
+    from rankd_training.progress import Progress
+
+    (print_json if json else print_restore)(Project(Config(config, models=False), progress=Progress()).restore())
 
 
 @app.command()

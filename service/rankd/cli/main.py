@@ -1,5 +1,6 @@
 """The commands. Each parses, calls one function and presents its result."""
 
+import signal
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -7,15 +8,24 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from rankd.cli import hourly, models, start
-from rankd.cli.options import DEFAULT_CONFIG, ConfigFile, Host, Json, ModelName, NoAuth, Port, Report, UnreadConfig
-from rankd.cli.output import print_comparison, print_hour, print_json, print_line, print_period, print_training
+from rankd.cli import hourly, models, start, status
+from rankd.cli.options import DEFAULT_CONFIG, ConfigFile, Host, Json, ModelName, NoAuth, OptionalConfig, Port, Report
+from rankd.cli.output import (
+    print_comparison,
+    print_hour,
+    print_json,
+    print_line,
+    print_load,
+    print_period,
+    print_training,
+)
 from rankd.errors import RankdError
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(start.app)
 app.add_typer(models.app, name="models")
 app.add_typer(hourly.app)
+app.add_typer(status.app)
 
 
 def _print_version(asked: bool) -> None:
@@ -26,7 +36,7 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def rankd(_: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False) -> None:
-    """An online ranking service. RANKD_STORE names the store and RANKD_MODELS the folder of models."""
+    """An online ranking service. [storage] in rankd.toml, or RANKD_STORE and RANKD_MODELS, say where its data is."""
 
 
 @app.command()
@@ -35,25 +45,23 @@ def train(
     model: ModelName = None,
     predictions: Annotated[Path | None, Option(help="Write the scored test rows to this file.")] = None,
     report: Report = None,
+    force: Annotated[bool, Option("--force", help="Publish even if the gate refuses the model.")] = False,
+    no_load: Annotated[bool, Option("--no-load", help="Leave a store that was never loaded empty.")] = False,
     json: Json = False,
 ) -> None:
-    """Fit a model, report on the test rows, catch up on them and publish."""
-    from rankd.clock import read_clock
-    from rankd.settings import read_settings
+    """Fit a model to the files, catch up with the journal, and publish it if it passes the gate."""
     from rankd_training.config import Config
     from rankd_training.jobs.train import train
     from rankd_training.progress import Progress
 
-    settings = read_settings()
     result = train(
         Config(config),
-        settings.models,
-        model,
-        predictions,
-        Progress(),
-        read_clock(settings.clock),
-        settings.state,
-        report,
+        name=model,
+        predictions=predictions,
+        page=report,
+        force=force,
+        load=not no_load,
+        progress=Progress(),
     )
     if result:  # under torchrun, the first process alone publishes
         (print_json if json else print_training)(result)
@@ -81,24 +89,11 @@ def compare(
 @app.command()
 def load(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
     """Put users, items, histories and counters in the store. Safe to repeat."""
-    from rankd.clock import read_clock
-    from rankd.settings import read_settings
     from rankd_training.config import Config
-    from rankd_training.jobs.load import load
+    from rankd_training.jobs.project import Project
     from rankd_training.progress import Progress
 
-    settings = read_settings()
-    counts = load(
-        Config(config, models=False), settings.store, Progress(), read_clock(settings.clock), settings.journal_mb
-    )
-    if json:
-        return print_json(counts)
-    print(
-        "Loaded {items:,} items, {users:,} users, {clicks:,} clicks ({new_clicks:,} new)"
-        " and {counters:,} counters.".format(**counts)
-    )
-    if counts["superseded"]:
-        print(f"{counts['superseded']:,} records were left alone: the store has a later write than the file.")
+    (print_json if json else print_load)(Project(Config(config, models=False), progress=Progress()).load())
 
 
 @app.command()
@@ -107,11 +102,13 @@ def serve(
     port: Port = 8000,
     workers: Annotated[int, Option(min=1, help="Processes; one for each core.")] = 1,
     no_auth: NoAuth = False,
-    config: UnreadConfig = DEFAULT_CONFIG,
+    config: OptionalConfig = None,
 ) -> None:
     """Serve the published models over HTTP."""
     from rankd.api.server import serve
+    from rankd.settings import export_locations
 
+    export_locations(config)
     serve(host, port, workers, no_auth=no_auth)
 
 
@@ -130,7 +127,7 @@ def score(
     from rankd_training.jobs.score import score
     from rankd_training.progress import Progress
 
-    settings = read_settings()
+    settings = read_settings(config)
     result = score(Config(config, models=False), settings, file, output, model, Progress(), read_clock(settings.clock))
     if json:
         return print_json(result)
@@ -160,6 +157,8 @@ def demo(
 
 
 def main() -> None:
+    # Without a handler, the first process of a container ignores SIGTERM, and no command would give up its lease.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         app()
     except ModuleNotFoundError as error:

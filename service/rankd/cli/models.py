@@ -1,38 +1,42 @@
 """`rankd models`: the versions in the models store."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
-from rankd.cli.options import DEFAULT_CONFIG, Json, ModelName, UnreadConfig
+from rankd.cli.options import Json, ModelName, OptionalConfig
 from rankd.cli.output import print_json, print_quality, print_table
 from rankd.errors import RankdError
 
 if TYPE_CHECKING:
     from rankd.bundles.versions import ModelsStore
 
-app = Typer(help="The published versions in RANKD_MODELS, and which of them answer.", no_args_is_help=True)
+app = Typer(help="The published versions, and which of them answer.", no_args_is_help=True)
 
 
-def _store() -> ModelsStore:
+def _store(config: Path | None, *, may_be_empty: bool = False) -> ModelsStore:
     from rankd.bundles.remote import open_models
     from rankd.settings import read_settings
 
-    return open_models(read_settings().models)
+    store = open_models(read_settings(config).models, project=config.parent if config else Path())
+    if not may_be_empty:
+        store.require_models()
+    return store
 
 
-def _target(words: list[str] | None, model: str | None) -> tuple[ModelsStore, str, str | None]:
+def _target(config: Path | None, words: list[str] | None, model: str | None) -> tuple[ModelsStore, str, str | None]:
     """From `[MODEL] [VERSION]`."""
-    store, words = _store(), list(words or [])
+    store, words = _store(config), list(words or [])
     if len(words) > 1 or (words and words[0] in store.names()):
         model = words.pop(0)
     return store, store.resolve(model), " ".join(words) or None
 
 
 @app.command("list")
-def list_versions(model: ModelName = None, json: Json = False, config: UnreadConfig = DEFAULT_CONFIG) -> None:
+def list_versions(model: ModelName = None, json: Json = False, config: OptionalConfig = None) -> None:
     """Every version, oldest first."""
-    store = _store()
+    store = _store(config, may_be_empty=True)
     rows = [row for name in ([store.resolve(model)] if model else store.names()) for row in store.summaries(name)]
     if json:
         print_json(rows)
@@ -45,7 +49,7 @@ def list_versions(model: ModelName = None, json: Json = False, config: UnreadCon
 
 
 def _state(row: dict[str, Any]) -> str:
-    return ", ".join(state for state in ("live", "pinned", "broken") if row[state])
+    return ", ".join(state for state in ("live", "pinned", "withdrawn", "broken") if row[state])
 
 
 @app.command()
@@ -53,12 +57,12 @@ def show(
     words: Annotated[list[str] | None, Argument(metavar="[MODEL] [VERSION]")] = None,
     model: ModelName = None,
     json: Json = False,
-    config: UnreadConfig = DEFAULT_CONFIG,
+    config: OptionalConfig = None,
 ) -> None:
     """A version's features, settings and test results; by default the live one's."""
     from rankd.bundles.manifest import read_manifest
 
-    store, name, version = _target(words, model)
+    store, name, version = _target(config, words, model)
     version = version or store.current(name)
     manifest = read_manifest(store.path(name, version))
     if json:
@@ -77,10 +81,10 @@ def show(
 def pin(
     words: Annotated[list[str] | None, Argument(metavar="[MODEL] [VERSION]")] = None,
     model: ModelName = None,
-    config: UnreadConfig = DEFAULT_CONFIG,
+    config: OptionalConfig = None,
 ) -> None:
     """Serve this version, by default the live one, whatever is published later."""
-    store, name, version = _target(words, model)
+    store, name, version = _target(config, words, model)
     version = version or store.current(name)
     store.pin(name, version)
     print(f"Pinned {name} to {version}.")
@@ -90,10 +94,10 @@ def pin(
 def rollback(
     name: Annotated[str | None, Argument(metavar="[MODEL]")] = None,
     model: ModelName = None,
-    config: UnreadConfig = DEFAULT_CONFIG,
+    config: OptionalConfig = None,
 ) -> None:
-    """Pin the version before the live one, on every worker and replica."""
-    store = _store()
+    """Pin the version before the live one, on every worker and replica, and withdraw those after it."""
+    store = _store(config)
     version = store.roll_back(name := store.resolve(name or model))
     print(f"Pinned {name} to {version}. It stays live until `rankd models unpin {name}`.")
 
@@ -103,7 +107,7 @@ def split(
     shares: Annotated[list[str] | None, Argument(metavar="[MODEL=SHARE]...")] = None,
     off: Annotated[bool, Option("--off", help="Send all to the default model again.")] = False,
     json: Json = False,
-    config: UnreadConfig = DEFAULT_CONFIG,
+    config: OptionalConfig = None,
 ) -> None:
     """Share users among models, as in `main=90 din=10`. It shows the shares, and each model's click rate since."""
     from msgspec import to_builtins
@@ -112,13 +116,13 @@ def split(
     from rankd.clock import read_clock
     from rankd.settings import read_settings
 
-    store = _store()
+    store = _store(config)
     if shares or off:
         try:
             pairs = {name: float(share.removesuffix("%")) for name, share in (text.split("=") for text in shares or ())}
         except ValueError:
             raise RankdError("A share is written as MODEL=NUMBER, as in `main=90 din=10`.") from None
-        write_split(store, {} if off else pairs, read_clock(read_settings().clock)())
+        write_split(store, {} if off else pairs, read_clock(read_settings(config).clock)())
     found, rates = read_split(store).shares, to_builtins(read_tally(store).rates())
     if json:
         return print_json({"split": found, "click_rates": rates})
@@ -138,12 +142,12 @@ def split(
 def unpin(
     name: Annotated[str | None, Argument(metavar="[MODEL]")] = None,
     model: ModelName = None,
-    config: UnreadConfig = DEFAULT_CONFIG,
+    config: OptionalConfig = None,
 ) -> None:
-    """Serve the newest version again."""
-    store = _store()
+    """Serve the newest version again, but none that was rolled back."""
+    store = _store(config)
     store.unpin(name := store.resolve(name or model))
-    print(f"{name} follows its newest version.")
+    print(f"{name} follows its newest version that was not rolled back, which is {store.current(name)}.")
 
 
 @app.command()
@@ -151,10 +155,10 @@ def prune(
     keep: Annotated[int, Option(min=1, help="How many of each model's newest versions to keep.")] = 5,
     model: ModelName = None,
     json: Json = False,
-    config: UnreadConfig = DEFAULT_CONFIG,
+    config: OptionalConfig = None,
 ) -> None:
     """Remove old versions, never the live or the pinned one."""
-    store = _store()
+    store = _store(config)
     removed = {name: store.prune(name, keep) for name in ([store.resolve(model)] if model else store.names())}
     if json:
         return print_json({"removed": removed})

@@ -8,7 +8,9 @@ from typer import Option
 DEFAULT_CONFIG = Path("rankd.toml")
 
 ConfigFile = Annotated[Path, Option("--config", "-c", help="The rankd.toml to use.")]
-UnreadConfig = Annotated[Path, Option("--config", "-c", help="Accepted for uniformity; bundles carry their schema.")]
+OptionalConfig = Annotated[
+    Path | None, Option("--config", "-c", help="The project's rankd.toml; by default the one here, if there is one.")
+]
 ModelName = Annotated[str | None, Option("--model", help='The model; by default "main", or the only one.')]
 Report = Annotated[Path | None, Option(help="Write a report to this .html file.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

@@ -32,9 +32,22 @@ def print_quality(metrics: dict[str, Any], probabilities: bool) -> None:
 
 def print_training(result: dict[str, Any]) -> None:
     print_quality(result, result["probabilities"])
+    if result["loaded"]:
+        print_load(result["loaded"])
+    if result["forced"]:
+        print(f"The gate would have refused it: {result['gate']}.")
     print(f"Published {result['path']} ({result['type']}, {result['precision']}) in {result['seconds']:.0f} s.")
     if result["pinned"]:
         print(f"Version {result['pinned']} is pinned and stays live until `rankd models unpin`.")
+
+
+def print_load(counts: dict[str, int]) -> None:
+    print(
+        "Loaded {items:,} items, {users:,} users, {clicks:,} clicks ({new_clicks:,} new)"
+        " and {counters:,} counters.".format(**counts)
+    )
+    if counts["superseded"]:
+        print(f"{counts['superseded']:,} records were left alone: the store has a later write than the file.")
 
 
 def print_line(text: str) -> None:

@@ -62,3 +62,9 @@ def request_names(first: pl.DataFrame) -> pl.Series:
     names = [pl.col("request").cast(pl.String)] if "request" in first else []
     names += [pl.concat_str("user", "time", separator=" ")] if "user" in first and "time" in first else []
     return first.select(pl.coalesce(*names, pl.col("row").cast(pl.String))).to_series()
+
+
+def from_boundary(boundary: tuple[int, str]) -> pl.Expr:
+    """Whether a request, by its `time` and `name`, is this one or a later one."""
+    time, name = boundary
+    return (pl.col("time") > time) | ((pl.col("time") == time) & (pl.col("name") >= pl.lit(name)))

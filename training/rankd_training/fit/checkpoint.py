@@ -1,12 +1,15 @@
 """All that the hourly loop needs to go on with one model, in one file that is replaced whole."""
 
+import shutil
 import zipfile
 from collections import Counter
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
+from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from rankd.durable import remove_drafts, replacing
@@ -15,9 +18,11 @@ from rankd.features.schema import Schema
 from rankd_training.config import Config
 from rankd_training.fit.loop import Loop, Standing
 from rankd_training.fit.states import OtherNetwork, restore_trainer, trainer_state
+from rankd_training.fit.table import without_ids
 from rankd_training.models.network import NetworkConfig
 
-FORMAT = 1
+FORMAT = 2  # format 1 lacks some keys, which have defaults
+_DAMAGE = ValueError, KeyError, EOFError, zipfile.BadZipFile
 _SCHEDULE = set(NetworkConfig.model_fields) - {"type", "dim", "res_embedding"}  # a trained model can take these on
 
 
@@ -30,6 +35,8 @@ class Place(BaseModel):
     periods: Counter[str] = Counter()  # by outcome
     events: Counter[str] = Counter()
     calibration: float | None = None
+    withdrawn: list[str] = []  # the rolled-back versions that this model is known not to descend from
+    rewinds: int = 0  # how many of the journal's have been applied to `until`
 
 
 class _About(BaseModel):
@@ -45,12 +52,11 @@ class _AnyAbout(BaseModel):
 
 
 class Checkpoint:
-    """Hold `lock` from loading until the last save."""
+    """The present one, and those of the last published versions, from which learning goes on after a rollback."""
 
     def __init__(self, state: Path, config: Config, name: str) -> None:
         self._config, self._name, self.path = config, name, state / "models" / name / "checkpoint.npz"
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.lock = FileLock(self.path.with_name("lock"))
 
     def save(self, loop: Loop, place: Place) -> None:
         about = _About(recipe=self._recipe(), features=loop.schema, standing=loop.standing, place=place)
@@ -59,25 +65,37 @@ class Checkpoint:
         with replacing(self.path) as draft:
             np.savez(draft, about=np.frombuffer(about.model_dump_json().encode(), np.uint8), **arrays)
 
-    def load(self) -> tuple[Loop | None, Place]:
-        """No loop if there is no checkpoint, or if the config now asks for another model."""
-        if not self.path.exists():
+    def archive(self, version: str, kept: Collection[str]) -> None:
+        """Keep the present checkpoint as this version's, and remove those of versions that are not `kept`."""
+        with replacing(self.path.with_name(f"{version}.npz")) as draft:
+            shutil.copyfile(self.path, draft)
+        for path in self.path.parent.glob("*Z.npz"):
+            if path.stem not in kept:
+                path.unlink()
+
+    def place(self) -> Place:
+        """The place alone; that of a new model if the checkpoint cannot be read."""
+        with suppress(OSError, *_DAMAGE), self.path.open("rb") as opened, np.load(opened) as file:
+            return _About.model_validate_json(file["about"].tobytes()).place
+        return Place()
+
+    def load(self, version: str | None = None) -> tuple[Loop | None, Place]:
+        """The present one, or a version's. No loop if there is none, or if the config now asks for another model."""
+        if not (path := self.path.with_name(f"{version}.npz") if version else self.path).exists():
             return None, Place()
         try:
-            with np.load(self.path) as file:
+            with path.open("rb") as opened, np.load(opened) as file:
                 text = file["about"].tobytes()
-                if (found := _AnyAbout.model_validate_json(text).format) != FORMAT:
-                    raise RankdError(f"{self.path} has format {found} and this rankd reads {FORMAT}; upgrade rankd.")
+                if (found := _AnyAbout.model_validate_json(text).format) > FORMAT:
+                    raise RankdError(f"{path} has format {found} and this rankd reads {FORMAT}; upgrade rankd.")
                 about = _About.model_validate_json(text)
                 if about.recipe != self._recipe():
                     return None, about.place
                 trainer = restore_trainer(dict(file)) if "trainer" in file else None
         except OtherNetwork:
-            raise RankdError(f"{self.path} is of a network whose code has changed; remove it to fit again.") from None
-        except ValueError, KeyError, EOFError, zipfile.BadZipFile:
-            raise RankdError(
-                f"{self.path} is damaged; remove it to fit again from the files and the journal."
-            ) from None
+            raise RankdError(f"{path} is of a network whose code has changed; remove it to fit again.") from None
+        except _DAMAGE:
+            raise RankdError(f"{path} is damaged; remove it to fit again from the files and the journal.") from None
         loop = Loop(about.features, self._config.models[self._name])
         loop.trainer, loop.standing = trainer, about.standing
         if trainer:
@@ -98,3 +116,15 @@ class Checkpoint:
             "counters": dump(config.counters),
             "model": dump(config.models[self._name], exclude=_SCHEDULE),
         }
+
+
+def forget_everywhere(state: Path, ids: NDArray[np.uint64]) -> None:
+    """Remove these FeatureIDs' embeddings from every checkpoint. A damaged one is named when it is used."""
+    for path in state.glob("models/*/[!.]*.npz"):
+        with suppress(*_DAMAGE), path.open("rb") as opened, np.load(opened) as file:
+            if np.isin(ids, np.concatenate([file["table/ids"], file["table/waiting"]["id"]])).any():
+                arrays: dict[str, Any] = dict(file)
+                table = {name.removeprefix("table/"): arrays[name] for name in arrays if name.startswith("table/")}
+                arrays |= {f"table/{name}": array for name, array in without_ids(table, ids).items()}
+                with replacing(path) as draft:
+                    np.savez(draft, **arrays)

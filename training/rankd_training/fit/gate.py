@@ -3,18 +3,21 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from rankd.bundles.training import Outcome
 from rankd.features.schema import Head
 from rankd_training.data.columns import Index
+from rankd_training.data.requests import from_boundary
 from rankd_training.data.samples import Samples
 from rankd_training.evaluate.metrics import losses
 
 Scores = NDArray[np.float32]
+Boundary = tuple[int, str]  # a request's time and name; the name orders the requests of one moment
 
 FEWEST_CLICKS = 50  # and as many rows without one
-_NOISE = 3.0  # standard errors
+NOISE = 3.0  # standard errors
 _CALIBRATION = 1.5
 _ABSURD_RATE, _ABSURD_NOISE = 2.0, 5.0
 
@@ -28,6 +31,30 @@ def can_tell(head: Head, labels: NDArray[Any]) -> bool:
     if head.regression:
         return bool(np.count_nonzero(labels) >= 2 * FEWEST_CLICKS)
     return bool(FEWEST_CLICKS <= labels.sum() <= len(labels) - FEWEST_CLICKS)
+
+
+def hold_out(
+    samples: Samples, groups: Index, since: Boundary | None, *, widen: bool
+) -> tuple[NDArray[np.bool_], Boundary | None]:
+    """Which groups are the gate's, and where they begin: the latest tenth of the rows, but none before `since`.
+
+    They are the latest, because a later row's counters and history would hold their clicks. With `widen`, up to half of
+    the rows are taken if a tenth has too few clicks to tell.
+    """
+    frame = pl.DataFrame({"time": samples.times[groups], "name": samples.names.gather(groups).cast(pl.String)})
+    requests = frame.with_columns(rows=samples.sizes[groups]).group_by("time", "name").agg(pl.sum("rows"))
+    requests = requests.sort("time", "name", descending=True).with_columns(
+        share=pl.col("rows").cum_sum() / pl.sum("rows")
+    )
+    requests = requests.filter(from_boundary(since) if since else True)
+    held, boundary = np.zeros(len(groups), bool), None
+    for share in (0.1, 0.25, 0.5) if widen else (0.1,):
+        if len(latest := requests.filter(pl.col("share") <= share)):
+            boundary = latest["time"][-1], latest["name"][-1]
+            held = frame.select(from_boundary(boundary)).to_series().to_numpy()
+            if can_tell(samples.heads[0], samples.targets[samples.rows_of(groups[held]), 0]):
+                break
+    return held, boundary
 
 
 def rate_is_absurd(labels: NDArray[Any], normal: float, normal_rows: float) -> bool:
@@ -66,7 +93,7 @@ def _judge_head(samples: Samples, rows: Index, k: int, candidate: Scores, live: 
         clicks = np.count_nonzero(labels)
         return Verdict("published", f"{clicks} clicks in the gate's {len(labels)} rows are too few to tell")
     ratio = float(weights @ candidate) / max(float(weights @ labels), 1e-12)
-    if not (head.regression or 1 / _CALIBRATION < ratio < _CALIBRATION) and abs(errors(candidate - labels)) > _NOISE:
+    if not (head.regression or 1 / _CALIBRATION < ratio < _CALIBRATION) and abs(errors(candidate - labels)) > NOISE:
         return Verdict("rejected", f"its calibration is broken: it expects {ratio:.2f} times the clicks that came")
     new, old = losses(head, labels, candidate), losses(head, labels, live)
     reason = "its {} is {:.4f} and the live model's {:.4f}".format(
@@ -74,6 +101,6 @@ def _judge_head(samples: Samples, rows: Index, k: int, candidate: Scores, live: 
     )
     return (
         Verdict("rejected", f"{reason}, a fall beyond noise")
-        if errors(new - old) > _NOISE
+        if errors(new - old) > NOISE
         else Verdict("published", reason)
     )

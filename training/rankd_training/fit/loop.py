@@ -6,13 +6,14 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 from pydantic import BaseModel
 
+from rankd.bundles.manifest import FileFit
 from rankd.features.schema import Schema
 from rankd_training.data.columns import Index
 from rankd_training.data.samples import Samples
 from rankd_training.data.statistics import fit_schema, keep_numbers
 from rankd_training.evaluate.metrics import losses
 from rankd_training.fit.frozen import Frozen
-from rankd_training.fit.gate import Scores, Verdict, can_tell, judge, rate_is_absurd
+from rankd_training.fit.gate import Boundary, Scores, Verdict, can_tell, hold_out, judge, rate_is_absurd
 from rankd_training.fit.states import restore_trainer, trainer_state
 from rankd_training.fit.trainer import Diverged, Trainer
 from rankd_training.fit.two_stages import Late, learn_late, learn_period, split_stages
@@ -30,6 +31,7 @@ class Period(NamedTuple):
     new: Index
     carried: Index  # the gate's groups of the period before
     late: Sequence[Late] = ()
+    unseen_from: Boundary | None = None  # set if the live model has learned the rows before this
 
 
 class Release(Protocol):
@@ -69,6 +71,10 @@ class Standing(BaseModel):
     rejected: int = 0  # the same
     late: dict[str, tuple[float, int, int]] = {}  # by label: the last sound rate, its rows, and parts set aside since
     carry: bool = False  # the last period's gate rows are still to be learned
+    gate_from: Boundary | None = None  # where they begin
+    file_fit: FileFit | None = None
+    refit: bool = False  # it does not descend from the live model, and has not replaced it yet
+    doubt: str | None = None  # why a refit may be published only by gate rows that can tell
 
 
 class Loop:
@@ -76,6 +82,8 @@ class Loop:
         self.schema, self.config, self.standing = schema, config, Standing()
         self.trainer: Trainer | None = None
         self.live_calibration: float | None = None  # on the last gate rows that could tell
+        self.gate: Index = np.zeros(0, np.intp)  # the last period's gate groups
+        self.could_tell = False  # whether those had enough clicks
         self._two_stages, self._gate = two_stages, gate
 
     @classmethod
@@ -94,10 +102,11 @@ class Loop:
         carried = period.carried if standing.carry else period.carried[:0]
         refusal = self._check(samples, period.new) if len(period.new) else Verdict("empty", "nothing was shown")
         new = period.new[:0] if refusal else period.new
-        held = samples.held(new) if self._gate else np.zeros(len(new), bool)
-        held &= not held.all()
+        held, boundary = np.zeros(len(new), bool), None
+        if self._gate and len(new):
+            held, boundary = hold_out(samples, new, period.unseen_from, widen=standing.refit)
         gate, groups = new[held], np.concatenate([carried, new[~held]])
-        standing.carry = False
+        self.gate, self.could_tell, standing.carry, standing.gate_from = gate, False, False, boundary
         late = [part for part in map(self._check_late, period.late) if part.labels]
         if refusal and not len(groups) and not (late and self.trainer):
             return refusal
@@ -112,10 +121,11 @@ class Loop:
             if refusal:
                 return refusal
             labels = samples.targets[samples.rows_of(gate), 0]
-            if telling := can_tell(samples.heads[0], labels):
+            self.could_tell = can_tell(samples.heads[0], labels)
+            if self.could_tell:
                 trainer.calibrate(gate, trainer.logits(gate), _CALIBRATION_INERTIA)
             live = release.live(samples, gate)
-            if live is not None and telling and labels.sum() > 0:
+            if live is not None and self.could_tell and labels.sum() > 0:
                 self.live_calibration = float(np.nansum(live[:, 0]) / labels.sum())
             verdict = judge(samples, gate, release.candidate(trainer, period, gate), live)
         except Diverged:

@@ -3,6 +3,8 @@
 from typing import TypedDict
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
 from rankd.features.schema import Schema
 from rankd_training.data.columns import Index
@@ -71,16 +73,22 @@ def _described(schema: Schema, found: dict[str, float]) -> str:
     return "".join(parts)
 
 
-def catch_up(trainer: Trainer, groups: Index, progress: Progress) -> None:
+def catch_up(trainer: Trainer, groups: Index, progress: Progress, cut: int = 0) -> NDArray[np.float32]:
     """Learn the groups period by period in two stages, so that the newest users and items are known.
 
-    Each period is scored before it is learned, with its new ids still unknown, and those scores set the calibration.
+    Each period is scored before it is learned, with its new ids still unknown. Those scores set the calibration, and
+    are returned as heads [rows, H]. A period begins after the moment `cut`, so that the rows after it are scored by a
+    model that knows all before it.
     """
     split_stages(trainer)
-    if len(groups):
-        logits = []
-        with progress.bar("Catching up", int(trainer.samples.sizes[groups].sum())) as advance:
-            for period in np.array_split(groups, min(_PERIODS, len(groups))):
-                logits.append(trainer.logits(period))
-                learn_period(trainer, period, advance)
-        trainer.calibrate(groups, np.concatenate(logits))
+    if not len(groups):
+        return np.zeros((0, len(trainer.schema.heads)), np.float32)
+    scored, periods = [], np.array_split(groups, min(_PERIODS, len(groups)))
+    periods = [part for whole in periods for part in np.split(whole, [(trainer.samples.times[whole] <= cut).sum()])]
+    with progress.bar("Catching up", int(trainer.samples.sizes[groups].sum())) as advance:
+        for period in filter(len, periods):
+            scored.append(trainer.logits(period))
+            learn_period(trainer, period, advance)
+    trainer.calibrate(groups, logits := np.concatenate(scored))
+    with torch.no_grad():
+        return trainer.scorer.values(trainer.scorer.calibrated(torch.from_numpy(logits))).numpy()

@@ -81,6 +81,9 @@ class EmbeddingTable:
             self._set(self.vocabulary.ids[keep.numpy()], [tensor[keep] for tensor in self._rows()])
         return stale
 
+    def forget(self, ids: NDArray[np.uint64]) -> None:
+        self.restore(without_ids(self.state(), ids))
+
     def with_keys(self, rows: Tensor, index: Tensor | slice) -> Tensor:
         """These rows, each followed by a key from its id, which stays when the vocabulary changes."""
         ids = self.vocabulary.ids[index if isinstance(index, slice) else index.numpy()]
@@ -117,6 +120,12 @@ class EmbeddingTable:
         weights[:, columns].addcdiv_(mean * size, spread, value=-1)
         for tensor, rows in ((self.weights, weights), (self._moments, moments), (self._steps, steps)):
             _put(tensor, index, rows)
+
+
+def without_ids(state: dict[str, NDArray[Any]], ids: NDArray[np.uint64]) -> dict[str, NDArray[Any]]:
+    """A table's state without these ids' rows and counts."""
+    kept, waiting = ~np.isin(state["ids"], ids), state["waiting"]
+    return {name: state[name][kept] for name in ("ids", *_NAMES)} | {"waiting": waiting[~np.isin(waiting["id"], ids)]}
 
 
 def take(table: Tensor, index: Tensor) -> Tensor:

@@ -19,10 +19,9 @@ from rankd.api.access import Access
 from rankd.api.server import check_port
 from rankd.clock import HOUR, read_clock, system_clock, write_clock
 from rankd.errors import RankdError
-from rankd.settings import read_settings
+from rankd.settings import Settings, read_settings
 from rankd_training.config import Config
 from rankd_training.data.simulator import Site
-from rankd_training.jobs.load import load
 from rankd_training.jobs.retrain import keep_retraining
 from rankd_training.jobs.train import train
 from rankd_training.jobs.visitors import Visitors
@@ -64,19 +63,30 @@ def visit(folder: Path, url: str, show: Show, stop: threading.Event | None = Non
 def run(folder: Path, host: str, port: int, progress: Progress, screen: Screen, *, no_auth: bool = False) -> None:
     """Train on the site's log; then serve, visit and retrain until it is stopped."""
     os.environ.update(RANKD_API_KEYS="", RANKD_NO_AUTH=str(no_auth))
-    Access(read_settings()).check_address(host)
+    Access(Settings()).check_address(host)
     check_port(host, port)
     config, url = Config(write_site(folder)), f"http://{f'[{host}]' if ':' in host else host}:{port}"
     places = {"models": "models_store", "store": ".rankd/store.sqlite", "state": ".rankd", "clock": "clock.json"}
-    os.environ.update({f"RANKD_{name.upper()}": str(folder / place) for name, place in places.items()})
-    settings, stop = read_settings(), threading.Event()
-    screen.training(train(config, settings.models, progress=progress, state=settings.state))
-    load(config, settings.store, progress)
+    os.environ.update({f"RANKD_{name.upper()}": str(folder.resolve() / place) for name, place in places.items()})
+    settings, stop = read_settings(config.path), threading.Event()
+    screen.training(train(config, settings, progress=progress, clock=system_clock))
     write_clock(folder / "clock.json", SPEED)
     torch.set_num_threads(1)  # the service needs a core too
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     visitors = threading.Thread(target=visit, args=(folder, url, screen.hour, stop))
-    with subprocess.Popen([sys.executable, "-m", "rankd", "serve", "--host", host, "--port", str(port)]) as service:
+    command = [
+        sys.executable,
+        "-m",
+        "rankd",
+        "serve",
+        "--config",
+        str(config.path),
+        "--host",
+        host,
+        "--port",
+        str(port),
+    ]
+    with subprocess.Popen(command) as service:
         try:
             screen.line(f"\nAn hour now takes {3600 // SPEED} s. Try, in another terminal:\n\n{_curl(folder, url)}\n")
             visitors.start()

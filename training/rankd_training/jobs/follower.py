@@ -1,187 +1,182 @@
 """One model on its way through the journal: each period is learned, judged, and committed exactly once."""
 
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
-from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from rankd.bundles.manifest import BrokenBundle, read_manifest
+from rankd.bundles.bundle import Bundle
 from rankd.bundles.training import Training, write_training
-from rankd.bundles.versions import ModelsStore
-from rankd.clock import HOUR, Clock
-from rankd.errors import RankdError
-from rankd.features.schema import Field, Schema
 from rankd.features.times import format_time
-from rankd_training.config import Config
-from rankd_training.data.samples import Samples, build_samples
 from rankd_training.data.schemas import model_schema
-from rankd_training.export.candidates import AsBundles
+from rankd_training.export.candidates import AsBundles, LiveScores
 from rankd_training.fit.checkpoint import Checkpoint, Place
+from rankd_training.fit.file_gate import ENOUGH_ROWS
 from rankd_training.fit.gate import Verdict
-from rankd_training.fit.loop import InMemory, Loop, Period
-from rankd_training.fit.two_stages import Late
-from rankd_training.jobs.train import fit_files
+from rankd_training.fit.loop import InMemory, Loop
+from rankd_training.jobs.fit_files import fit_files
+from rankd_training.jobs.periods import Periods
+from rankd_training.jobs.project import Project
 from rankd_training.journal.files import JournalFiles
-from rankd_training.journal.join import CARRIED, NEW, Label, Span
-from rankd_training.journal.reader import Reader, vector_size
-from rankd_training.progress import Progress
+from rankd_training.journal.forgotten import forgotten_ids
+from rankd_training.journal.join import Span
 
 Report = dict[str, Any]
-_ENOUGH_ROWS = 50_000  # for a refit to be a candidate, however many the live model has learned
+_ARCHIVED = 3  # versions whose checkpoint is kept. After a rollback to an older one, the model is fitted again.
 
 
 class Follower:
-    """The checkpoint's lock must be held."""
+    """It is used inside `Project.journal()`."""
 
-    def __init__(
-        self,
-        config: Config,
-        name: str,
-        checkpoint: Checkpoint,
-        files: JournalFiles,
-        models: ModelsStore,
-        clock: Clock,
-        progress: Progress,
-    ) -> None:
-        self._config, self._name, self._checkpoint, self._files = config, name, checkpoint, files
-        self._models, self._clock, self._progress = models, clock, progress
-        self._reader, self._in_memory, self.place = Reader(files, config), InMemory(), Place()
-        self._late_readers = {window: Reader(files, config) for window in config.late_windows()}
-        regression = {head.name: head.regression for head in config.heads}
-        self._labels = [Label(name, window, regression[name]) for name, window in config.windows.items()]
+    def __init__(self, project: Project, name: str, files: JournalFiles, periods: Periods) -> None:
+        self._project, self._name, self._files, self._periods = project, name, files, periods
+        self._models, self._checkpoint = project.models, Checkpoint(project.state.folder, project.config, name)
+        self._in_memory, self.place = InMemory(), self._checkpoint.place()
+        self._live_at_start = self._models.preferred(name)[:1]  # a long backlog must not prune the way back
 
-    def follow(self, every: int, limit: int) -> Iterator[Report]:
-        """Learn what was shown before `limit`, and report on each period once it is committed."""
-        loop, self.place = self._checkpoint.load()
-        if self.place.draft and (draft := self._models.root / self._name / self.place.draft).is_dir():
-            self._models.publish(draft)
-        if self.place.until > self._clock() + HOUR:
-            raise RankdError(f"The clock is behind: the checkpoint has learned until {format_time(self.place.until)}.")
-        reported = False
-        if loop is None:
-            loop, version = self._start_again(limit)
-            if reported := version is not None:
-                yield self.report(Verdict("published", "it was fitted to the files"), version=version)
-        while span := self._next_span(every, limit):
+    def follow(self) -> Iterator[Report]:
+        """Learn the periods that are waiting, and report on each once it is committed."""
+        loop, first = self._resume()
+        if first:
+            yield first
+        reported = bool(first)
+        while span := self.next_span():
             yield self._learn(loop, span)
             reported = True
-        for reader in (self._reader, *self._late_readers.values()):
-            reader.save()
+            if self._unseen_rollbacks():
+                loop, _ = self._resume()
+        self._periods.save_snapshots()
         if not reported:
             yield self.report(Verdict("empty", "no event is waiting whose label window has closed"))
 
+    def next_span(self) -> Span | None:
+        return self._periods.after(self.place, self._models.withdrawn(self._name).values())
+
+    def start_at(self, until: int) -> None:
+        """For a model that descends from no published version."""
+        seen = {"withdrawn": list(self._models.withdrawn(self._name)), "rewinds": len(self._files.state.rewinds)}
+        self.place = self.place.model_copy(update={"until": until, "carried_from": until, "draft": None} | seen)
+
+    def publish(self, loop: Loop, place: Place, draft: Path) -> str:
+        """The checkpoint names the draft first, so that a run which is killed in between is finished by the next."""
+        self._project.confirm_lease()
+        self._save(loop, place.model_copy(update={"draft": draft.name}))
+        return self._release(draft)
+
     def report(self, verdict: Verdict, **more: Any) -> Report:
-        place = self.place
-        status = Training(
-            *verdict,
-            self._clock(),
-            place.until or None,
-            dict(place.periods),
-            dict(place.events),
-            self._files.state.gaps,
-            place.calibration,
-        )
+        place, gaps = self.place, self._files.state.gaps
+        counts = dict(place.periods), dict(place.events)
+        status = Training(*verdict, self._project.clock(), place.until or None, *counts, gaps, place.calibration)
         write_training(self._models, self._name, status)
         blank: Report = {"version": None, "start": None, "end": None, "rows": 0, "events": {}}
         return {"model": self._name, **verdict._asdict(), **blank, **more}
 
-    def _start_again(self, limit: int) -> tuple[Loop, str | None]:
-        """From the files, if there are any. That fit is published as it is only if no period could judge it."""
-        config, name = self._config, self._name
-        self.place = self.place.model_copy(update={"until": 0, "carried_from": 0, "draft": None})
+    def _save(self, loop: Loop, place: Place) -> None:
+        self._checkpoint.save(loop, place)
+        self.place = place
+
+    def _release(self, draft: Path) -> str:
+        models, name = self._models, self._name
+        version, withdrawn = models.publish(draft), models.withdrawn(name)
+        sound = [other for other in models.versions(name) if other not in withdrawn]
+        self._checkpoint.archive(version, [*sound[-_ARCHIVED:], *models.preferred(name)[:1]])
+        models.prune(name, self._project.config.retrain.keep_versions, self._live_at_start)
+        return version
+
+    def _resume(self) -> tuple[Loop, Report | None]:
+        """The model to go on from. The report is on a fit to the files, if one had to be judged."""
+        loop, self.place = self._checkpoint.load()
+        if loop and (unseen := self._unseen_rollbacks()):
+            loop = self._go_back(unseen)
+        elif self.place.draft and (draft := self._models.root / self._name / self.place.draft).is_dir():
+            self._release(draft)
+        if loop is None:
+            return self._refit()
+        rewinds = self._files.state.rewinds
+        self.place.until = min([self.place.until, *rewinds[self.place.rewinds :]])
+        self.place.carried_from, self.place.rewinds = min(self.place.carried_from, self.place.until), len(rewinds)
+        return loop, None
+
+    def _unseen_rollbacks(self) -> list[str]:
+        self._models.refresh()
+        return [version for version in self._models.withdrawn(self._name) if version not in self.place.withdrawn]
+
+    def _go_back(self, bad: list[str]) -> Loop | None:
+        """The checkpoint of the last version before the bad ones, if it is still kept."""
+        models, name = self._models, self._name
+        versions = models.versions(name)
+        first_bad = min((versions.index(version) for version in bad if version in versions), default=len(versions))
+        models.withdraw(name, versions[first_bad:])  # also what was published from them while the rollback was made
+        good = [version for version in versions if version not in models.withdrawn(name)]
+        loop, place = self._checkpoint.load(good[-1]) if good else (None, Place())
+        self._project.progress.say(
+            f"{name}: {', '.join(bad)} was rolled back, so the periods that made it are left out."
+        )
+        if loop:
+            self.start_at(place.until)
+            self._save(
+                loop, self.place.model_copy(update={"carried_from": place.carried_from, "rewinds": place.rewinds})
+            )
+        return loop
+
+    def _refit(self) -> tuple[Loop, Report | None]:
+        """From the files, if there are any. That fit is published as it is only if it has no period to catch up on."""
+        project, name, live = self._project, self._name, self._models.open_live(self._name)
+        config = project.config
         if not config.data.events:
-            schema = model_schema(config, name, fields=[self._sized(field) for field in config.fields])
-            return Loop(schema, config.models[name]), None
-        self._progress.say(f"{name}: no checkpoint fits the config, so it starts from the files.")
-        fitted = fit_files(config, name, self._progress, self._clock, sized=self._sized)
-        self.place.until = self.place.carried_from = fitted.until
-        if self._models.live(name) and self._files.first_event(fitted.until, limit) is not None:
-            self._checkpoint.save(fitted.loop, self.place)
-            return fitted.loop, None
-        return fitted.loop, fitted.publish(self._models, name, self._checkpoint, self.place)[0]
-
-    def _sized(self, field: Field) -> Field:
-        if field.type != "vector":
-            return field
-        if not (size := vector_size(self._files, field)):
-            raise self._config.error(f'no value of the vector "{field.name}" has come yet, so its length is unknown.')
-        return field.model_copy(update={"size": size})
-
-    def _next_span(self, every: int, limit: int) -> Span | None:
-        """Periods end a label window before each multiple of `every`. A stretch without events joins the next one."""
-        state, place, window = self._files.state, self.place, self._config.data.label_window
-        if (first := self._files.first_event(start := max(place.until, state.start), limit)) is None:
-            return None
-        start = max([start, *(at for at in state.resets if at <= first)])
-        end = ((first + window) // every + 1) * every - window
-        end += every * (0 < end - start < every // 4)  # a sliver makes no period of its own
-        end = min([limit if limit - end < every // 4 else end, *(at for at in state.resets if at > first)])
-        if not place.until:
-            start = first
-        return Span(place.carried_from if start == place.until else start, start, end, window)
+            self.start_at(0)
+            fields = list(map(self._periods.sized, config.fields))
+            loop = Loop(model_schema(config, name, fields=fields), config.models[name])
+            loop.standing.refit = live is not None
+            return loop, None
+        project.progress.say(f"{name}: no checkpoint fits the config, so it starts from the files.")
+        fitted = fit_files(config, name, project.progress, project.clock, live, sized=self._periods.sized)
+        fitted.forget(forgotten_ids(self._files))
+        loop, verdict = fitted.loop, fitted.verdict
+        self.start_at(fitted.until)
+        if live and self.next_span() is None:
+            verdict = fitted.verdict_as_it_is(live.manifest)
+        if verdict.outcome == "published" and not (live and self.next_span()):
+            with self._models.draft(name) as draft:
+                fitted.export(draft, project.clock())
+                return loop, self.report(verdict, version=self.publish(loop, self.place, draft))
+        loop.standing.doubt = verdict.reason if verdict.outcome == "rejected" else None
+        self._save(loop, self.place)
+        return loop, self.report(verdict) if loop.standing.doubt else None
 
     def _learn(self, loop: Loop, span: Span) -> Report:
-        with self._progress.bar("Joining"):
-            facts, outcomes = self._reader.facts(span, [label for label in self._labels if label.window <= span.window])
-
-            def samples_for(schema: Schema) -> Samples:
-                return build_samples(facts, schema, self._config.negatives.count)
-
-            samples = samples_for(schema := loop.trainer.schema if loop.trainer else loop.schema)
-            late = [part for window in self._late_readers for part in self._late(span, window, schema, outcomes)]
-        parts = samples.parts
-        period = Period(samples, np.flatnonzero(parts == NEW), np.flatnonzero(parts == CARRIED), late)
-        rows, version = int(samples.sizes[period.new].sum()), None
-        with self._models.draft(self._name) as draft, self._progress.bar("Learning", rows) as advance:
-            if reason := self._behind(span, loop.standing.rows + rows):
-                verdict = loop.step(period, self._in_memory, advance)
-                if verdict.outcome == "published":
+        project, version, live = self._project, None, self._models.open_live(self._name)
+        with project.progress.bar("Joining"):
+            found = self._periods.attribute(span, loop, live.manifest if live else None)
+        with self._models.draft(self._name) as draft, project.progress.bar("Learning", found.rows) as advance:
+            if reason := self._behind(span, loop, found.rows, live):
+                if (verdict := loop.step(found.period, self._in_memory, advance)).outcome == "published":
                     self._in_memory.accept()
                     verdict = Verdict("caught_up", reason)
             else:
-                about = {
-                    "created_at": self._clock(),
-                    "learned_until": span.end,
-                    "learned_rows": loop.standing.rows + rows,
-                }
-                verdict = loop.step(
-                    period, AsBundles(self._models.open_live(self._name), draft, about, samples_for, schema), advance
-                )
-            place = self.place.model_copy(update={"until": span.end, "carried_from": span.start}, deep=True)
+                facts = {"created_at": project.clock(), "learned_until": span.end}
+                release = AsBundles(LiveScores(live, found.samples_for, found.schema), loop, draft, facts)
+                verdict = loop.step(found.period, release, advance)
+            if verdict.outcome == "published" and loop.standing.doubt and not loop.could_tell:
+                verdict = Verdict("rejected", f"{loop.standing.doubt}, and the period has too few clicks to clear it")
+            place = self.place.model_copy(
+                update={"until": span.end, "carried_from": span.start, "draft": None}, deep=True
+            )
             place.periods[verdict.outcome] += 1
-            place.events.update(outcomes)
+            place.events.update(found.outcomes)
             place.calibration = loop.live_calibration or place.calibration
-            place.draft = draft.name if verdict.outcome == "published" else None
-            self._checkpoint.save(loop, place)
-            self.place = place
-            if place.draft:
-                version = self._models.publish(draft)
-                self._models.prune(self._name, self._config.retrain.keep_versions)
+            if verdict.outcome == "published":
+                loop.standing.refit, loop.standing.doubt = False, None
+                version = self.publish(loop, place, draft)
+            else:
+                self._save(loop, place)
         times = {"start": format_time(span.start), "end": format_time(span.end)}
-        return self.report(verdict, version=version, rows=rows, events=dict(outcomes), **times)
+        return self.report(verdict, version=version, rows=found.rows, events=dict(found.outcomes), **times)
 
-    def _late(self, span: Span, window: int, schema: Schema, outcomes: Counter[str]) -> Iterator[Late]:
-        """The rows for which this longer window closed while the span's own windows did."""
-        labels, state = [label for label in self._labels if label.window == window], self._files.state
-        start, end = max(span.start + span.window - window, state.start), span.end + span.window - window
-        for first, last in pairwise([start, *(at for at in state.resets if start < at < end), end]):
-            if self._files.first_event(first, last) is not None:
-                facts, found = self._late_readers[window].facts(Span(first, first, last, span.window), labels)
-                names = [label.name for label in labels]
-                outcomes.update({key: count for key, count in found.items() if key.rpartition("_")[0] in names})
-                samples = build_samples(facts, schema, self._config.negatives.count)
-                yield Late(samples, np.flatnonzero(samples.parts == NEW), names)
-
-    def _behind(self, span: Span, rows: int) -> str | None:
+    def _behind(self, span: Span, loop: Loop, new_rows: int, live: Bundle | None) -> str | None:
         """Why a refit is no candidate yet. The gate cannot tell on a quiet period, and would let it through."""
-        for version in self._models.versions(self._name)[-1:]:
-            with suppress(BrokenBundle):
-                newest = read_manifest(self._models.path(self._name, version))
-                if self._files.first_event(span.end, newest.learned_until or 0) is not None:
-                    return "the live model is newer"
-                if rows < min(newest.learned_rows // 2, _ENOUGH_ROWS):
-                    return f"it has learned {rows:,} rows, and the live model {newest.learned_rows:,}"
+        if live:
+            if self._periods.is_behind(span, live.manifest):
+                return "the live model is newer"
+            if (rows := loop.standing.rows + new_rows) < min(live.manifest.learned_rows // 2, ENOUGH_ROWS):
+                return f"it has learned {rows:,} rows, and the live model {live.manifest.learned_rows:,}"
         return None

@@ -5,9 +5,10 @@ from typing import Any
 
 import polars as pl
 
+from rankd.settings import DEFAULT_STORE, read_settings
 from rankd_training.config import Config, Data
 from rankd_training.jobs.init import init
-from rankd_training.jobs.load import load
+from rankd_training.jobs.project import Project
 from rankd_training.jobs.train import train
 
 
@@ -18,6 +19,7 @@ def train_frames(
     users: Any = None,
     folder: str | Path = ".",
     clicks_only: bool = False,
+    force: bool = False,
     **data: Any,
 ) -> dict[str, Any]:
     """`rankd init`, `train` and `load` on polars or pandas frames, inside `folder`. Returns what `train --json` prints.
@@ -43,8 +45,10 @@ def train_frames(
         _as_polars(frame).write_parquet(files[name])
     if not path.exists():
         init(path, files, data, clicks_only=clicks_only)
-    result = train(config := Config(path), folder / "models_store")
-    load(config, str(folder / ".rankd/store.sqlite"))
+    places = {"models": folder / "models_store", "store": str(folder / DEFAULT_STORE), "state": folder / ".rankd"}
+    config, settings = Config(path), read_settings(path, **places)
+    result = train(config, settings, force=force, load=False)
+    Project(config, settings).load()
     return result
 
 

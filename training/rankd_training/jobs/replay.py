@@ -97,7 +97,7 @@ def _run(
             parts = [Late(samples, *part) for part in zip(aged, late.values(), strict=True) if len(part[0])]
             if (len(closed) or parts) and (learn_until is None or tick * every <= learn_until):
                 verdict = loop.step(Period(early, closed, carried, parts), release)
-                carried = closed[samples.held(closed)]
+                carried = loop.gate.astype(np.intp)
                 outcomes[verdict.outcome] += 1
                 if verdict.outcome == "published":
                     release.accept()

@@ -1,31 +1,28 @@
 """`rankd retrain`: drain the journal, and take each model through the periods whose labels are in."""
 
-import asyncio
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from filelock import FileLock, Timeout
 from polars.exceptions import PolarsError
 
-from rankd.bundles.remote import open_models
-from rankd.clock import HOUR, Clock, read_clock
-from rankd.errors import RankdError, reason_of
+from rankd.clock import HOUR, Clock
+from rankd.errors import RankdError, StoreUnavailable, reason_of
 from rankd.settings import Settings
-from rankd.store import open_store
 from rankd_training.config import Config
-from rankd_training.fit.checkpoint import Checkpoint
+from rankd_training.fit.checkpoint import forget_everywhere
 from rankd_training.fit.gate import Verdict
 from rankd_training.jobs.follower import Follower, Report
-from rankd_training.journal.announce import announce
-from rankd_training.journal.drain import drain, is_filling
+from rankd_training.jobs.periods import Periods
+from rankd_training.jobs.project import Project, naming_damage
 from rankd_training.journal.files import JournalFiles
+from rankd_training.journal.forgotten import forgotten_ids
 from rankd_training.journal.rates import tally_clicks
 from rankd_training.journal.reader import earliest_needed, expire
 from rankd_training.progress import Progress
-from rankd_training.state import State
 
-_RETRY_SECONDS, _LOOK_SECONDS = 10, 5
+_RETRY_SECONDS, _LOOK_SECONDS, _SECONDS_BETWEEN_DRAINS = 10, 5, 15
 
 
 def retrain(
@@ -35,120 +32,102 @@ def retrain(
     progress: Progress | None = None,
     clock: Clock | None = None,
     listener: Callable[[Report], None] | None = None,
+    *,
+    take_over: bool = False,
 ) -> list[Report]:
     """Once, in hourly periods and up to the present. Returns a report on each period of each model."""
-    with _alone(state := State(config, settings.state)):
-        reports, progress, clock = [], progress or Progress(quiet=True), clock or read_clock(settings.clock)
-        for report in _run(config, settings, state, name, None, progress, clock):
+    reports, project = [], Project(config, settings, progress, clock)
+    with _alone(project), project.leased(until_next_run=True, take_over=take_over):
+        for report in _run(project, name, None):
             reports.append(report)
             if listener:
                 listener(report)
-        return reports
+    return reports
 
 
 def keep_retraining(
-    config: Config, settings: Settings, every: int, name: str | None, progress: Progress
-) -> Iterator[Report]:
+    config: Config, settings: Settings, every: int, name: str | None, progress: Progress, *, take_over: bool = False
+) -> Generator[Report]:
     """For ever. It reads the config anew for each run, tries again after a failure, and drains a filling store."""
-    clock = read_clock(settings.clock)
+    project = Project(config, settings, progress)
     if name:
         config.model_name(name)
-    with _alone(state := State(config, settings.state)):
+    with _alone(project), ExitStack() as lease:
         while True:
-            due = (clock() // every + 1) * every
             try:
-                yield from _run(config := Config(config.path), settings, state, name, every, progress, clock)
-                files, looked = JournalFiles(state.folder / "journal"), time.monotonic()
-                while due - every <= clock() < due:
-                    time.sleep(0.1)
-                    if time.monotonic() > looked + _LOOK_SECONDS:
-                        asyncio.run(_drain(config, settings, state, files, clock, progress, if_filling=True))
-                        looked = time.monotonic()
+                lease.enter_context(project.leased(every, take_over=take_over))
+                break
+            except StoreUnavailable as error:  # another store or another trainer is not worth waiting for
+                _pause(progress, error)
+        while True:
+            due = (project.clock() // every + 1) * every
+            try:
+                project.config = Config(config.path)
+                yield from _run(project, name, every)
+                _wait(project, due, every)
             except Exception as error:  # whatever happened once, the loop must go on
-                progress.say(f"{reason_of(error)}. Trying again in {_RETRY_SECONDS} s.")
-                time.sleep(_RETRY_SECONDS)
+                _pause(progress, error)
+
+
+def _wait(project: Project, due: int, every: int) -> None:
+    """Until the next run is due, or the clock is set back. Meanwhile a store that is filling is drained."""
+    next_look = time.monotonic() + _LOOK_SECONDS
+    while due - every <= project.clock() < due:
+        time.sleep(0.1)
+        if time.monotonic() > next_look:
+            if filling := project.is_filling():
+                with project.journal() as files:
+                    project.drain(files)
+            next_look = time.monotonic() + (_SECONDS_BETWEEN_DRAINS if filling else _LOOK_SECONDS)
+
+
+def _pause(progress: Progress, error: Exception) -> None:
+    progress.say(f"{reason_of(error)}. Trying again in {_RETRY_SECONDS} s.")
+    time.sleep(_RETRY_SECONDS)
 
 
 @contextmanager
-def _naming_damage(files: JournalFiles) -> Iterator[None]:
+def _alone(project: Project) -> Iterator[None]:
+    (folder := project.state.folder).mkdir(parents=True, exist_ok=True)
     try:
-        yield
-    except PolarsError:
-        files.check()
-        raise
-
-
-@contextmanager
-def _alone(state: State) -> Iterator[None]:
-    state.folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(state.folder / "retrain.lock").acquire(timeout=0)
+        lock = FileLock(folder / "retrain.lock").acquire(timeout=0)
     except Timeout:
-        raise RankdError(f"Another `rankd retrain` is running on {state.folder}.") from None
+        raise RankdError(f"Another `rankd retrain` is running on {folder}.") from None
     with lock:
         yield
 
 
-def _run(
-    config: Config,
-    settings: Settings,
-    state: State,
-    name: str | None,
-    every: int | None,
-    progress: Progress,
-    clock: Clock,
-) -> Iterator[Report]:
+def _run(project: Project, name: str | None, every: int | None) -> Iterator[Report]:
+    config, window = project.config, project.config.data.label_window
     names = [config.model_name(name)] if name else list(config.models)
-    state.pull()
-    files, window = JournalFiles(state.folder / "journal"), config.data.label_window
-    with progress.bar("Draining the journal"):
-        asyncio.run(_drain(config, settings, state, files, clock, progress))
-    limit = (files.state.complete // every * every if every else files.state.complete) - window
-    needed, models = limit, open_models(settings.models, clock)
-    for name in names:
-        checkpoint = Checkpoint(state.folder, config, name)
-        follower = Follower(config, name, checkpoint, files, models, clock, progress)
-        with checkpoint.lock:
+    with project.journal() as files:
+        with project.progress.bar("Draining the journal"):
+            project.drain(files)
+        _forget_deleted_users(project, files)
+        needed = limit = (files.state.complete // every * every if every else files.state.complete) - window
+        for name in names:
+            follower = Follower(project, name, files, Periods(config, files, every or HOUR, limit))
             try:
-                with _naming_damage(files):
-                    for report in follower.follow(every or HOUR, limit):
-                        state.push()
+                with naming_damage(files):
+                    for report in follower.follow():
+                        project.state.push()
                         yield report
             except Exception as error:  # the other models go on
+                project.confirm_lease()
                 yield follower.report(Verdict("failed", reason_of(error)))
-        needed = min(needed, follower.place.carried_from)
-    with suppress(PolarsError):  # the models' reports have named the damaged file
-        tally_clicks(models, files, limit, config)
-    # By the entries' own time, so that a trainer whose clock is ahead removes nothing.
-    lags = [0, *(late - window for late in config.late_windows())]
-    oldest = min(
-        files.newest() - config.retrain.keep_journal, earliest_needed(limit - (every or HOUR) - lags[-1], window)
-    )
-    with _naming_damage(files):
-        expire(files, oldest, *(earliest_needed(needed - lag, window) for lag in lags))
-    state.push()
-
-
-async def _drain(
-    config: Config,
-    settings: Settings,
-    state: State,
-    files: JournalFiles,
-    clock: Clock,
-    progress: Progress,
-    *,
-    if_filling: bool = False,
-) -> None:
-    store, gaps = open_store(settings.store, clock, settings.journal_mb), files.state.gaps
-    try:
-        if not if_filling or await is_filling(store, files, settings.journal_mb):
-            with _naming_damage(files):
-                await announce(store, config)
-                await drain(store, files, config.counted(), state.push)
-    finally:
-        await store.close()
-    if files.state.gaps > gaps:
-        progress.say(
-            "The store had dropped part of the journal: it was over RANKD_JOURNAL_MB, or another trainer took it."
-            " Learning goes on from what is there."
+            needed = min(needed, follower.place.carried_from)
+        with suppress(PolarsError):  # the models' reports have named the damaged file
+            tally_clicks(project.models, files, limit, config)
+        # By the entries' own time, so that a trainer whose clock is ahead removes nothing.
+        lags = [0, *(late - window for late in config.late_windows())]
+        oldest = min(
+            files.newest() - config.retrain.keep_journal, earliest_needed(limit - (every or HOUR) - lags[-1], window)
         )
+        expire(files, oldest, *(earliest_needed(needed - lag, window) for lag in lags))
+
+
+def _forget_deleted_users(project: Project, files: JournalFiles) -> None:
+    if len(ids := forgotten_ids(files)) > files.state.forgotten:
+        forget_everywhere(project.state.folder, ids[files.state.forgotten :])
+        files.state.forgotten = len(ids)
+        files.commit()

@@ -1,124 +1,127 @@
-"""`rankd train`: fit, report on the test rows, catch up, publish, and leave a checkpoint for `rankd retrain`."""
+"""`rankd train`: fit the files, catch up with the journal, pass the gate, publish, and leave a checkpoint."""
 
-from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
-from rankd.bundles.manifest import Manifest
-from rankd.bundles.remote import open_models
-from rankd.bundles.versions import ModelsStore
-from rankd.clock import Clock, system_clock
-from rankd.features.schema import Field
-from rankd.memory import release_memory
+from rankd.bundles.bundle import Bundle
+from rankd.clock import HOUR, Clock
+from rankd.errors import RankdError
+from rankd.settings import Settings
+from rankd.store.contract import Store
 from rankd_training.config import Config
 from rankd_training.data.columns import Index
-from rankd_training.data.file_facts import FileFacts
-from rankd_training.data.log import read_log
-from rankd_training.data.output import check_output, score_columns, write_predictions
-from rankd_training.data.samples import build_samples
-from rankd_training.data.schemas import model_schema
-from rankd_training.data.splits import check_versions, split, untested_labels
-from rankd_training.evaluate.page import check_page, run_of, write_page
-from rankd_training.evaluate.report import report, scored
-from rankd_training.export.bundle import write_bundle
-from rankd_training.fit.checkpoint import Checkpoint, Place
-from rankd_training.fit.importance import importance
-from rankd_training.fit.loop import Loop
-from rankd_training.fit.run import catch_up, fit
-from rankd_training.fit.team import is_first, joining
+from rankd_training.data.samples import Samples
+from rankd_training.evaluate.page import check_page
+from rankd_training.export.candidates import LiveScores
+from rankd_training.fit.gate import Scores, Verdict
+from rankd_training.fit.loop import InMemory
+from rankd_training.fit.team import is_first
+from rankd_training.jobs.fit_files import Fitted, fit_files
+from rankd_training.jobs.follower import Follower
+from rankd_training.jobs.periods import Periods
+from rankd_training.jobs.project import Project
+from rankd_training.journal.files import JournalFiles
+from rankd_training.journal.forgotten import forgotten_ids
 from rankd_training.progress import Progress
-from rankd_training.state import State
 
 
-class Fitted(NamedTuple):
-    loop: Loop
-    until: int  # the journal follows the files from here
-    validation: Index
-    facts: dict[str, Any]  # for the manifest
+class Refused(RankdError):
+    """The gate keeps the live version."""
 
-    def publish(self, store: ModelsStore, name: str, checkpoint: Checkpoint, place: Place) -> tuple[str, Manifest]:
-        assert self.loop.trainer is not None
-        with store.draft(name) as draft:
-            manifest = write_bundle(self.loop.trainer, self.validation, draft, self.facts).manifest
-            with checkpoint.lock:
-                checkpoint.save(self.loop, place.model_copy(update={"draft": draft.name}))
-                return store.publish(draft), manifest
+
+class _AgainstLive(InMemory):
+    """Candidates stay in memory, and are compared with the live bundle."""
+
+    def __init__(self, scores: LiveScores) -> None:
+        super().__init__()
+        self._scores = scores
+
+    def live(self, samples: Samples, groups: Index) -> Scores | None:
+        return self._scores(samples, groups)
 
 
 def train(
     config: Config,
-    models: Path,
+    settings: Settings | None = None,
     name: str | None = None,
+    *,
     predictions: Path | None = None,
-    progress: Progress | None = None,
-    clock: Clock = system_clock,
-    state: Path | None = None,
     page: Path | None = None,
+    force: bool = False,
+    load: bool = True,
+    progress: Progress | None = None,
+    clock: Clock | None = None,
 ) -> dict[str, Any]:
-    """Returns what `rankd train --json` prints; nothing in the processes that torchrun starts after the first."""
-    start, progress, name = perf_counter(), progress or Progress(quiet=True), config.model_name(name)
+    """Returns what `rankd train --json` prints; nothing in the processes that torchrun starts after the first.
+
+    If the gate refuses the model, the live version and the checkpoint stay as they were.
+    """
+    start, name, project = perf_counter(), config.model_name(name), Project(config, settings, progress, clock)
     if not config.data.events:
         raise config.error("data.events is needed to train; without logs, `rankd retrain` learns from the journal.")
     if not is_first():
-        fit_files(config, name, Progress(quiet=True), clock)
+        fit_files(config, name, Progress(quiet=True), project.clock)
         return {}
     check_page(page)
-    store, saved = open_models(models, clock), State(config, state)
-    checkpoint, fitted = (
-        Checkpoint(saved.folder, config, name),
-        fit_files(config, name, progress, clock, predictions, page=page),
-    )
-    with progress.bar("Exporting"):
-        version, manifest = fitted.publish(
-            store, name, checkpoint, Place(until=fitted.until, carried_from=fitted.until)
+    models = project.models
+    with project.leased():
+        fitted = fit_files(
+            config, name, project.progress, project.clock, models.open_live(name), predictions, page=page
         )
-    saved.push()
-    result = {"model": name, "version": version, "path": str(store.path(name, version)), "pinned": store.pinned(name)}
+        _obey(verdict := fitted.verdict, name, force=force)
+        with project.journal() as files:
+            project.drain(files, free_store=False)  # a trainer with another state may be the one that runs each hour
+            fitted.forget(forgotten_ids(files))
+            periods = Periods(config, files, HOUR, files.state.complete - config.data.label_window)
+            (follower := Follower(project, name, files, periods)).start_at(fitted.until)
+            verdict = _catch_up(fitted, follower, periods, None if force else models.open_live(name), project.progress)
+            _obey(verdict, name, force=force)
+            loaded = _fill_store(project, files) if load else None
+            with project.progress.bar("Exporting"), models.draft(name) as draft:
+                until, fitted.loop.standing.refit = follower.place.until, False
+                manifest = fitted.export(draft, project.clock(), until if until > fitted.until else None)
+                version = follower.publish(fitted.loop, follower.place, draft)
+    result: dict[str, Any] = {
+        "model": name,
+        "version": version,
+        "path": str(models.path(name, version)),
+        "pinned": models.pinned(name),
+    }
+    result |= {"gate": verdict.reason, "forced": verdict.outcome != "published", "loaded": loaded}
     result |= manifest.model_dump(include={"type", "precision", "probabilities"})
     return result | manifest.metrics | {"seconds": round(perf_counter() - start, 1)}
 
 
-def fit_files(
-    config: Config,
-    name: str,
-    progress: Progress,
-    clock: Clock,
-    predictions: Path | None = None,
-    sized: Callable[[Field], Field] | None = None,
-    page: Path | None = None,
-) -> Fitted:
-    """With `sized`, which gives a vector its length, a feature that the files lack is left to the journal."""
-    with progress.bar("Reading"):
-        log = read_log(config, lenient=bool(sized))
-        assert log.events is not None
-        if predictions:
-            check_output(predictions, log.paths())
-        fields = [sized(f) if sized and not any(log.has_column(f, log.events)) else f for f in config.fields]
-        schema = model_schema(config, name, log.events.roles.columns, fields=fields)
-        samples = build_samples(FileFacts(log, lenient=bool(sized)), schema, config.negatives.count, clock())
-        parts = split(samples)
-        check_versions(log, schema, samples, parts.train)
-    warnings, events = log.warnings(), log.events if predictions else None
-    del log  # the files' text is the largest thing in memory
-    release_memory()
-    for warning in (*warnings, *untested_labels(samples, parts)):
-        progress.say(warning)
-    rows = {part: int(samples.sizes[getattr(parts, part)].sum()) for part in ("train", "validation", "test")}
-    progress.say("Rows: {train:,} to train on, {validation:,} to validate, {test:,} to test.".format(**rows))
-    with joining():
-        trainer, epochs = fit(samples, parts, schema, config.models[name], progress)
-    heads = trainer.heads(parts.test)
-    metrics = {"rows": rows, "test": report(samples, parts, heads), "epochs": epochs}
-    if predictions and events:
-        scores = score_columns(heads, schema, trainer.config.score)
-        write_predictions(predictions, config, events, samples, parts.test, scores)
-    if page:
-        results = metrics["test"], epochs, importance(trainer, parts.test)
-        run = run_of(name, samples, scored(samples, samples.rows_of(parts.test), heads), *results)
-        write_page(page, f"rankd train: {name} ({trainer.config.type})", [run])
-    catch_up(trainer, parts.later if is_first() else parts.later[:0], progress)
-    facts = {"created_at": clock(), "probabilities": bool(config.data.label), "metrics": metrics}
-    facts["learned_rows"] = len(samples.rows)
-    until = min(int(samples.times.max()), clock()) if samples.timed else 0
-    return Fitted(Loop.after_fit(trainer, parts.test), until, parts.validation, facts)
+def _obey(verdict: Verdict, name: str, *, force: bool) -> None:
+    if verdict.outcome != "published" and not force:
+        raise Refused(
+            f'The gate refused the new "{name}": {verdict.reason}. The live version stays. Look at the files with'
+            " `rankd check`; if the change is meant, give --force."
+        )
+
+
+def _catch_up(fitted: Fitted, follower: Follower, periods: Periods, live: Bundle | None, progress: Progress) -> Verdict:
+    """Learn the journal's periods that follow the files. The verdict is that of the last gate that could tell."""
+    loop, verdict = fitted.loop, fitted.verdict
+    if live and follower.next_span() is None:
+        return fitted.verdict_as_it_is(live.manifest)
+    while span := follower.next_span():
+        found = periods.attribute(span, loop, live.manifest if live else None)
+        rival = live if live and not periods.is_behind(span, live.manifest) else None
+        with progress.bar("Catching up with the journal", found.rows) as advance:
+            result = loop.step(found.period, _AgainstLive(LiveScores(rival, found.samples_for, found.schema)), advance)
+        if rival and loop.could_tell and result.outcome in ("published", "rejected"):
+            verdict = result
+        follower.place.until, follower.place.carried_from = span.end, span.start
+    return verdict
+
+
+def _fill_store(project: Project, files: JournalFiles) -> dict[str, int] | None:
+    """Load a store that has never been loaded. One that lost what the service had written needs more than the files."""
+    if project.on_store(Store.is_filled):
+        return None
+    if (resets := files.state.resets) and files.first_event(0, resets[-1]) is not None:
+        project.progress.say("The store has been emptied; `rankd restore` rebuilds it.")
+        return None
+    return project.load()

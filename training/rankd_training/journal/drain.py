@@ -1,52 +1,51 @@
 """Moving the journal from the store to its files. The store gives up only what is on disk and has been counted."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import polars as pl
 
-from rankd.clock import HOUR
 from rankd.store.contract import Store
 from rankd.store.counting import Counters
-from rankd.store.journal import RANKINGS, STREAMS, Cursor, encode_lines, stream_bytes
+from rankd.store.journal import RANKINGS, STREAMS, Cursor, encode_lines
+from rankd_training.journal.clocks import arrivals, rewind
 from rankd_training.journal.files import COLUMNS, NOTHING, JournalFiles
+from rankd_training.journal.forgotten import note_forgotten
 from rankd_training.journal.purge import purge
 
 SETTLING = 0.5  # seconds in which workers hand over the records of their rankings
 _PAGE_BYTES, _BATCH_BYTES = 1_000_000, 100_000_000
 
 
-async def is_filling(store: Store, files: JournalFiles, journal_mb: float) -> bool:
-    """Whether a stream holds a quarter of what it can."""
-    cursor, end = files.state.cursor, (await store.read(STREAMS, None, 0)).end
-    drained = cursor.offsets if cursor and cursor.epoch == end.epoch else {}
-    return any(4 * (end.offsets[s] - drained.get(s, 0)) > stream_bytes(s, journal_mb) for s in STREAMS)
-
-
 async def drain(
-    store: Store, files: JournalFiles, counter_fields: Collection[str], secure: Callable[[], None] = lambda: None
+    store: Store, files: JournalFiles, counter_fields: Collection[str], user_namespaces: Collection[str] = ()
 ) -> None:
-    """`secure` copies the files to where they last, if that is not their folder."""
+    """Copy the store's entries to the files. `user_namespaces` are those in which a user's id is a FeatureID."""
     counters, state, now = Counters(store), files.state, store.clock()
     await asyncio.sleep(SETTLING)
-    if state.complete > now + HOUR:  # the clock was wrong then, and must not date all that comes now
-        state.complete = now - HOUR
+    await rewind(store, files, now)
     state.counted = await counters.count_by(counter_fields)
     await counters.catch_up()
-    if not await _copy_entries(store, files):
-        await _copy_contents(store, counters, files)
+    is_new = state.cursor is None
+    await _copy_entries(store, files)
+    if state.stale:
+        await _copy_contents(store, counters, files, files.first_event(0, now) if is_new else None)
     state.complete = max(state.complete, now)
     files.commit()
+    note_forgotten(files, user_namespaces)
     purge(files)
-    secure()
-    counted, drained = (await counters.state()).cursor, state.cursor
+
+
+async def trim(store: Store, files: JournalFiles) -> None:
+    """Remove from the store what has been drained and counted. The files must be where they last."""
+    counted, drained = (await Counters(store).state()).cursor, files.state.cursor
     assert drained is not None
     limits = counted.offsets if counted and counted.epoch == drained.epoch else {}
     await store.backend.trim(drained.epoch, {s: min(k, limits.get(s, k)) for s, k in drained.offsets.items()})
 
 
-async def _copy_entries(store: Store, files: JournalFiles) -> bool:
-    """Up to the present end, and then true; or up to a gap."""
+async def _copy_entries(store: Store, files: JournalFiles) -> None:
+    """All that the store holds now. A stream that has dropped its oldest entries takes nothing from the others."""
     state, lines, emptied = files.state, bytearray(), False
     cursor = state.cursor
     goal: Cursor | None = None
@@ -55,12 +54,11 @@ async def _copy_entries(store: Store, files: JournalFiles) -> bool:
         if page.emptied and goal:  # just now: what was read before belongs to the old contents
             _add(files, _frame(lines, files, store.clock()), cursor)
             lines, goal = bytearray(), None
-        goal, emptied = goal or page.end, emptied or page.emptied
+        goal, emptied, cursor = goal or page.end, emptied or page.emptied, page.next
         state.gaps += bool(page.gaps)
-        if not (gap := bool(page.gaps - {RANKINGS})):  # without their rankings, impressions are still rows
-            cursor = page.next
-            lines += page.lines
-        done = gap or all(page.next.offsets[stream] >= goal.offsets[stream] for stream in STREAMS)
+        state.stale |= bool(page.gaps - {RANKINGS})  # rankings change nothing in the store
+        lines += page.lines
+        done = all(page.next.offsets[stream] >= goal.offsets[stream] for stream in STREAMS)
         if done or len(lines) > _BATCH_BYTES:
             frame = _frame(lines, files, store.clock())
             if emptied:
@@ -68,30 +66,44 @@ async def _copy_entries(store: Store, files: JournalFiles) -> bool:
             _add(files, frame, cursor)
             lines, emptied = bytearray(), False
         if done:
-            return not gap
+            return
 
 
-async def _copy_contents(store: Store, counters: Counters, files: JournalFiles) -> None:
-    """Nothing tells what the requests of the backlog saw. Skip them, and go on from what the store holds now."""
-    now, lines = max(store.clock(), files.state.complete), bytearray()
-    end = (await store.read(STREAMS, None, 0)).end
+async def _copy_contents(store: Store, counters: Counters, files: JournalFiles, backlog_from: int | None) -> None:
+    """After a gap the files no longer add up to what the store holds, so they go on from a copy of that.
+
+    Files that began in the gap know nothing of the users and items in their backlog. They get those as of its start
+    too, with the history entries from before it, but no counters, which hold the backlog's own clicks.
+    """
+    now, lines = max(store.clock(), files.state.complete, files.last_arrival() + 1), bytearray()
+
+    def stage() -> None:
+        frame = _frame(lines, files, now).with_columns(at=pl.lit(now, pl.Int64))
+        _stage(files, frame)
+        if backlog_from:
+            known = pl.col("kind").is_in(["user", "item"]) | (pl.col("timestamp") < backlog_from)
+            files.add(
+                frame.filter(known, pl.col("data").is_not_null()).with_columns(at=pl.lit(backlog_from - 1, pl.Int64))
+            )
+        lines.clear()
+
     for source in (counters.contents(), store.contents()):
         async for part in source:
             lines += encode_lines(part)
             if len(lines) > _BATCH_BYTES:
-                _stage(files, _frame(lines, files, now).with_columns(at=pl.lit(now, pl.Int64)))
-                lines = bytearray()
+                stage()
+    stage()
     files.state.resets.append(now)
-    _add(files, _frame(lines, files, now).with_columns(at=pl.lit(now, pl.Int64)), end)
+    files.state.stale, files.state.complete = False, now
+    files.commit()
 
 
 def _frame(lines: bytearray, files: JournalFiles, now: int) -> pl.DataFrame:
-    """An entry that comes after its time was closed counts as arriving just then, so that no period misses it."""
     if not lines:
         return NOTHING
-    at, counts = pl.col("at").clip(upper_bound=now + HOUR), pl.col("kind") == "counts"
+    counts = pl.col("kind") == "counts"
     return pl.read_ndjson(bytes(lines), schema=COLUMNS).with_columns(
-        at=pl.when(kind="ranking").then(at).otherwise(at.clip(lower_bound=files.state.complete)),
+        at=arrivals(now, files.state.complete),
         state=pl.when(counts).then("data").str.json_decode(COLUMNS["state"]),
         data=pl.when(~counts).then("data"),
     )

@@ -45,6 +45,9 @@ class State(BaseModel):
     counted: dict[str, int] = {}  # since when each item field has had counters
     gaps: int = 0  # how often the store had dropped entries that the files lack
     deleted: dict[str, int] = {}  # users who are still to be removed from the files, up to when
+    stale: bool = False  # after a gap, until the store's whole contents have been copied
+    rewinds: list[int] = []  # the moments that `complete` was set back to, after a clock had been ahead
+    forgotten: int = 0  # how many of the deleted users' embeddings have been removed from the checkpoints
 
 
 def entries(frame: pl.DataFrame) -> pl.DataFrame:
@@ -117,6 +120,26 @@ class JournalFiles:
     def newest(self) -> int:
         """The hour of the last entry."""
         return max((hour for hour, _, _ in self._parts()), default=0)
+
+    def last_arrival(self, before: int = 2**62) -> int:
+        """0 if there is no entry."""
+        for span in reversed(list(self.hours(0, before))):
+            if (at := self.scan(*span).select(pl.max("at")).collect().item()) is not None:
+                return int(at)
+        return 0
+
+    def redate(self, moment: int) -> None:
+        """Entries from after the moment count as arriving at it. A run that is killed here may repeat some."""
+        later = [path for hour, _, path in self._parts() if hour + HOUR > moment]
+        for path in later:
+            self.add(read(path).with_columns(pl.col("at").clip(upper_bound=moment)).collect())
+        if self.state.start > moment:
+            write(self.snapshot(moment), read(self.snapshot(self.state.start)).collect())
+            self.state.start = moment
+        self.state.resets = sorted({min(at, moment) for at in self.state.resets})
+        self.commit()
+        for path in [*later, *(self.snapshot(at) for at in self.snapshots() if at > moment)]:
+            path.unlink()
 
     def check(self) -> None:
         for path in self.paths():

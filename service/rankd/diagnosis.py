@@ -1,0 +1,171 @@
+"""`rankd status`: what a project uses, what is live, how far the hourly loop is behind, and what is wrong."""
+
+import asyncio
+from pathlib import Path
+from typing import Any
+
+from rankd.binding import OtherStore, check_store, drained_until, store_exists, store_name
+from rankd.bundles.bundle import Bundle
+from rankd.bundles.manifest import BrokenBundle
+from rankd.bundles.remote import open_models
+from rankd.bundles.training import Training, read_training
+from rankd.bundles.versions import ModelsStore
+from rankd.clock import HOUR, MINUTE, read_clock, system_clock
+from rankd.errors import RankdError
+from rankd.features.times import format_time
+from rankd.mirror import is_remote
+from rankd.settings import read_settings
+from rankd.state import StateFolder
+from rankd.store import open_store
+from rankd.store.backlog import first_event_time, journal_fill
+from rankd.store.contract import Store
+from rankd.store.journal import Cursor
+from rankd.store.lease import read_lease
+
+_FULL = 0.8
+_PERIODS_LATE = 3  # for so many periods an event may wait in the store, before the loop counts as stopped
+_SILENT = 2 * MINUTE  # a running trainer that has not renewed its lease for so long has died
+_ADVICE = {
+    "failed": "Its next run tries again.",
+    "rejected": "The live version stays.",
+    "set_aside": "See that the backend sends both impressions and clicks.",
+}
+
+
+def diagnose(config: Path | None) -> dict[str, Any]:
+    """Returns what `rankd status --json` prints. It changes nothing, and creates no store."""
+    return _Diagnosis(config).run()
+
+
+class _Diagnosis:
+    def __init__(self, config: Path | None) -> None:
+        self._settings = read_settings(config)
+        self._config = (config or Path("rankd.toml")).resolve()
+        self._clock = read_clock(self._settings.clock)
+        self._problems: list[str] = []
+        self._notes: list[str] = []
+        self._needs_load = False
+
+    def run(self) -> dict[str, Any]:
+        settings, models, loop = self._settings, [], {}
+        try:
+            models = self._models(open_models(settings.models, project=self._config.parent))
+        except RankdError as error:
+            self._problems.append(str(error))
+        try:
+            loop = asyncio.run(self._loop())
+        except RankdError as error:
+            self._problems.append(str(error))
+        places = {
+            "store": store_name(settings.store),
+            "models": _shown(settings.models),
+            "state": _shown(settings.state),
+        }
+        return {
+            "ok": not self._problems,
+            "config": str(self._config) if self._config.exists() else None,
+            "storage": places,
+            "models": models,
+            "loop": loop,
+            "problems": self._problems,
+            "notes": self._notes,
+        }
+
+    def _models(self, models: ModelsStore) -> list[dict[str, Any]]:
+        if not (names := models.names()):
+            self._problems.append(
+                f"{_shown(self._settings.models)} holds no model. Run `rankd train` or `rankd retrain`."
+            )
+        training = read_training(models)
+        return [self._model(models, name, training.get(name)) for name in sorted({*names, *training})]
+
+    def _model(self, models: ModelsStore, name: str, training: Training | None) -> dict[str, Any]:
+        live, pinned = None, models.pinned(name)
+        for version in models.preferred(name):
+            try:
+                live = Bundle(models.path(name, version))
+                break
+            except BrokenBundle as error:
+                self._problems.append(f"{name} {version} cannot be served: {error}")
+        self._needs_load |= bool(live and live.manifest.needs_load)
+        if pinned:
+            self._notes.append(
+                f"{name} is pinned to {pinned}; no new version is served until `rankd models unpin {name}`."
+            )
+        if training and training.outcome in _ADVICE:
+            outcome = training.outcome.replace("_", " ")
+            self._problems.append(
+                f"The last run for {name} ended as {outcome}: {training.reason}. {_ADVICE[training.outcome]}"
+            )
+        if training and training.gaps:
+            self._notes.append(
+                f"The store has dropped journal entries {training.gaps} times before {name} learned them."
+            )
+        until = max(live.manifest.knows_until if live else 0, (training and training.learned_until) or 0)
+        return {
+            "name": name,
+            "live": live and live.version,
+            "pinned": pinned,
+            "learned_until": format_time(until) if until else None,
+            "behind_seconds": max(0, self._clock() - until) // 1000 if until else None,
+            "last_run": training and format_time(training.at),
+            "last_outcome": training and training.outcome,
+            "last_reason": training and training.reason,
+        }
+
+    async def _loop(self) -> dict[str, Any]:
+        settings, project = self._settings, self._config.parent
+        (state := StateFolder(project, settings.state)).pull(lambda key: key.endswith(".json"))
+        try:
+            await check_store(state.folder, settings.store, project)
+        except OtherStore as error:
+            self._problems.append(str(error))
+        if not store_exists(settings.store):
+            raise RankdError(
+                f"The store {store_name(settings.store)} does not exist. `rankd train` or `rankd load` makes it."
+            )
+        store = open_store(settings.store, self._clock, settings.journal_mb)
+        try:
+            return await self._trainer(store, drained_until(state.folder)) | await self._store(store)
+        finally:
+            await store.close()
+
+    async def _store(self, store: Store) -> dict[str, Any]:
+        health, fill = await store.backend.health(), await journal_fill(store, self._settings.journal_mb)
+        if health.refusal:
+            self._problems.append(f"The store refuses writes: {health.refusal}")
+        if fill > _FULL:
+            self._problems.append(
+                f"The store's journal is {fill:.0%} full, and then drops entries. Run `rankd retrain`."
+            )
+        if (health.memory_fill or 0) > _FULL:
+            self._problems.append(
+                f"Redis's memory is {health.memory_fill:.0%} full. Run `rankd retrain`, or give it more."
+            )
+        if self._needs_load and not await store.is_filled():
+            self._problems.append(
+                "The store lacks the users, items, histories and counters that the live model reads, so it ranks worse."
+                " Run `rankd load`, or `rankd restore` if the store was emptied."
+            )
+        return {"journal_fill": round(fill, 4), "memory_fill": health.memory_fill}
+
+    async def _trainer(self, store: Store, drained: Cursor | None) -> dict[str, Any]:
+        lease, oldest = await read_lease(store), await first_event_time(store, drained)
+        waited = 0 if oldest is None else max(0, self._clock() - oldest)
+        died = lease is not None and lease.running and system_clock() - lease.renewed_at > _SILENT
+        if died:
+            self._problems.append(f"The trainer has died: {lease}. Start `rankd retrain` again.")
+        if waited > _PERIODS_LATE * max(HOUR, (lease and lease.every) or 0):
+            self._problems.append(
+                f"Events have waited {waited / HOUR:.1f} hours for a trainer."
+                " Run `rankd retrain --every 1h`, or read its log."
+            )
+        return {
+            "trainer": lease and str(lease),
+            "trainer_running": lease is not None and lease.running and not died,
+            "oldest_waiting_event": None if oldest is None else format_time(oldest),
+        }
+
+
+def _shown(location: Path) -> str:
+    return f"s3://{'/'.join(location.parts[1:])}" if is_remote(location) else str(location)

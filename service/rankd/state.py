@@ -1,0 +1,22 @@
+"""The trainer's folder of checkpoints and journal files, on a disk or mirrored to S3."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from rankd.bundles.remote import mirror_in
+from rankd.mirror import is_remote
+
+
+class StateFolder:
+    def __init__(self, project: Path, location: Path) -> None:
+        """`project` is the config's folder."""
+        self._mirror = mirror_in(project, location) if is_remote(location) else None
+        self.folder = self._mirror.folder if self._mirror else (project / location).resolve()
+
+    def pull(self, wanted: Callable[[str], bool] = lambda _: True) -> None:
+        if self._mirror:
+            self._mirror.pull(wanted)
+
+    def push(self) -> None:
+        if self._mirror:
+            self._mirror.push()
