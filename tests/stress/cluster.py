@@ -10,10 +10,10 @@ from tests.processes import eventually, free_port, running
 
 
 @contextmanager
-def cluster(folder, program="redis-server", node_timeout=1000):
+def cluster(folder, program="redis-server", node_timeout=1000, replicas=3):
     with ExitStack() as stack:
         nodes = []
-        for k in range(6):
+        for k in range(3 + replicas):
             port, bus = free_port(), free_port()
             options = {"bind": "127.0.0.1", "port": port, "cluster-port": bus, "cluster-enabled": "yes", "save": ""}
             options |= {"dir": folder, "cluster-config-file": f"{k}.conf", "dbfilename": f"{k}.rdb"}
@@ -27,10 +27,10 @@ def cluster(folder, program="redis-server", node_timeout=1000):
             node.run("CLUSTER", "ADDSLOTSRANGE", k * 16384 // 3, (k + 1) * 16384 // 3 - 1)
         for node in nodes[1:]:
             node.run("CLUSTER", "MEET", "127.0.0.1", nodes[0].port, nodes[0].bus)
-        eventually(lambda: all(n.run("CLUSTER", "NODES").count("master") == 6 for n in nodes))
-        for primary, replica in zip(nodes[:3], nodes[3:], strict=True):
+        eventually(lambda: all(n.run("CLUSTER", "NODES").count("master") == len(nodes) for n in nodes))
+        for primary, replica in zip(nodes[:replicas], nodes[3:], strict=True):
             replica.run("CLUSTER", "REPLICATE", primary.run("CLUSTER", "MYID"))
-        eventually(lambda: all(n.run("CLUSTER", "NODES").count("slave") == 3 for n in nodes) and is_up(nodes))
+        eventually(lambda: all(n.run("CLUSTER", "NODES").count("slave") == replicas for n in nodes) and is_up(nodes))
         eventually(lambda: all("master_link_status:up" in node.run("INFO", "replication") for node in nodes[3:]))
         yield nodes
 

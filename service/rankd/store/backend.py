@@ -2,10 +2,12 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from rankd.errors import RankdError
+from rankd.features.schema import MAX_HISTORY
 from rankd.store.history import Click
 
 FORMAT = 1
@@ -16,7 +18,7 @@ Space = Literal["user", "item", "alias", "seen", "count", "loaded", "state"]
 
 
 class Swap(NamedTuple):
-    """Replace a value if it is still `old`, and only then do the rest."""
+    """Replace a value if it is still `old`, and only then do the rest. An absent, expired or empty value is None."""
 
     key: str
     stream: str  # that of its user, or ITEMS
@@ -45,6 +47,17 @@ class Health(NamedTuple):
 def check_format(found: int | bytes) -> None:
     if int(found) != FORMAT:
         raise RankdError(f"The store has format {int(found)} and this rankd reads format {FORMAT}; upgrade rankd.")
+
+
+def worth_keeping(clicks: Sequence[Click]) -> Sequence[Click]:
+    """Leave out the clicks that are too old to stay in their history, so that one event cannot keep a store busy."""
+    most = 2 * MAX_HISTORY  # up to MAX_HISTORY of them may be in the history already, with an earlier time
+    if len(clicks) <= most:
+        return clicks
+    histories: dict[tuple[str, str], dict[str, Click]] = defaultdict(dict)
+    for click in clicks:
+        histories[click.user, click.type].setdefault(click.entry, click)
+    return [click for history in histories.values() for click in sorted(history.values())[-most:]]
 
 
 async def together[T](steps: Sequence[Awaitable[T]]) -> list[T]:
@@ -87,7 +100,10 @@ class Backend(ABC):
 
     @abstractmethod
     async def swap(self, space: Space, swaps: Sequence[Swap], feed: bytes = b"") -> dict[str, bytes | None]:
-        """With the feed's lines, unless none is done. Returns the present value of each key that lacked its old one."""
+        """With the feed's lines, unless none is done. Returns the present value of each key that lacked its old one.
+
+        The keys must be distinct. A full Redis still accepts swaps of the state, and those that only remove data.
+        """
 
     @abstractmethod
     async def add_clicks(self, clicks: Sequence[Click], lines: Sequence[bytes]) -> int:

@@ -4,11 +4,22 @@ import asyncio
 import time
 from collections.abc import Coroutine, Sequence
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
 from hiredis import pack_command
 from redis.asyncio import BlockingConnectionPool
-from redis.exceptions import MovedError, RedisError, ResponseError
+from redis.exceptions import (
+    AskError,
+    ClusterCrossSlotError,
+    ClusterDownError,
+    MasterDownError,
+    MovedError,
+    ReadOnlyError,
+    RedisError,
+    ResponseError,
+    TryAgainError,
+)
 
 from rankd.errors import StoreUnavailable
 
@@ -17,21 +28,41 @@ Waiting = list[tuple[Sequence[Command], asyncio.Future[list[Any]]]]
 
 _TIMEOUT = 2.0  # seconds, for any call
 _TICKS = 5
+_DEMOTED = ReadOnlyError, MasterDownError
 _PROBE_PAUSE, _WRITES_GIVE_UP = 0.1, 0.5
 
 
 class Moved(StoreUnavailable):
     """Another node of the cluster has the key. Nothing was done."""
 
+    def __init__(self, message: str, slot: int, host: str, port: int) -> None:
+        super().__init__(message)
+        self.slot, self.host, self.port = slot, host, port
+
+
+class CrossSlot(StoreUnavailable):
+    """The server wants the keys of one command to share a hash tag. Nothing was done."""
+
 
 class Refused(StoreUnavailable):
-    """The server answered with an error."""
+    """The server is there, and answered with an error."""
 
 
-def _failure(error: BaseException) -> StoreUnavailable:
-    if isinstance(error, ResponseError) and not isinstance(error, MovedError):
-        return Refused(f"Redis refused a command: {error.status_code or ''} {error}")
-    return (Moved if isinstance(error, MovedError) else StoreUnavailable)(f"Redis is not available: {error}")
+def _failure(error: Exception) -> Exception:
+    """The error that a caller sees for one of redis-py's."""
+    match error:
+        case MovedError():
+            return Moved(f"Redis is not available: MOVED {error}", error.slot_id, error.host, error.port)
+        case AskError() | TryAgainError():
+            return StoreUnavailable("Redis is not available: a slot is moving to another node.")
+        case ClusterCrossSlotError():
+            return CrossSlot(f"Redis refused a command: CROSSSLOT {error}")
+        case ResponseError() if not isinstance(error, ClusterDownError):
+            code = f"{error.status_code} " if error.status_code else ""
+            return Refused(f"Redis refused a command: {code}{str(error).removeprefix(code)}")
+        case RedisError() | OSError():
+            return StoreUnavailable(f"Redis is not available: {error}")
+    return copy(error)
 
 
 class Node:
@@ -42,11 +73,14 @@ class Node:
         options = {**options, "protocol": 2}
         self._pool = BlockingConnectionPool(**(timeouts | options))
         self._pool.make_connection()  # it does not connect, but it checks the options
+        self.host = options.get("host")
         self._patience, self._replies = patience, 0
         self._open_since: float | None = None
         self._reason, self._probing = "", False
         self._waiting: Waiting = []
         self._tasks: set[asyncio.Task[None]] = set()
+        self._connections: set[object] = set()
+        self._stale: set[object] = set()  # connections that may lead to a demoted primary
 
     async def close(self) -> None:
         self._open_since = None
@@ -64,6 +98,8 @@ class Node:
         if self._open_since is not None and time.monotonic() > self._open_since + _WRITES_GIVE_UP:
             raise StoreUnavailable(self._reason)
         replies = await self.exchange(commands)
+        if any(isinstance(reply, _DEMOTED) for reply in replies):
+            replies = await self.exchange(commands)  # a new connection may reach the new primary
         for error in (reply for reply in replies if isinstance(reply, ResponseError)):
             raise _failure(error)
         return replies
@@ -83,12 +119,18 @@ class Node:
         try:
             connection = await self._pool.get_connection()
             try:
+                self._connections.add(connection)
+                if connection in self._stale:
+                    self._stale.remove(connection)
+                    await connection.disconnect()  # sending connects it again
                 await connection.send_packed_command(b"".join(map(pack_command, commands)))
                 for _ in commands:
                     try:
                         replies.append(await connection.read_response())
                     except ResponseError as refusal:
                         replies.append(refusal)
+                        if isinstance(refusal, _DEMOTED):
+                            self._stale |= self._connections
             except BaseException:
                 await connection.disconnect()  # or its next user would read the replies that are left
                 raise
@@ -123,7 +165,7 @@ class Node:
         for entry in waiting:
             own = [next(replies) for _ in entry[0]]
             if refusals := [reply for reply in own if isinstance(reply, ResponseError)]:
-                _fail([entry], _failure(refusals[0]))
+                _fail([entry], refusals[0])
             elif not entry[1].done():
                 entry[1].set_result(own)
 
@@ -150,4 +192,4 @@ class Node:
 def _fail(waiting: Waiting, error: Exception) -> None:
     for _, future in waiting:
         if not future.done():
-            future.set_exception(type(error)(*error.args))  # one for each, or their tracebacks would pile up
+            future.set_exception(_failure(error))  # one for each, or their tracebacks would pile up

@@ -11,13 +11,15 @@ rankd:{items}:meta             format and epoch
 import re
 import secrets
 from collections import ChainMap, defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from itertools import chain
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import batched, chain
 from typing import Any, Literal
 
-from rankd.features import counters
-from rankd.features.schema import MAX_HISTORY
-from rankd.store.backend import FORMAT, Backend, Chunk, Health, Space, Swap, check_format, together
+from rankd.clock import HOUR, system_clock
+from rankd.errors import StoreUnavailable
+from rankd.store import scripts
+from rankd.store.backend import Backend, Chunk, Health, Space, Swap, check_format, together, worth_keeping
 from rankd.store.history import HISTORY_LIFE, Click
 from rankd.store.journal import FEED, ITEMS, STREAMS, stream_bytes, stream_of
 from rankd.store.node import Command, Refused
@@ -26,147 +28,10 @@ from rankd.store.nodes import Nodes
 _STREAM = {stream: f"rankd:{{{stream}}}:journal" for stream in STREAMS} | {FEED: "rankd:{items}:feed"}
 _META = "rankd:{items}:meta"
 
-# What every writing script starts with. The shebang makes a full Redis refuse it whole, never halfway.
-_WRITING = f"""#!lua
-local pending, limits, grown = {{}}, {{}}, {{}}
-local function note(stream, limit, lines)
-  if lines == '' then return end
-  pending[stream], limits[stream] = pending[stream] or {{}}, limit
-  table.insert(pending[stream], lines)
-end
-local function history(types, type) return (string.gsub(types, ':click:', ':did:' .. type .. ':', 1)) end
-local function click(key, types, type, time, entry)
-  local added = redis.call('ZADD', key, 'NX', time, entry) == 1
-  if added then grown[key] = grown[key] or {{types, type}} end
-  return added
-end
-local function finish(result)
-  for key, of in pairs(grown) do
-    redis.call('ZREMRANGEBYRANK', key, 0, -{MAX_HISTORY + 1})
-    redis.call('SADD', of[1], of[2])
-    for _, other in ipairs(redis.call('SMEMBERS', of[1])) do
-      redis.call('PEXPIRE', history(of[1], other), '{HISTORY_LIFE}')
-    end
-    redis.call('PEXPIRE', of[1], '{HISTORY_LIFE}')
-  end
-  for stream, parts in pairs(pending) do
-    local lines = table.concat(parts)
-    local last = redis.call('INCRBY', stream .. ':end', #lines)
-    if last == #lines then redis.call('DEL', stream) end
-    local oldest = string.format('%d', math.max(0, last - limits[stream]))
-    redis.call('XADD', stream, 'MINID', oldest, string.format('%d-0', last), 'lines', lines)
-  end
-  return result
-end
-"""
-
-# KEYS: the feed, then each swap's value, stream and history.
-# ARGV: the feed's limit and lines, then each swap's old, new, life, limit, lines, clicks (-1 forgets) and those clicks.
-_SWAP = f"""{_WRITING}
-local lost, a = {{}}, 3
-for k = 2, #KEYS, 3 do
-  local found, clicks = redis.call('GET', KEYS[k]), tonumber(ARGV[a + 5])
-  if (found or '') ~= ARGV[a] then
-    table.insert(lost, {{(k - 2) / 3, found}})
-  else
-    if ARGV[a + 2] == '0' then redis.call('SET', KEYS[k], ARGV[a + 1])
-    else redis.call('SET', KEYS[k], ARGV[a + 1], 'PX', ARGV[a + 2]) end
-    note(KEYS[k + 1], ARGV[a + 3], ARGV[a + 4])
-    if clicks < 0 then
-      for _, type in ipairs(redis.call('SMEMBERS', KEYS[k + 2])) do redis.call('DEL', history(KEYS[k + 2], type)) end
-      redis.call('DEL', KEYS[k + 2])
-    end
-    for c = a + 6, a + 3 + 3 * clicks, 3 do
-      click(history(KEYS[k + 2], ARGV[c]), KEYS[k + 2], ARGV[c], ARGV[c + 1], ARGV[c + 2])
-    end
-  end
-  a = a + 6 + 3 * math.max(0, clicks)
-end
-if #lost < (#KEYS - 1) / 3 then note(KEYS[1], ARGV[1], ARGV[2]) end
-return finish(lost)
-"""
-
-# Records that are all new, in far fewer commands; or else nothing.
-# KEYS: the feed, the values, the streams. ARGV: the feed's limit and lines, the values, each stream's limit and lines.
-_CREATE = f"""{_WRITING}
-local count, values = 2 * #KEYS - #ARGV, {{}}
-for k = 1, count do values[2 * k - 1], values[2 * k] = KEYS[k + 1], ARGV[k + 2] end
-if redis.call('MSETNX', unpack(values)) == 0 then return 0 end
-for k = count + 2, #KEYS do note(KEYS[k], ARGV[2 * k - count - 1], ARGV[2 * k - count]) end
-note(KEYS[1], ARGV[1], ARGV[2])
-return finish(1)
-"""
-
-# KEYS: each run's history and stream. ARGV: each run's type, limit and length, its times and entries, and its lines.
-_ADD_CLICKS = f"""{_WRITING}
-local added, a = 0, 1
-for k = 1, #KEYS, 2 do
-  local key, last = history(KEYS[k], ARGV[a]), a + 2 + 2 * ARGV[a + 2]
-  if redis.call('EXISTS', key) == 0 then  -- all are new, and one command is far quicker
-    added = added + redis.call('ZADD', key, 'NX', unpack(ARGV, a + 3, last))
-    grown[key] = {{KEYS[k], ARGV[a]}}
-    note(KEYS[k + 1], ARGV[a + 1], ARGV[last + 1])
-  else
-    local lines = string.gmatch(ARGV[last + 1], '[^\\n]*\\n')
-    for c = a + 3, last, 2 do
-      local line = lines()
-      if click(key, KEYS[k], ARGV[a], ARGV[c], ARGV[c + 1]) then
-        added = added + 1
-        note(KEYS[k + 1], ARGV[a + 1], line)
-      end
-    end
-  end
-  a = last + 2
-end
-return finish(added)
-"""
-
-# KEYS: the state, the feed, the counters. ARGV: the state's old and new, the feed's limit and lines, all the counts.
-_COMMIT_COUNTS = f"""{_WRITING}
-if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
-redis.call('SET', KEYS[1], ARGV[2])
-local size = {counters.EMPTY.nbytes}
-for k = 3, #KEYS do
-  redis.call('SET', KEYS[k], string.sub(ARGV[5], (k - 3) * size + 1, (k - 2) * size), 'PX', '{counters.LIFE}')
-end
-note(KEYS[2], ARGV[3], ARGV[4])
-return finish(1)
-"""
-
-_APPEND = f"{_WRITING} note(KEYS[1], ARGV[1], ARGV[2]) return finish(1)"
-
-# KEYS: meta, then the streams. ARGV: an epoch to use if there is none ("" to skip meta), the size, then the offsets.
-_CHUNKS = f"""
-local reply = {{'', ''}}
-if ARGV[1] ~= '' then
-  if redis.call('EXISTS', KEYS[1]) == 0 then redis.call('HSET', KEYS[1], 'epoch', ARGV[1], 'format', {FORMAT}) end
-  reply = redis.call('HMGET', KEYS[1], 'format', 'epoch')
-end
-for k = 2, #KEYS do
-  local last, from, parts = tonumber(redis.call('GET', KEYS[k] .. ':end') or 0), ARGV[k + 1] + 1, {{}}
-  local reached = last
-  if from <= last and ARGV[2] ~= '0' then
-    local entries = redis.call('XRANGE', KEYS[k], string.format('%d', from), string.format('%d', from + ARGV[2]))
-    if #entries == 0 then entries = redis.call('XRANGE', KEYS[k], string.format('%d', from), '+', 'COUNT', 1) end
-    for e, entry in ipairs(entries) do parts[e], reached = entry[2][2], tonumber(string.sub(entry[1], 1, -3)) end
-  end
-  table.insert(reply, {{reached, table.concat(parts), last}})
-end
-return reply
-"""
-
-# A stream that is shorter than the place has just been emptied, and what it holds is new.
-_TRIM = """
-if tonumber(redis.call('GET', KEYS[1] .. ':end') or 0) >= tonumber(ARGV[1]) then
-  redis.call('XTRIM', KEYS[1], 'MINID', string.format('%d', ARGV[1] + 1))
-end
-"""
-
-# Redis refuses this script whenever it would refuse a write, though the script writes nothing.
-_PROBE = """#!lua
-if redis.acl_check_cmd('SET', KEYS[1], '') then return 1 end
-return redis.error_reply('NOPERM The user may not write.')
-"""
+# Redis runs one script at a time, so rankings wait for it. Lua's `unpack` also fails near 8,000 values.
+_PER_SCRIPT = 3000  # values and clicks
+_TYPES_PER_STEP = 200
+_NEARLY_FULL, _FEED_WHEN_FULL = 0.9, 64_000  # the share of maxmemory, and the bytes of the feed that then stay
 
 
 def _tag(stream: str) -> str:
@@ -186,8 +51,32 @@ def _keys(space: Space, keys: Sequence[str]) -> list[str]:
     return [_key(space, key) for key in keys] if space == "user" else [prefix + key for key in keys]
 
 
+def _history(types: str, type: str) -> str:
+    """A history's key, from the key of its user's set of types and its type in hex."""
+    return types.replace(":click:", f":did:{type}:", 1)
+
+
+def _ends(streams: Iterable[str]) -> list[str]:
+    return [f"{_STREAM[stream]}:end" for stream in set(streams)]
+
+
+def _only_removes(swap: Swap) -> bool:
+    return swap.forget or (len(swap.new) < len(swap.old or b"") and not swap.lines and not swap.clicks)
+
+
+def _parts(swaps: Sequence[Swap]) -> Iterator[Sequence[Swap]]:
+    """Split the swaps so that no script has much to do."""
+    start = load = 0
+    for k, swap in enumerate(swaps):
+        load += (own := 1 + len(swap.clicks) + swap.forget * _TYPES_PER_STEP // 10)
+        if load > _PER_SCRIPT and k > start:
+            yield swaps[start:k]
+            start, load = k, own
+    yield swaps[start:]
+
+
 class RedisBackend(Backend):
-    """On one server each method is one atomic step. On a cluster it is one for each tag."""
+    """Each swap, and each click with its line, is atomic. A large batch takes several steps, as do several tags."""
 
     def __init__(self, url: str, journal_mb: float, patience: float) -> None:
         self._nodes = Nodes(url, patience)
@@ -204,7 +93,7 @@ class RedisBackend(Backend):
     async def _health_at(self, tag: str) -> Health:
         refusal = None
         try:
-            await self._script(tag, _PROBE, [_STREAM[tag]], [])
+            await self._script(tag, scripts.PROBE, [_STREAM[tag]], [])
         except Refused as error:
             await self._nodes.call(tag, ("GET", f"{_STREAM[tag]}:end"))  # a store that refuses reads too is away
             refusal = str(error)
@@ -219,10 +108,6 @@ class RedisBackend(Backend):
     async def _script(self, tag: str, source: str, keys: Sequence[str], arguments: Sequence[Any]) -> Any:
         return (await self._nodes.call(tag, ("EVAL", source, len(keys), *keys, *arguments)))[0]
 
-    async def _by_tag[T](self, tags: Sequence[str], step: Callable[[str, list[int]], Awaitable[T]]) -> list[T]:
-        """A step for each group of indices."""
-        return await together([step(tag, indices) for tag, indices in (await self._nodes.groups(tags)).items()])
-
     async def read(self, space: Space, keys: Sequence[str], *, quick: bool = False) -> list[bytes | None]:
         names, found = _keys(space, keys), list[bytes | None]([None] * len(keys))
         if space != "user":
@@ -233,7 +118,7 @@ class RedisBackend(Backend):
             for k, value in zip(indices, values, strict=True):
                 found[k] = value
 
-        await self._by_tag(list(map(stream_of, keys)), step)
+        await self._nodes.by_tag(list(map(stream_of, keys)), step)
         return found
 
     async def read_user(
@@ -250,17 +135,19 @@ class RedisBackend(Backend):
         return raw, found, []
 
     async def clicks(self, user: str) -> list[Click]:
-        (names,) = await self._nodes.call(tag := stream_of(user), ("SMEMBERS", _key("click", user)))
-        types = [name.decode() for name in names]
-        commands = [("ZRANGE", _key(f"did:{type}", user), 0, -1, "WITHSCORES") for type in types]
-        return [
-            Click(user, int(float(at)), entry.decode(), bytes.fromhex(type).decode())
-            for type, flat in zip(types, await self._nodes.call(tag, *commands) if types else [], strict=True)
-            for entry, at in zip(flat[::2], flat[1::2], strict=True)
-        ]
+        (names,) = await self._nodes.call(tag := stream_of(user), ("SMEMBERS", types := _key("click", user)))
+        found: list[Click] = []
+        for part in batched(map(bytes.decode, names), _TYPES_PER_STEP, strict=False):
+            commands = [("ZRANGE", _history(types, type), 0, -1, "WITHSCORES") for type in part]
+            found += (
+                Click(user, int(float(at)), entry.decode(), bytes.fromhex(type).decode())
+                for type, flat in zip(part, await self._nodes.call(tag, *commands), strict=True)
+                for entry, at in zip(flat[::2], flat[1::2], strict=True)
+            )
+        return found
 
     async def keys(self, space: Space | Literal["click"]) -> AsyncIterator[list[str]]:
-        for tag in await self._nodes.each():
+        for tag in await self._nodes.each(survey=True):
             place, options = b"", ("MATCH", f"rankd:{{*}}:{space}:*", "COUNT", 2000)
             while place != b"0":
                 ((place, found),) = await self._nodes.call(tag, ("SCAN", place or 0, *options))
@@ -268,33 +155,85 @@ class RedisBackend(Backend):
 
     async def swap(self, space: Space, swaps: Sequence[Swap], feed: bytes = b"") -> dict[str, bytes | None]:
         async def step(tag: str, indices: list[int]) -> dict[str, bytes | None]:
-            keys = [_STREAM[FEED if feed else tag]]  # only items have lines for the feed, and they share its tag
-            arguments: list[Any] = [self._limit[FEED], feed]
-            own = [swaps[k] for k in indices]
-            if not any(s.old or s.life or s.clicks for s in own) and await self._create(
-                tag, space, own, keys, arguments
-            ):
+            own = [part[k] for k in indices]
+            plain = space != "state" and not any(s.old or s.life or s.clicks or s.forget for s in own)
+            if plain and await self._create(tag, space, own, feed):
                 return {}
-            for key, stream, old, new, lines, life, user, clicks, forget in own:
-                keys += _key(space, key, stream), _STREAM[stream], _key("click", user, stream)
-                arguments += old or b"", new, life, self._limit[stream], lines, -1 if forget else len(clicks)
-                for click in clicks:
-                    arguments += _hex(click.type), click.timestamp, click.entry
-            return {own[k].key: found for k, found in await self._script(tag, _SWAP, keys, arguments)}
+            lost: dict[str, bytes | None] = {}
+            while own:
+                lost |= await self._swap(tag, space, own, feed)
+                # A deletion whose record is unchanged has met a new type of history, and is tried again.
+                own = [s for s in own if s.forget and s.key in lost and (lost[s.key] or b"") == (s.old or b"")]
+                for swap in own:
+                    del lost[swap.key]
+            return lost
 
-        return dict(ChainMap(*await self._by_tag([swap.stream for swap in swaps], step)))
+        results = []
+        for part in _parts([s._replace(clicks=worth_keeping(s.clicks)) if len(s.clicks) > 1 else s for s in swaps]):
+            results += await self._nodes.by_tag([swap.stream for swap in part], step)
+        return dict(ChainMap(*results))
 
-    async def _create(self, tag: str, space: Space, swaps: list[Swap], keys: list[str], arguments: list[Any]) -> bool:
-        lines = defaultdict(list)
+    async def _swap(self, tag: str, space: Space, swaps: list[Swap], feed: bytes) -> dict[str, bytes | None]:
+        first = FEED if feed else tag  # only items have lines for the feed, and they share its tag
+        keys, histories = [_STREAM[first]], set[str]()
+        arguments: list[Any] = [system_clock() % HOUR, self._limit[FEED], feed]
+        for swap in swaps:
+            key, stream, old, new, lines, life, user, clicks, forget = swap
+            keys += _key(space, key, stream), _STREAM[stream], (types := _key("click", user, stream))
+            arguments += old or b"", new, life, self._limit[stream], lines
+            if forget:
+                names = await self._types_to_forget(space, swap)
+                arguments += -1 - len(names), *names
+                histories.update(_history(types, name) for name in names)
+                continue
+            arguments.append(len(clicks))
+            for click in clicks:
+                arguments += (name := _hex(click.type)), click.timestamp, click.entry
+                histories.add(_history(types, name))
+        keys += *_ends([first, *[swap.stream for swap in swaps]]), *histories
+        needed = space == "state" or all(map(_only_removes, swaps))
+        lost, due = await self._script(
+            tag, scripts.even_if_full(scripts.SWAP) if needed else scripts.SWAP, keys, arguments
+        )
+        await self._renew(tag, due)
+        return {swaps[k].key: found for k, found in lost}
+
+    async def _types_to_forget(self, space: Space, swap: Swap) -> list[str]:
+        """The types of the user's histories. If they are too many for one script, the others are removed first."""
+        (found,) = await self._nodes.call(swap.stream, ("SMEMBERS", types := _key("click", swap.user, swap.stream)))
+        names = [name.decode() for name in found]
+        for part in batched(names[_TYPES_PER_STEP:], _TYPES_PER_STEP, strict=False):
+            keys = [_key(space, swap.key, swap.stream), types, *(_history(types, name) for name in part)]
+            await self._script(swap.stream, scripts.DROP_HISTORIES, keys, [swap.old or b"", *part])
+        return names[:_TYPES_PER_STEP]
+
+    async def _renew(self, tag: str, due: list[bytes]) -> None:
+        """A user's first entry in an hour renews the TTL of all their histories. If this fails, a later hour's does."""
+        if due:
+            with suppress(StoreUnavailable):
+                found = zip(due, await self._nodes.call(tag, *(("SMEMBERS", types) for types in due)), strict=True)
+                keys = (_history(types.decode(), name.decode()) for types, names in found for name in names)
+                for part in batched(keys, _TYPES_PER_STEP, strict=False):
+                    await self._nodes.call(tag, *(("PEXPIRE", key, HISTORY_LIFE) for key in part))
+
+    async def _create(self, tag: str, space: Space, swaps: list[Swap], feed: bytes) -> bool:
+        first, lines = FEED if feed else tag, defaultdict(list)
         for swap in swaps:
             lines[swap.stream].append(swap.lines)
-        keys = [*keys, *[_key(space, swap.key, swap.stream) for swap in swaps], *map(_STREAM.__getitem__, lines)]
-        arguments = [*arguments, *[swap.new for swap in swaps]]
+        keys = [_STREAM[first], *[_key(space, swap.key, swap.stream) for swap in swaps]]
+        keys += *map(_STREAM.__getitem__, lines), *_ends([first, *lines])
+        arguments = [len(swaps), self._limit[FEED], feed, *[swap.new for swap in swaps]]
         for stream, parts in lines.items():
             arguments += self._limit[stream], b"".join(parts)
-        return bool(await self._script(tag, _CREATE, keys, arguments))
+        return bool(await self._script(tag, scripts.CREATE, keys, arguments))
 
     async def add_clicks(self, clicks: Sequence[Click], lines: Sequence[bytes]) -> int:
+        added = 0
+        for start in range(0, len(clicks), _PER_SCRIPT):
+            added += await self._add_clicks(clicks[start : start + _PER_SCRIPT], lines[start : start + _PER_SCRIPT])
+        return added
+
+    async def _add_clicks(self, clicks: Sequence[Click], lines: Sequence[bytes]) -> int:
         runs: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)  # the index of each distinct entry
         for k, (user, _, entry, type) in enumerate(clicks):
             runs[user, type].setdefault(entry, k)
@@ -302,42 +241,60 @@ class RedisBackend(Backend):
 
         async def step(tag: str, indices: list[int]) -> int:
             keys: list[str] = []
-            arguments: list[Any] = []
+            arguments: list[Any] = [system_clock() % HOUR]
             for (user, type), stream in ((owners[k], streams[k]) for k in indices):
-                keys += _key("click", user, stream), _STREAM[stream]
-                arguments += _hex(type), self._limit[stream], len(run := runs[user, type].values())
+                types, name = _key("click", user, stream), _hex(type)
+                keys += _history(types, name), types, _STREAM[stream]
+                arguments += name, self._limit[stream], len(run := runs[user, type].values())
                 arguments += chain.from_iterable([clicks[k][1:3] for k in run])
                 arguments.append(b"".join([lines[k] for k in run]))
-            return int(await self._script(tag, _ADD_CLICKS, keys, arguments))
+            keys += _ends([streams[k] for k in indices])
+            added, due = await self._script(tag, scripts.ADD_CLICKS, keys, arguments)
+            await self._renew(tag, due)
+            return int(added)
 
-        return sum(await self._by_tag(streams, step))
+        return sum(await self._nodes.by_tag(streams, step))
 
     async def commit_counts(self, cursor: Swap, keys: Sequence[str], states: bytes, feed: bytes) -> bool:
-        every = [_key("state", cursor.key, ITEMS), _STREAM[FEED], *_keys("count", keys)]
+        every = [_key("state", cursor.key, ITEMS), _STREAM[FEED], *_keys("count", keys), *_ends([FEED])]
         arguments = [cursor.old or b"", cursor.new, self._limit[FEED], feed, states]
-        return bool(await self._script(ITEMS, _COMMIT_COUNTS, every, arguments))
+        return bool(await self._script(ITEMS, scripts.COMMIT_COUNTS, every, arguments))
 
     async def append(self, stream: str, lines: bytes) -> None:
-        await self._script(_tag(stream), _APPEND, [_STREAM[stream]], [self._limit[stream], lines])
+        keys = [_STREAM[stream], *_ends([stream])]
+        await self._script(_tag(stream), scripts.APPEND, keys, [self._limit[stream], lines])
 
     async def chunks(self, offsets: Mapping[str, int], size: int) -> tuple[str, dict[str, Chunk]]:
         streams, chunks, epochs = list(offsets), {}, []
 
         async def step(tag: str, indices: list[int]) -> None:
-            own = [streams[k - 1] for k in indices if k]
-            keys, epoch = [_META if 0 in indices else _STREAM[tag]], secrets.token_hex(8) * (0 in indices)
-            arguments = [epoch, size, *map(offsets.__getitem__, own)]
-            found, epoch, *parts = await self._script(tag, _CHUNKS, [*keys, *map(_STREAM.__getitem__, own)], arguments)
+            own, with_meta = [streams[k - 1] for k in indices if k], int(0 in indices)
+            keys = [*map(_STREAM.__getitem__, own), *_ends(own), *[_META] * with_meta]
+            arguments = [with_meta, size, *map(offsets.__getitem__, own)]
+            found, epoch, *parts = await self._script(tag, scripts.CHUNKS, keys, arguments)
+            if epoch is None:
+                await self._script(ITEMS, scripts.BEGIN_EPOCH, [_META], [secrets.token_hex(8)])
+                found, epoch, *parts = await self._script(tag, scripts.CHUNKS, keys, arguments)
+            if epoch is None:
+                raise StoreUnavailable(
+                    f"Redis is not available: {_META} has no epoch; check that nothing removes keys."
+                )
             for stream, (reached, lines, end) in zip(own, parts, strict=True):
                 chunks[stream] = Chunk(reached - len(lines), lines, end)
-            if 0 in indices:
+            if with_meta:
                 check_format(found)
                 epochs.append(epoch.decode())
 
-        await self._by_tag([ITEMS, *map(_tag, streams)], step)
+        await self._nodes.by_tag([ITEMS, *map(_tag, streams)], step)
         return epochs[0], chunks
 
     async def trim(self, epoch: str, offsets: Mapping[str, int]) -> None:
-        if (await self.chunks({}, 0))[0] == epoch:
-            for stream, offset in offsets.items():
-                await self._script(_tag(stream), _TRIM, [_STREAM[stream]], [offset])
+        found, chunks = await self.chunks({FEED: 0}, 0)
+        if found != epoch:
+            return
+        health = await self._health_at(ITEMS)
+        if health.refusal or (health.memory_fill or 0) > _NEARLY_FULL:
+            # The feed alone could keep a small Redis full. A worker that misses some of it only empties its caches.
+            offsets = {FEED: max(0, chunks[FEED].end - _FEED_WHEN_FULL), **offsets}
+        for stream, offset in offsets.items():
+            await self._script(_tag(stream), scripts.TRIM, [_STREAM[stream], *_ends([stream])], [offset])
