@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from rankd.errors import RankdError, StoreUnavailable
 from rankd.features.schema import MAX_HISTORY
 from rankd.store import open_store
+from rankd.store.backend import Health, Swap
 from rankd.store.history import click
-from rankd.store.journal import FEED_BYTES, STREAMS, decode_lines
+from rankd.store.journal import FEED_BYTES, ITEMS, STREAMS, decode_lines, stream_of
 from rankd.store.records import Write
 from tests.loops import on, user_of
 from tests.processes import free_port
@@ -58,6 +59,49 @@ async def test_put_replaces_and_patch_changes_named_features(store):
     await store.write("user", [Write("u", {"c": 3}, 3)])
     assert (await user_of(store, "u", 0))[0] == {"c": 3}
     assert await store.write("user", [Write("u", {"late": 1}, 2)]) == 0
+
+
+@with_store
+async def test_a_swap_is_done_only_if_the_value_is_still_the_old_one(store):
+    stored = {"absent": None, "empty": b"", "same": b"1", "other": b"2"}
+    for old in (None, b"1"):
+        keys = {f"{name}{old}": value for name, value in stored.items()}
+        await store.backend.swap("state", [Swap(k, ITEMS, None, v) for k, v in keys.items() if v is not None])
+        before = (await store.read([ITEMS], None, 0)).end
+        lost = await store.backend.swap("state", [Swap(k, ITEMS, old, b"new", f"{k}\n".encode()) for k in keys])
+        assert lost == {key: value for key, value in keys.items() if (value or None) != old}
+        assert await store.backend.read("state", list(keys)) == [lost.get(key, b"new") for key in keys]
+        assert sorted((await store.read([ITEMS], before, 999)).lines.decode().split()) == sorted(keys - lost.keys())
+
+
+@with_store
+async def test_an_expired_value_is_absent(store):
+    await store.backend.swap("state", [Swap("a", ITEMS, None, b"1", life=1), Swap("b", ITEMS, None, b"1", life=10**7)])
+    await store.backend.swap("user", [Swap("u", stream_of("u"), None, b"1", life=1)])
+    await asyncio.sleep(0.02)
+    assert await store.backend.read("state", ["a", "b"]) == [None, b"1"]
+    assert await store.backend.read_user("u", [], 0, False) == (None, [], [])
+    assert [key async for keys in store.backend.keys("state") for key in keys] == ["b"]
+    assert await store.backend.swap("state", [Swap("a", ITEMS, b"1", b"2")]) == {"a": None}
+
+
+@with_store
+async def test_a_batch_may_be_of_any_size(store):
+    keys = list(map(str, range(9000)))
+    assert await store.put_encoded("item", keys, ['{"a":1}'] * 9000, [5] * 9000) == 9000
+    assert await store.items(keys) == [{"a": 1}] * 9000
+    assert await store.backend.add_clicks([click("u", key, int(key)) for key in keys], [b"line\n"] * 9000) == 9000
+    many = [click("v", key, int(key)) for key in keys]
+    assert await store.backend.swap("seen", [Swap("s", stream_of("v"), None, b"1", user="v", clicks=many)]) == {}
+    for user in "uv":
+        assert (await user_of(store, user, 9000))[1] == keys[: -MAX_HISTORY - 1 : -1]
+
+
+@with_store
+async def test_a_sound_store_reports_no_refusal_and_is_left_as_it_was(store):
+    before = await store.read(STREAMS, None, 999)
+    assert await store.backend.health() == Health(None, None)
+    assert await store.read(STREAMS, None, 999) == before
 
 
 writes = st.tuples(st.dictionaries(st.sampled_from("abc"), st.integers(0, 9)), st.sampled_from(["put", "patch"]))

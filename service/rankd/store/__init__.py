@@ -9,9 +9,17 @@ from rankd.store.contract import Store
 
 
 def open_store(
-    location: str, clock: Clock = system_clock, journal_mb: float = JOURNAL_MB, timeout_ms: float = 2000
+    location: str,
+    clock: Clock = system_clock,
+    journal_mb: float = JOURNAL_MB,
+    timeout_ms: float = 2000,
+    *,
+    create: bool = True,
 ) -> Store:
-    """`location` is a Redis URL or the path of a SQLite file. `timeout_ms` is for the reads of a ranking."""
+    """`location` is a Redis URL or the path of a SQLite file. `timeout_ms` is for the reads of a ranking.
+
+    Without `create`, a missing SQLite file raises NotFound, and nothing is created.
+    """
     scheme, is_url, rest = location.partition("://")
     if is_url and scheme in ("redis", "rediss", "unix"):
         from rankd.store.redis import RedisBackend
@@ -21,4 +29,4 @@ def open_store(
         raise RankdError(f'RANKD_STORE starts with "{scheme}://"; expected a redis:// URL or a SQLite file\'s path.')
     from rankd.store.sqlite import SqliteBackend
 
-    return Store(SqliteBackend(Path(rest if is_url else location), journal_mb), clock)
+    return Store(SqliteBackend(Path(rest if is_url else location), journal_mb, create), clock)

@@ -1,82 +1,71 @@
 """The store on one SQLite file, which any number of workers on a machine share."""
 
 import asyncio
-import secrets
 import sqlite3
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import FileLock
-
-from rankd.clock import system_clock
-from rankd.errors import StoreUnavailable
+from rankd.errors import NotFound, RankdError, StoreUnavailable
 from rankd.features import counters
 from rankd.features.schema import MAX_HISTORY
-from rankd.store.backend import FORMAT, Backend, Chunk, Health, Space, Swap, check_format
+from rankd.store.backend import Backend, Chunk, Health, Space, Swap, worth_keeping
 from rankd.store.history import HISTORY_LIFE, Click
 from rankd.store.journal import FEED, stream_bytes, stream_of
+from rankd.store.sqlite_database import Database
+from rankd.store.sqlite_file import Replaced
 
-_TABLES = """
-CREATE TABLE IF NOT EXISTS meta (one INTEGER PRIMARY KEY, format INTEGER, epoch TEXT);
-CREATE TABLE IF NOT EXISTS records (space TEXT, id TEXT, value BLOB, expires INTEGER, PRIMARY KEY (space, id))
-    WITHOUT ROWID;
-CREATE INDEX IF NOT EXISTS expiring ON records (expires) WHERE expires IS NOT NULL;
-CREATE TABLE IF NOT EXISTS histories (user TEXT, type TEXT, at INTEGER, entry BLOB, PRIMARY KEY (user, type, at, entry))
-    WITHOUT ROWID;
-CREATE UNIQUE INDEX IF NOT EXISTS identities ON histories (user, type, entry);
-CREATE TABLE IF NOT EXISTS streams (name TEXT PRIMARY KEY, last INTEGER) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS journal (stream TEXT, last INTEGER, lines BLOB, UNIQUE (stream, last));
-"""
 _HISTORY = "FROM histories WHERE user = ?1 AND type = ?2"
 _NEWEST = f"{_HISTORY} ORDER BY at DESC, entry DESC"
 _TRIM = f"DELETE {_HISTORY} AND (at, entry) <= (SELECT at, entry {_NEWEST} LIMIT 1 OFFSET ?3)"
-_PUT = "INSERT INTO records VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET value = ?3, expires = ?4"
+_PUT = "INSERT INTO records VALUES (?1, ?2, ?3, ?4) ON CONFLICT (space, id) DO UPDATE SET value = ?3, expires = ?4"
+_UPDATE = "UPDATE records SET value = ?3, expires = ?4 WHERE space = ?1 AND id = ?2 AND value = ?5"
+_LIVE = "FROM records WHERE (expires IS NULL OR expires >= ?)"
 _EXPIRED = "SELECT id FROM records INDEXED BY expiring WHERE expires < ? AND space = 'click'"
 _FORGET_IDLE = f"DELETE FROM histories WHERE user IN ({_EXPIRED})"
-_GROW = "INSERT INTO streams VALUES (?1, ?2) ON CONFLICT DO UPDATE SET last = last + ?2 RETURNING last"
+_GROW = "INSERT INTO streams VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET last = last + ?2"
+_END = "(SELECT last FROM streams WHERE name = ?1)"
 _KEYS_PER_QUERY = 500
+_OLDEST_SQLITE = (3, 24)  # the first with upserts
+_ERASING_SECONDS, _PROBE_SECONDS = 5, 2
 
 
 class SqliteBackend(Backend):
     """Reads run on the event loop: in WAL mode they never wait. Writes wait for the disk, so they have a thread."""
 
-    def __init__(self, path: Path, journal_mb: float) -> None:
-        self._path, self._journal_mb = path, journal_mb
-        self._connect()
+    def __init__(self, path: Path, journal_mb: float, create: bool = True) -> None:
+        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+            raise RankdError(
+                f"The store {path} needs SQLite {'.'.join(map(str, _OLDEST_SQLITE))} or later, and this Python has "
+                f"{sqlite3.sqlite_version}; use a newer build of Python, or set RANKD_STORE to a Redis URL."
+            )
+        self._path, self._journal_mb, self._create = path.absolute(), journal_mb, create
+        with self._errors():
+            if not create and not path.exists():
+                raise NotFound(f"There is no store at {path}; run `rankd load` or `rankd serve`, or set RANKD_STORE.")
+            self._db = Database(self._path, create)
         self._thread = ThreadPoolExecutor(1, "rankd-sqlite")
         self._refusal: str | None = None
-        self._probed = False
-
-    def _connect(self) -> None:
-        path = self._path
-        with self._errors():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            # Switching to WAL fails at once, without waiting, if another worker is doing the same.
-            with FileLock(f"{path}-lock"):
-                self._writer = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
-                self._writer.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; {_TABLES}")
-                self._writer.execute("INSERT OR IGNORE INTO meta VALUES (1, ?, ?)", (FORMAT, secrets.token_hex(8)))
-            self._reader = sqlite3.connect(path, timeout=2, isolation_level=None, check_same_thread=False)
-            found, self._epoch = self._reader.execute("SELECT format, epoch FROM meta").fetchone()
-            self._inode = path.stat().st_ino
-        check_format(found)
+        self._probe: asyncio.Task[None] | None = None
 
     def _follow_file(self) -> None:
         """Writes to a file that was removed or replaced would be acknowledged and then lost."""
         with self._errors():
-            if not self._path.exists() or self._path.stat().st_ino != self._inode:
-                self._thread.submit(self._writer.close).result()
-                self._reader.close()
-                self._connect()
+            if not self._db.is_current():
+                old, self._db = self._db, Database(self._path, self._create)
+                self._thread.submit(old.close)
 
     async def close(self) -> None:
+        if self._probe:
+            self._probe.cancel()
         self._thread.shutdown()
-        self._reader.close()
-        self._writer.close()
+        with self._errors():
+            self._db.close()
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -87,78 +76,120 @@ class SqliteBackend(Backend):
 
     def _query(self, sql: str, *parameters: Any) -> list[Any]:
         with self._errors():
-            return self._reader.execute(sql, parameters).fetchall()
+            return self._db.reader.execute(sql, parameters).fetchall()
 
-    async def _transaction[T](self, work: Callable[[sqlite3.Connection], T]) -> T:
-        def run() -> T:
-            with self._errors(), self._writer as db:
-                db.execute("BEGIN IMMEDIATE")
-                return work(db)
+    async def _in_thread[T](self, work: Callable[[Database], T]) -> T:
+        """If the file is replaced meanwhile, the work is done again on the new one."""
 
-        self._follow_file()
+        async def attempt() -> T:
+            self._follow_file()
+            result = await asyncio.get_running_loop().run_in_executor(self._thread, work, db := self._db)
+            if db is not self._db:
+                raise Replaced("it was replaced just now; try again.")
+            db.check()
+            return result
+
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, run)
+            with self._errors():
+                with suppress(Replaced):
+                    return await attempt()
+                return await attempt()
         except StoreUnavailable as error:
             self._refusal = str(error)
             raise
 
-    async def health(self) -> Health:
-        def probe(db: sqlite3.Connection) -> None:
-            db.execute("INSERT INTO journal VALUES ('probe', 0, zeroblob(250000))")
-            db.execute("DELETE FROM journal WHERE stream = 'probe'")
+    async def _transaction[T](self, work: Callable[[sqlite3.Connection], T]) -> T:
+        return await self._in_thread(partial(Database.transaction, work=work))
 
+    async def _empty_wal(self) -> bool:
+        deadline = time.monotonic() + _ERASING_SECONDS
+        while not (done := await self._in_thread(Database.empty_wal)) and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
+        return done
+
+    async def health(self) -> Health:
+        """It tries a write at the first call, and from a failed write until one succeeds."""
+        self._follow_file()
         self._query("SELECT format FROM meta")
-        if self._refusal or not self._probed:
-            self._probed = True
-            with suppress(StoreUnavailable):
-                await self._transaction(probe)
-                self._refusal = None
+        if self._probe is None or (self._refusal and self._probe.done()):
+            self._probe = asyncio.create_task(self._try_writing())
+        await asyncio.wait([self._probe], timeout=_PROBE_SECONDS)
         return Health(self._refusal)
 
+    async def _try_writing(self) -> None:
+        def work(db: sqlite3.Connection) -> None:
+            db.execute(
+                "INSERT INTO journal VALUES ('probe', 0, zeroblob(250000))"
+            )  # a full disk may have room for less
+            db.execute("DELETE FROM journal WHERE stream = 'probe'")
+
+        with suppress(StoreUnavailable):
+            await self._transaction(work)
+            self._refusal = None
+
     async def read(self, space: Space, keys: Sequence[str], *, quick: bool = False) -> list[bytes | None]:
+        if not quick:
+            self._follow_file()
         found: dict[str, bytes] = {}
         for start in range(0, len(keys), _KEYS_PER_QUERY):
             part = keys[start : start + _KEYS_PER_QUERY]
-            sql = f"SELECT id, value FROM records WHERE space = ? AND id IN ({','.join('?' * len(part))})"
-            found.update(self._query(sql, space, *part))
+            sql = f"SELECT id, value {_LIVE} AND space = ? AND id IN ({','.join('?' * len(part))})"
+            found.update(self._query(sql, self._db.clock(), space, *part))
         return [found.get(key) for key in keys]
 
     async def read_user(
         self, key: str, types: Sequence[str], length: int, timed: bool
     ) -> tuple[bytes | None, list[list[bytes]], list[int]]:
-        (raw,) = await self.read("user", [key])
-        found = [self._query(f"SELECT entry, at {_NEWEST} LIMIT ?3", key, type, length) for type in types]
-        return raw, [[entry for entry, _ in rows] for rows in found], [at for rows in found[:timed] for _, at in rows]
+        sql = f"SELECT space, value {_LIVE} AND space IN ('user', 'click') AND id = ?"
+        records = dict(self._query(sql, self._db.clock(), key))
+        sql = f"SELECT entry, at {_NEWEST} LIMIT ?3"
+        found = [self._query(sql, key, type, length) if "click" in records else [] for type in types]
+        times = [at for rows in found[:timed] for _, at in rows]
+        return records.get("user"), [[entry for entry, _ in rows] for rows in found], times
 
     async def clicks(self, user: str) -> list[Click]:
+        self._follow_file()
+        if not self._query(f"SELECT 1 {_LIVE} AND space = 'click' AND id = ?", self._db.clock(), user):
+            return []
         rows = self._query("SELECT at, entry, type FROM histories WHERE user = ?", user)
         return [Click(user, at, entry.decode(), type) for at, entry, type in rows]
 
     async def keys(self, space: Space | Literal["click"]) -> AsyncIterator[list[str]]:
-        after = ""
-        while rows := self._query(
-            "SELECT id FROM records WHERE space = ? AND id > ? ORDER BY 1 LIMIT 2000", space, after
-        ):
+        self._follow_file()
+        after, sql = "", f"SELECT id {_LIVE} AND space = ? AND id > ? ORDER BY 1 LIMIT 2000"
+        while rows := self._query(sql, self._db.clock(), space, after):
             yield [key for (key,) in rows]
             (after,) = rows[-1]
 
+    def _expire(self, db: sqlite3.Connection) -> int:
+        """Remove the rows that have expired, and return the time."""
+        db.execute(_FORGET_IDLE, (now := self._db.clock(),))
+        db.execute("DELETE FROM records WHERE expires < ?", (now,))
+        return now
+
     async def swap(self, space: Space, swaps: Sequence[Swap], feed: bytes = b"") -> dict[str, bytes | None]:
         def work(db: sqlite3.Connection) -> dict[str, bytes | None]:
-            db.execute(_FORGET_IDLE, (now := system_clock(),))
-            db.execute("DELETE FROM records WHERE expires < ?", (now,))
-            lost = _swap_all(db, space, swaps)
+            lost = _swap_all(db, space, swaps, now := self._expire(db))
             won = [swap for swap in swaps if swap.key not in lost]
-            db.executemany("DELETE FROM histories WHERE user = ?", [(swap.user,) for swap in won if swap.forget])
-            db.executemany("DELETE FROM records WHERE space = 'click' AND id = ?", [(s.user,) for s in won if s.forget])
-            _add_clicks(db, [click for swap in won for click in swap.clicks])
+            _add_clicks(db, [click for swap in won if not swap.forget for click in worth_keeping(swap.clicks)], now)
             self._append(db, [(FEED, feed * bool(won)), *((swap.stream, swap.lines) for swap in won)])
+            for swap in (swap for swap in won if swap.forget):
+                db.execute("DELETE FROM histories WHERE user = ?", (swap.user,))
+                db.execute("DELETE FROM records WHERE space = 'click' AND id = ?", (swap.user,))
+                db.execute(f"INSERT OR REPLACE INTO deletions VALUES (?1, coalesce({_END}, 0))", (swap.stream,))
             return lost
 
-        return await self._transaction(work)
+        lost = await self._transaction(work)
+        if any(swap.forget and swap.key not in lost for swap in swaps) and not await self._empty_wal():
+            raise StoreUnavailable(
+                f"The user is deleted, but their data stays in {self._path}-wal while another program is reading "
+                "the store; delete them again when it has finished."
+            )
+        return lost
 
     async def add_clicks(self, clicks: Sequence[Click], lines: Sequence[bytes]) -> int:
         def work(db: sqlite3.Connection) -> int:
-            added = _add_clicks(db, clicks)
+            added = _add_clicks(db, clicks, self._expire(db))
             self._append(db, ((stream_of(clicks[k].user), lines[k]) for k in added))
             return len(added)
 
@@ -166,9 +197,9 @@ class SqliteBackend(Backend):
 
     async def commit_counts(self, cursor: Swap, keys: Sequence[str], states: bytes, feed: bytes) -> bool:
         def work(db: sqlite3.Connection) -> bool:
-            if _swap_all(db, "state", [cursor]):
+            if _swap_all(db, "state", [cursor], now := self._expire(db)):
                 return False
-            size, expires = counters.EMPTY.nbytes, system_clock() + counters.LIFE
+            size, expires = counters.EMPTY.nbytes, now + counters.LIFE
             db.executemany(
                 _PUT, sorted(("count", key, states[k * size : (k + 1) * size], expires) for k, key in enumerate(keys))
             )
@@ -186,10 +217,10 @@ class SqliteBackend(Backend):
             parts[stream].append(lines)
         for stream in parts:
             if lines := b"".join(parts[stream]):
-                ((last,),) = db.execute(_GROW, (stream, len(lines)))
-                db.execute("INSERT INTO journal VALUES (?, ?, ?)", (stream, last, lines))
-                oldest = last - stream_bytes(stream, self._journal_mb)
-                db.execute("DELETE FROM journal WHERE stream = ? AND last < ?", (stream, oldest))
+                db.execute(_GROW, (stream, len(lines)))
+                db.execute(f"INSERT INTO journal VALUES (?1, {_END}, ?2)", (stream, lines))
+                limit = stream_bytes(stream, self._journal_mb)
+                db.execute(f"DELETE FROM journal WHERE stream = ?1 AND last < {_END} - ?2", (stream, limit))
 
     async def chunks(self, offsets: Mapping[str, int], size: int) -> tuple[str, dict[str, Chunk]]:
         self._follow_file()
@@ -202,17 +233,24 @@ class SqliteBackend(Backend):
                 rows = rows or self._query(f"{select} LIMIT 1", stream, offset, end)
             lines = b"".join(lines for _, lines in rows)
             chunks[stream] = Chunk((rows[-1][0] if rows else end) - len(lines), lines, end)
-        return self._epoch, chunks
+        return self._query("SELECT epoch FROM meta")[0][0], chunks
 
     async def trim(self, epoch: str, offsets: Mapping[str, int]) -> None:
-        sql = "DELETE FROM journal WHERE stream = ? AND last <= ?"
-        await self._transaction(
-            lambda db: db.executemany(sql, offsets.items() if epoch == self._epoch else []).rowcount
-        )
+        def work(db: sqlite3.Connection) -> None:
+            # A stream that is shorter than the place comes from a backup, and what it holds may be new.
+            sql = f"DELETE FROM journal WHERE stream = ?1 AND last <= ?2 AND ?2 <= {_END}"
+            if db.execute("SELECT epoch FROM meta").fetchall() == [(epoch,)]:
+                db.executemany(sql, offsets.items())
+
+        await self._transaction(work)
+        await self._in_thread(Database.vacuum_after_deletions)
+        await self._empty_wal()  # if a reader is in the way, the next trim does it
 
 
 def _all_change(db: sqlite3.Connection, sql: str, rows: list[Any]) -> list[int]:
     """The indices of the rows that changed something. Usually all do, and one call is enough."""
+    if not rows:
+        return []
     db.execute("SAVEPOINT together")
     if db.executemany(sql, rows).rowcount == len(rows):
         return list(range(len(rows)))
@@ -220,19 +258,26 @@ def _all_change(db: sqlite3.Connection, sql: str, rows: list[Any]) -> list[int]:
     return [k for k, row in enumerate(rows) if db.execute(sql, row).rowcount]
 
 
-def _swap_all(db: sqlite3.Connection, space: Space, swaps: Sequence[Swap]) -> dict[str, bytes | None]:
+def _swap_all(db: sqlite3.Connection, space: Space, swaps: Sequence[Swap], now: int) -> dict[str, bytes | None]:
     """Returns the values that were in the way."""
-    now, select = system_clock(), "SELECT value FROM records WHERE space = ? AND id = ?"
-    rows = [(space, swap.key, swap.new, now + swap.life if swap.life else None, swap.old) for swap in swaps]
-    won = set(_all_change(db, f"{_PUT} WHERE value = ?5", rows))
-    return {row[1]: db.execute(select, row[:2]).fetchone()[0] for k, row in enumerate(rows) if k not in won}
+    rows = [(space, swap.key, swap.new, now + swap.life if swap.life else None, swap.old or b"") for swap in swaps]
+    lost: dict[str, bytes | None] = {}
+    for sql, part in (
+        (f"{_PUT} WHERE value = ?5", [r for r in rows if not r[4]]),
+        (_UPDATE, [r for r in rows if r[4]]),
+    ):
+        won = set(_all_change(db, sql, part))
+        for key in (row[1] for k, row in enumerate(part) if k not in won):
+            found = db.execute("SELECT value FROM records WHERE space = ? AND id = ?", (space, key)).fetchone()
+            lost[key] = found[0] if found else None
+    return lost
 
 
-def _add_clicks(db: sqlite3.Connection, clicks: Sequence[Click]) -> list[int]:
+def _add_clicks(db: sqlite3.Connection, clicks: Sequence[Click], now: int) -> list[int]:
     """Returns the indices of those that are new."""
     rows = [(click.user, click.type, click.timestamp, click.entry.encode()) for click in clicks]
-    added = _all_change(db, "INSERT OR IGNORE INTO histories VALUES (?, ?, ?, ?)", rows) if rows else []
-    grown, expires = {rows[k][:2] for k in added}, system_clock() + HISTORY_LIFE
+    added = _all_change(db, "INSERT OR IGNORE INTO histories VALUES (?, ?, ?, ?)", rows)
+    grown, expires = {rows[k][:2] for k in added}, now + HISTORY_LIFE
     db.executemany(_TRIM, [(*history, MAX_HISTORY) for history in grown])
     db.executemany(_PUT, [("click", user, b"", expires) for user in {user for user, _ in grown}])
     return added
