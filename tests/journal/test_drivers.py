@@ -5,7 +5,7 @@ import numpy as np
 import polars as pl
 import pytest
 import redis
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rankd.clock import DAY, HOUR, MINUTE
@@ -45,7 +45,16 @@ step = st.tuples(
 )
 
 
+# The compared user's history is deleted, in the files and in the store, and then begins again.
+DELETED = [
+    (kind, "u", item, 1, None, None)
+    for kind, item in [("click", "a"), ("drain", "a"), ("buy", "a"), ("delete user", "a"), ("click", "ab")]
+]
+
+
 @settings(max_examples=40)
+@example(DELETED, False)
+@example(DELETED, True)
 @given(st.lists(step, min_size=4, max_size=14), st.booleans())
 def test_online_and_batch_drivers_are_equal(new_store, tmp_path_factory, steps, expired):
     files, clock = JournalFiles(tmp_path_factory.mktemp("journal")), Clock()
@@ -60,11 +69,11 @@ def test_online_and_batch_drivers_are_equal(new_store, tmp_path_factory, steps, 
             elif kind == "put":
                 await store.write("item", [Write(item, {"section": k % 2}, clock.now)])
             elif kind.startswith("delete"):
-                await store.write(kind[7:], [Write(item if "item" in kind else "gone", {}, clock.now, "delete")])
+                await store.write(kind[7:], [Write(item if "item" in kind else user, {}, clock.now, "delete")])
             elif kind == "identify":
                 await store.add_events([Event(msgspec.structs.replace(entry, user="u", items=[], data="v"))])
             else:
-                await store.add_events([Event(entry), Event(msgspec.structs.replace(entry, user="gone"))])
+                await store.add_events([Event(entry)])
             await Counters(store).catch_up()
         clock.now += 1
         (record,), (_, history) = await store.items(["a"]), await store.user_with("u", SCHEMA.history_events, 3)

@@ -1,22 +1,34 @@
 """/v1/users and /v1/items."""
 
+import asyncio
 from collections import defaultdict
+from itertools import batched
 from typing import Literal
 
+import msgspec
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
+from starlette.convertors import PathConvertor, register_url_convertor
 
 from rankd.api.bodies import documented, engine_of, read, reply
 from rankd.clock import HOUR
-from rankd.errors import InvalidRequest, NotFound
+from rankd.errors import InvalidRequest, NotFound, TooLarge
 from rankd.features.parsing import BadValue, parse
 from rankd.features.schema import CLICK
 from rankd.features.times import format_time
 from rankd.ranking.engine import Engine
 from rankd.ranking.messages import STRICT, Features, Id, Many, Moment, key_at
 from rankd.replies import Item, User, WriteReceipt
-from rankd.store.records import Kind, Write, storable
+from rankd.store.records import Kind, RecordTooLarge, Write, encode, excess
 
+_SLICE = 500  # records that are checked before other requests get a turn
+
+
+class _Anything(PathConvertor):
+    regex = "(?s:.*)"  # starlette's own stops at a line break, which an id may hold
+
+
+register_url_convertor("anything", _Anything())
 router = APIRouter()
 
 
@@ -54,7 +66,7 @@ async def write_users(request: Request) -> Response:
     return await _write(request, "user", (await read(request, Users)).users)
 
 
-@router.get("/v1/items/{id:path}", openapi_extra=documented(Item))
+@router.get("/v1/items/{id:anything}", openapi_extra=documented(Item))
 async def get_item(id: str, request: Request) -> Response:
     key = key_at("id", id)
     if (record := await engine_of(request).store.record("item", key)) is None:
@@ -62,7 +74,7 @@ async def get_item(id: str, request: Request) -> Response:
     return reply(Item(key, record.features, format_time(record.updated_at)))
 
 
-@router.get("/v1/users/{id:path}", openapi_extra=documented(User))
+@router.get("/v1/users/{id:anything}", openapi_extra=documented(User))
 async def get_user(id: str, request: Request) -> Response:
     """The profile, the history of clicks, and that of each other type of event; oldest first."""
     key, store = key_at("id", id), engine_of(request).store
@@ -75,12 +87,12 @@ async def get_user(id: str, request: Request) -> Response:
     return reply(User(key, features, at, histories.pop(CLICK, []), histories))
 
 
-@router.delete("/v1/items/{id:path}", status_code=204)
+@router.delete("/v1/items/{id:anything}", status_code=204)
 async def delete_item(id: str, request: Request) -> None:
     await _delete(engine_of(request), "item", id)
 
 
-@router.delete("/v1/users/{id:path}", status_code=204)
+@router.delete("/v1/users/{id:anything}", status_code=204)
 async def delete_user(id: str, request: Request) -> None:
     """Remove the profile and the history."""
     await _delete(engine_of(request), "user", id)
@@ -91,23 +103,36 @@ async def _delete(engine: Engine, kind: Kind, id: str) -> None:
 
 
 async def _write(request: Request, kind: Kind, changes: list[Change]) -> Response:
-    engine, writes = engine_of(request), []
+    engine, writes = engine_of(request), list[Write]()
     mode: Literal["put", "patch"] = "put" if request.method == "PUT" else "patch"
-    now = engine.clock()
-    for k, change in enumerate(changes):
-        at = now if change.updated_at is None else change.updated_at
-        if at > now + HOUR:
-            raise InvalidRequest(f"{kind}s[{k}].updated_at", "it is in the future, and would block every later write")
-        if not storable(change.features):
-            raise InvalidRequest(f"{kind}s[{k}].features", "a number has too many digits")
-        writes.append(Write(key_at(f"{kind}s[{k}].id", change.id), change.features, min(at, now), mode))
-    for field in {field for model in engine.models.served.values() for field in model.schema.side(kind)}:
-        try:
-            parse(field, [change.features.get(field.name) for change in changes])
-        except BadValue as error:
-            raise InvalidRequest(f"{kind}s[{error.index}].features.{field.name}", str(error)) from None
-    stored = await _store(engine, kind, writes)
+    fields, now = {f for model in engine.models.served.values() for f in model.schema.side(kind)}, engine.clock()
+    for part in batched(changes, _SLICE, strict=False):
+        if start := len(writes):
+            await asyncio.sleep(0)
+        writes += [_checked(f"{kind}s[{k}]", change, mode, now) for k, change in enumerate(part, start)]
+        for field in fields:
+            try:
+                parse(field, [change.features.get(field.name) for change in part])
+            except BadValue as error:
+                raise InvalidRequest(f"{kind}s[{start + error.index}].features.{field.name}", str(error)) from None
+    try:
+        stored = await _store(engine, kind, writes)
+    except RecordTooLarge as error:
+        raise TooLarge(f"{kind}s[{writes.index(error.write)}].features", str(error)) from None
     return reply(WriteReceipt(stored, len(writes) - stored))
+
+
+def _checked(field: str, change: Change, mode: Literal["put", "patch"], now: int) -> Write:
+    at = now if change.updated_at is None else change.updated_at
+    if at > now + HOUR:
+        raise InvalidRequest(f"{field}.updated_at", "it is in the future, and would block every later write")
+    try:
+        if reason := excess(change.features, text := encode(change.features)):
+            raise TooLarge(f"{field}.features", reason)
+        msgspec.json.decode(text)  # what is stored must be readable
+    except ValueError, msgspec.MsgspecError:
+        raise InvalidRequest(f"{field}.features", "a number has too many digits") from None
+    return Write(key_at(f"{field}.id", change.id), change.features, min(at, now), mode)
 
 
 async def _store(engine: Engine, kind: Kind, writes: list[Write]) -> int:

@@ -1,26 +1,32 @@
 """What every store does, whichever backend holds it."""
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from functools import partial
-from itertools import islice, repeat
+from itertools import batched, islice, repeat
 from typing import Any
 
 import msgspec
 
 from rankd.clock import DAY, Clock
-from rankd.store import events
+from rankd.store import events, records
 from rankd.store.backend import Backend, Space, Swap
+from rankd.store.coverage import Coverage
+from rankd.store.deletions import Deletions, Mark, hashed, is_mark, mark_entry, stream_for
 from rankd.store.history import Click, items_of
 from rankd.store.journal import FEED, FEED_BYTES, ITEMS, Cursor, Entry, Page, encode_line, encode_lines, stream_of
+from rankd.store.merging import Row, with_earlier, with_row, without_loaded
 from rankd.store.receiving import Added, receive
-from rankd.store.records import Kind, Record, Write, apply, as_json, decode, encode, encode_new
+from rankd.store.records import KINDS, Kind, Record, RecordTooLarge, Write, decode, encode
 
 BATCH = 1000  # values in one atomic step
-TOMBSTONE_LIFE = 30 * DAY  # how long a delete holds off writes that are older than it
+TOMBSTONE_LIFE = 30 * DAY  # after this, only a hash of a deleted id is kept
 
-_FILLED = "filled"
+_FILLED, _RESTORING = "filled", "restoring"
+_SAMPLE_PAGES = 5
 
 Step = Callable[[bytes | None], tuple[Swap | None, int]]  # from a value to its change, and what that counts as
+_Edit = Callable[[Record], tuple[Record, int]]  # the same for a record
 
 
 class Change(msgspec.Struct, omit_defaults=True):
@@ -43,6 +49,8 @@ class Store:
 
     def __init__(self, backend: Backend, clock: Clock) -> None:
         self.backend, self.clock = backend, clock
+        self.deletions, self.coverage = Deletions(self), Coverage(self)
+        self._may_be_old = True
 
     async def close(self) -> None:
         await self.backend.close()
@@ -65,27 +73,77 @@ class Store:
         return record if raw and not (record := decode(raw)).deleted else None
 
     async def write(self, kind: Kind, writes: Sequence[Write]) -> int:
-        """Store the writes that no later one has superseded, and count them."""
-        for write in (write for write in writes if write.mode == "delete" and kind == "user"):
-            await self._delete_aliases(write)
+        """Store the writes that no later one has superseded, and count them. After RecordTooLarge none is stored."""
         grouped: dict[str, list[Write]] = {}
         for write in writes:
             grouped.setdefault(write.key, []).append(write)
-        return await self.update(kind, {key: partial(self._merge, kind, part) for key, part in grouped.items()})
+        edits = {key: partial(self._written, part) for key, part in grouped.items()}
+        if len(edits) > BATCH:  # a single batch is worked out whole before it is stored
+            for batch in batched({write.key for write in writes if write.mode == "patch"}, BATCH, strict=False):
+                for key, found in zip(batch, await self.deletions.find(kind, batch), strict=True):
+                    edits[key](found.record())
+                await asyncio.sleep(0)
+        for write in (write for write in writes if write.mode == "delete"):
+            await self._prepare_delete(kind, write)
+        return await self._edit(kind, edits, forget={write.key for write in writes if write.mode == "delete"})
 
-    async def put_encoded(self, kind: Kind, keys: list[str], features: list[str], times: list[int]) -> int:
-        """As `write`, for one batch of distinct keys with their features as JSON. It is quick where they are new."""
-        values, now = encode_new(features, times), self.clock()
-        lines = [encode_line(_entry(kind, key, now, data)) for key, data in zip(keys, features, strict=True)]
+    async def put_encoded(
+        self,
+        kind: Kind,
+        keys: list[str],
+        features: list[str],
+        times: list[int],
+        dated: Sequence[bool] = (),
+        columns: Collection[str] = (),
+    ) -> int:
+        """Load one batch of the files' rows, with distinct keys and their features as JSON. `Row` explains the rest.
+
+        It counts the records that now have all of their row's values, and is quick where they are new.
+        """
+        values, now = records.encode_new(features, times), self.clock()
+        lines = map(encode_line, map(records.entry_of, repeat(kind), keys, repeat(now), features, times, repeat(None)))
         streams = repeat(ITEMS) if kind == "item" else map(stream_of, keys)
-        swaps = list(map(Swap, keys, streams, repeat(None), values, lines))
-        found = await self.backend.swap(kind, swaps, _feed(kind, keys))
-        others = [k for k, key in enumerate(keys) if key in found and found[key] != values[k]]
-        writes = [Write(keys[k], msgspec.json.decode(features[k]), times[k]) for k in others]
-        return len(keys) - len(writes) + await self.write(kind, writes)
+        swaps, found = list(map(Swap, keys, streams, repeat(None), values, lines)), dict[str, bytes | None]()
+        if await self.deletions.exist():
+            known = zip(keys, await self.deletions.find(kind, keys), strict=True)
+            found = {key: raw for key, (raw, deleted_at) in known if raw or deleted_at is not None}
+            swaps = [swap for swap in swaps if swap.key not in found]
+        if swaps:
+            found |= await self.backend.swap(kind, swaps, _feed(kind, [swap.key for swap in swaps]))
+        edits = {
+            key: partial(self._loaded, Row(msgspec.json.decode(features[k]), times[k], any(dated[k : k + 1]), columns))
+            for k, key in enumerate(keys if found else ())
+            if key in found and found[key] != values[k]
+        }
+        return len(keys) - len(edits) + await self._edit(kind, edits)
+
+    async def put_earlier(self, kind: Kind, earlier: Mapping[str, Record]) -> int:
+        """Bring back records that the store has lost, under the writes since, and count those that change anything."""
+
+        def edit(lost: Record, record: Record) -> tuple[Record, int]:
+            return (new := with_earlier(record, lost)), new != record
+
+        return await self._edit(kind, {key: partial(edit, lost) for key, lost in earlier.items()})
+
+    async def delete_again(self, kind: Kind, key: str) -> None:
+        """Remove what the store took for an id while it had no mark of the id's deletion. Later writes stay."""
+        ((raw, at),) = await self.deletions.find(kind, [key])
+        if at is None:
+            return
+        stored = decode(raw) if raw else records.tombstone(at)
+        kept = records.after_deletion(stored if stored.deleted_at is not None else without_loaded(stored), at)
+        clicks = await self.backend.clicks(key) if kind == "user" else []
+        later = [click for click in clicks if click.timestamp > at]
+        if len(later) < len(clicks) or (kept.deleted and not stored.deleted):
+            await self._edit(kind, {key: lambda _: (records.tombstone(at), 1)}, forget=[key])
+            await self.put_earlier(kind, {} if kept.deleted else {key: kept})
+            await self.add_clicks(later)
+        elif kept.features != stored.features:
+            await self.backend.swap(kind, [self._swap(kind, key, raw, kept, False)], _feed(kind, [key]))
 
     async def add_events(self, sent: Sequence[events.Event]) -> Added:
         """Journal the events that are new, and add their clicks to histories."""
+        await self.coverage.add_live([event.entry for event in sent])
         return await receive(self, sent)
 
     async def add_clicks(self, clicks: Sequence[Click]) -> int:
@@ -132,51 +190,126 @@ class Store:
         return (page.end, None) if not cursor or page.emptied or page.gaps else (page.next, _decode_changes(page.lines))
 
     async def contents(self) -> AsyncIterator[list[Entry]]:
-        """Every record and history, as the entries that would make them."""
-        kind: Kind
-        for kind in ("user", "item"):
+        """Every record, deletion, history and link to an anonymous id, as the entries that would make them."""
+        for kind in KINDS:
             async for keys in self.backend.keys(kind):
-                records = zip(keys, await self.backend.read(kind, keys), strict=True)
-                yield [_entry(kind, key, self.clock(), as_json(decode(raw))) for key, raw in records if raw]
+                stored, now = zip(keys, await self.backend.read(kind, keys), strict=True), self.clock()
+                yield [
+                    mark_entry(kind, key, raw, now) if is_mark(key) else records.journalled(kind, key, now, decode(raw))
+                    for key, raw in stored
+                    if raw
+                ]
         async for users in self.backend.keys("click"):
             yield [click.journalled(self.clock()) for user in users for click in await self.backend.clicks(user)]
+        async for users in self.backend.keys("alias"):
+            stored = zip(users, await self.backend.read("alias", users), strict=True)
+            yield [alias_entry(user, alias, self.clock()) for user, raw in stored for alias in aliases_in(raw)]
 
     async def is_filled(self) -> bool:
-        """Whether it has been loaded or restored since it was last empty."""
-        return (await self.backend.read("state", [_FILLED]))[0] is not None
+        """Whether it has been loaded or restored since it was last empty.
+
+        An earlier release left no note of its loads, so a store counts as filled if that release wrote its records.
+        """
+        filled, restoring = await self.backend.read("state", [_FILLED, _RESTORING])
+        if not filled and not restoring and self._may_be_old:
+            for kind in KINDS:
+                keys = [key for key in await self.sample(kind) if not is_mark(key)][:100]
+                found = [decode(raw) for raw in await self.backend.read(kind, keys) if raw]
+                if any(record.loaded is False and record.deleted_at is None for record in found):
+                    await self.mark_filled()
+                    return True
+            self._may_be_old = False
+        return filled is not None
 
     async def mark_filled(self) -> None:
-        await self.update("state", {_FILLED: lambda old: (Swap(_FILLED, ITEMS, old, b"1"), old is None)})
+        await self.set_flag(_FILLED)
 
-    async def _delete_aliases(self, delete: Write) -> None:
-        """The anonymous ids that were joined to the user's go first, so that a retry still finds them."""
-        (stored,) = await self.backend.read("alias", [delete.key])
-        if aliases := msgspec.json.decode(stored or b"[]"):
-            await self.update(
-                "user", {key: partial(self._merge, "user", [delete._replace(key=key)]) for key in aliases}
-            )
-            await self.update("alias", {delete.key: lambda old: (Swap(delete.key, ITEMS, old, b"[]", life=1), 1)})
+    async def mark_restoring(self) -> None:
+        """From now on, records of an earlier release do not show that the store is filled."""
+        await self.set_flag(_RESTORING)
+
+    async def flag(self, name: str) -> bool:
+        return (await self.backend.read("state", [name]))[0] is not None
+
+    async def set_flag(self, name: str) -> None:
+        await self.update("state", {name: lambda old: (Swap(name, ITEMS, old, b"1"), old is None)})
+
+    async def sample(self, space: Space) -> list[str]:
+        """Some keys, at a bounded cost. It may find none where they are very few among others."""
+        pages = self.backend.keys(space)
+        for _ in range(_SAMPLE_PAGES):
+            if (keys := await anext(pages, None)) != []:
+                return keys or []
+        return []
 
     async def deleted_users(self, users: list[str]) -> dict[str | None, int]:
-        stored = zip(users, await self.backend.read("user", users), strict=True)
-        return {user: at for user, raw in stored if raw and (at := decode(raw).deleted_at) is not None}
+        found = zip(users, await self.deletions.find("user", users), strict=True)
+        return {user: at for user, (_, at) in found if at is not None}
 
-    def _merge(self, kind: Kind, writes: list[Write], old: bytes | None) -> tuple[Swap | None, int]:
-        record, applied, key = decode(old) if old else Record(), 0, writes[0].key
+    async def _prepare_delete(self, kind: Kind, delete: Write) -> None:
+        """The mark and the anonymous ids that were joined to a user's go first, so that a retry still finds them."""
+        key, ((raw, _),) = delete.key, await self.deletions.find(kind, [delete.key])
+        times = [click.timestamp for click in await self.backend.clicks(key)] if kind == "user" else []
+        mark = Mark(delete.updated_at, max([*times, decode(raw).updated_at if raw else 0]))
+        aliases = aliases_in((await self.backend.read("alias", [key]))[0]) if kind == "user" else []
+        await self.deletions.mark(kind, dict.fromkeys(map(hashed, [key, *aliases]), mark))
+        if aliases:
+            await self._edit(kind, dict.fromkeys(aliases, partial(self._written, [delete])), forget=aliases)
+            await self.update("alias", {key: lambda old: (Swap(key, ITEMS, old, b"[]", life=1), 1)})
+
+    def _written(self, writes: list[Write], record: Record) -> tuple[Record, int]:
+        applied, now = 0, self.clock()
         for write in writes:
-            if (result := apply(record, write)) is not None:
+            result = records.apply(records.without_future(record, now, write.updated_at), write)
+            if result is not None:
                 record, applied = result, applied + 1
-        if (new := encode(record)) == old and not record.deleted:  # a repeated load leaves the workers' caches warm
-            return None, applied
-        lines, life = encode_line(_entry(kind, key, self.clock(), as_json(record))), TOMBSTONE_LIFE * record.deleted
-        if kind == "item":
-            return Swap(key, ITEMS, old, new, lines, life), applied
-        return Swap(key, stream_of(key), old, new, lines, life, key, forget=record.deleted), applied
+            if write.mode == "patch" and len(record.features) > records.MAX_FEATURES:
+                break
+        if applied and write.mode == "patch" and (reason := records.excess(record.features, encode(record.features))):
+            raise RecordTooLarge(write, reason)
+        return record, applied
+
+    def _loaded(self, row: Row, record: Record) -> tuple[Record, int]:
+        if record.loaded is True and record.features == row.features:
+            return record, 1
+        new = with_row(records.without_future(record, self.clock(), self.clock()), row)
+        if new.deleted or (new.features != record.features and records.excess(new.features, encode(new.features))):
+            return record, 0
+        return new, row.features.items() <= new.features.items()
+
+    async def _edit(self, kind: Kind, edits: Mapping[str, _Edit], forget: Collection[str] = ()) -> int:
+        """As `update`, for records, with the deletions that their marks tell of. `forget` are being deleted."""
+        total = 0
+        for batch in batched(edits, BATCH, strict=False):
+            pending: Sequence[str] = batch
+            while pending:
+                swaps, counts = [], {}
+                for key, found in zip(pending, await self.deletions.find(kind, pending), strict=True):
+                    before = found.record()
+                    record, counts[key] = edits[key](before)
+                    # A repeated write changes nothing, and leaves the workers' caches warm.
+                    if key in forget or (record is not before and encode(record) != encode(before)):
+                        swaps.append(self._swap(kind, key, found.raw, record, key in forget))
+                feed = _feed(kind, [swap.key for swap in swaps])
+                pending = list(await self.backend.swap(kind, swaps, feed)) if swaps else []
+                total += sum(counts.values()) - sum(counts[key] for key in pending)
+            await asyncio.sleep(0)  # SQLite is read on the event loop, so a batch that changes nothing never waits
+        return total
+
+    def _swap(self, kind: Kind, key: str, old: bytes | None, record: Record, forget: bool) -> Swap:
+        lines, life = encode_line(records.journalled(kind, key, self.clock(), record)), TOMBSTONE_LIFE * record.deleted
+        user = key if kind == "user" else ""
+        forget = forget and bool(user)
+        return Swap(key, stream_for(kind, key), old, encode(record), lines, life, user, forget=forget)
 
 
-def _entry(kind: Kind, key: str, at: int, data: str | None) -> Entry:
-    return Entry(kind, at, key, data=data) if kind == "user" else Entry(kind, at, items=[key], data=data)
+def aliases_in(raw: bytes | None) -> list[str]:
+    return msgspec.json.decode(raw or b"[]", type=list[str])
+
+
+def alias_entry(user: str, alias: str, at: int) -> Entry:
+    return Entry("alias", at, user, type="identify", data=alias)
 
 
 def _feed(space: Space, keys: list[str]) -> bytes:
-    return encode_lines([Change(keys)]) if space == "item" else b""
+    return encode_lines([Change(keys)]) if space == "item" and keys and not is_mark(keys[0]) else b""

@@ -4,7 +4,7 @@ import asyncio
 import gc
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -15,15 +15,30 @@ from rankd.store import open_store
 from rankd.store.backend import together
 from rankd.store.contract import BATCH, Store
 from rankd.store.counting import Counters
-from rankd.store.records import Kind
+from rankd.store.coverage import joined
+from rankd.store.ledger import COUNTING_STEP, CounterLoad, read_ledger, within
+from rankd.store.matching import not_stored
+from rankd.store.records import KINDS, Kind
 from rankd_training.config import Config
 from rankd_training.data.log import read_log
-from rankd_training.data.records import as_json, counter_states, current_records, entries, latest_clicks
+from rankd_training.data.records import (
+    EventCounts,
+    FileRecords,
+    as_json,
+    by_user,
+    check_limits,
+    current_records,
+    entries,
+    latest_clicks,
+    matching_window,
+)
 from rankd_training.journal.announce import announce
+from rankd_training.journal.deletions import mark_deletions, read_deletions
 from rankd_training.progress import Progress
 
-_WRITERS, _COUNTING_STEP = 3, 500_000
-_KINDS: tuple[Kind, ...] = ("item", "user")
+_WRITERS = 3
+
+Advance = Callable[[int], None]
 
 
 def load(
@@ -32,49 +47,85 @@ def load(
     progress: Progress | None = None,
     clock: Clock = system_clock,
     journal_mb: float = JOURNAL_MB,
+    state: Path | None = None,
 ) -> dict[str, int]:
-    """Every file is read and checked before the first write. Returns what `rankd load --json` prints."""
-    return asyncio.run(_load(config, location, progress or Progress(quiet=True), clock, journal_mb))
+    """Every file is read and checked before the first write. Returns what `rankd load --json` prints.
+
+    `state` is the trainer's folder, whose journal tells of deletions that an emptied store has forgotten.
+    """
+    journal = (state or config.path.parent / ".rankd") / "journal"
+    return asyncio.run(_load(config, location, progress or Progress(quiet=True), clock, journal_mb, journal))
 
 
-async def _load(config: Config, location: str, progress: Progress, clock: Clock, journal_mb: float) -> dict[str, int]:
+async def _load(
+    config: Config, location: str, progress: Progress, clock: Clock, journal_mb: float, journal: Path
+) -> dict[str, int]:
     with progress.bar("Reading"):
         log = read_log(config, lenient=True)
-        records, clicks = {kind: current_records(log, kind, clock()) for kind in _KINDS}, latest_clicks(log)
-        ids, _, states = counter_states(log, clock())
+        records = [(kind, part) for kind in KINDS for part in current_records(log, kind, clock())]
+        for kind, part in records:
+            check_limits(log, kind, part.rows)
+        clicks, events, deleted = latest_clicks(log), EventCounts(log, clock()), read_deletions(journal)
         del log
-    store, total = open_store(location, clock, journal_mb), sum(map(len, records.values()))
+    store, total = open_store(location, clock, journal_mb), sum(len(part.rows) for _, part in records)
+    counts = {"items": 0, "users": 0}
     try:
         await store.changes(None)  # checks the store's format
-        with progress.bar("Loading", len(clicks) + len(ids) + total) as advance, _without_collector():
-            items, users = [await _put(store, kind, frame, advance) for kind, frame in records.items()]
-            new_clicks = await _in_parts(clicks, lambda part: store.add_clicks(entries(part)), advance)
-            counters = Counters(store)
+        with progress.bar("Loading", len(clicks) + len(events.all.ids) + total) as advance, without_collector():
+            await mark_deletions(store, deleted)
+            await Counters(store).catch_up(step=COUNTING_STEP)  # before a large load can push events out of a stream
+            for kind, part in records:
+                counts[f"{kind}s"] += await _put(store, kind, part, advance)
+            new_clicks = await _add_clicks(store, clicks, matching_window(config), advance)
             await announce(store, config)
-            await _in_parts(np.arange(len(ids)), lambda part: counters.load(ids[part], states[part]), advance)
-            await counters.catch_up(step=_COUNTING_STEP)
+            await load_counters(store, events, advance)
             await store.mark_filled()
     finally:
         await store.close()
-    counts = {"items": items, "users": users, "superseded": total - items - users}
-    return counts | {"clicks": len(clicks), "new_clicks": new_clicks, "counters": len(ids)}
+    counts["superseded"] = total - sum(counts.values())
+    return counts | {"clicks": len(clicks), "new_clicks": new_clicks, "counters": len(events.all.ids)}
 
 
-async def _put(store: Store, kind: Kind, records: pl.DataFrame, advance: Callable[[int], None]) -> int:
+async def load_counters(store: Store, events: EventCounts, advance: Advance) -> None:
+    ledger = await read_ledger(store, events.all.ids)
+    if events.span:
+        work = CounterLoad(ledger, await store.coverage.read(), events.span)
+        ids, _, states = events.all if work.takes_all else events.chosen(work.takes)
+        await work.write(store, ids, states, advance)
+
+
+async def _put(store: Store, kind: Kind, records: FileRecords, advance: Advance) -> int:
     def put(part: pl.DataFrame) -> Awaitable[int]:
-        return store.put_encoded(kind, *(column.to_list() for column in part))
+        keys, features, times, dated = (column.to_list() for column in part)
+        return store.put_encoded(kind, keys, features, times, dated, records.columns)
 
-    return sum([await _in_parts(as_json(some), put, advance) for some in records.iter_slices(100 * BATCH)])
+    slices = records.rows.iter_slices(100 * BATCH)
+    return sum([await _in_parts(as_json(some).iter_slices(BATCH), put, advance) for some in slices])
 
 
-async def _in_parts(rows: Any, write: Callable[[Any], Awaitable[int]], advance: Callable[[int], None]) -> int:
+async def _add_clicks(store: Store, clicks: pl.DataFrame, window: int, advance: Advance) -> int:
+    """A click of a time when the service received events may be in the store under another identity."""
+    covered = await store.coverage.read()
+    spans = joined([*covered.live, *covered.unknown])
+
+    async def add(part: pl.DataFrame) -> int:
+        own = entries(part)
+        if doubtful := [own[k] for k in np.flatnonzero(within(part["time"].to_numpy(), spans))]:
+            own = await not_stored(store, own, doubtful, window)
+        return await store.add_clicks(own)
+
+    return await _in_parts(by_user(clicks), add, advance)
+
+
+async def _in_parts(
+    parts: Iterator[pl.DataFrame], write: Callable[[pl.DataFrame], Awaitable[int]], advance: Advance
+) -> int:
     """The sum of the writes' counts. While the store takes one part, the next ones are made ready."""
-    starts = iter(range(0, len(rows), BATCH))
 
     async def writer() -> int:
         count = 0
-        for start in starts:
-            count += await write(part := rows[start : start + BATCH])
+        for part in parts:
+            count += await write(part)
             advance(len(part))
         return count
 
@@ -82,7 +133,7 @@ async def _in_parts(rows: Any, write: Callable[[Any], Awaitable[int]], advance: 
 
 
 @contextmanager
-def _without_collector() -> Iterator[None]:
+def without_collector() -> Iterator[None]:
     """A part makes many thousands of containers and no cycle, and the collector would walk them again and again."""
     before = gc.get_threshold()
     gc.set_threshold(1_000_000)

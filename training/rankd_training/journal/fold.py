@@ -5,6 +5,7 @@ import polars as pl
 from rankd.features import counters
 from rankd.features.schema import CLICK, MAX_HISTORY
 from rankd.store.history import HISTORY_LIFE, ITEM_END
+from rankd.store.receiving import ALIASES
 from rankd_training.data.counts import BatchCounters
 from rankd_training.journal.facts import JournalFacts, history_entries
 from rankd_training.journal.files import entries
@@ -20,6 +21,11 @@ def fold(frame: pl.DataFrame, counted: dict[str, int], now: int) -> pl.DataFrame
     histories = clicks.with_columns(pl.col("type").replace(CLICK, None)).select(
         "type", "user", "data", kind=pl.lit("history"), at="arrival", timestamp="time", items=pl.concat_list("item")
     )
+    links = frame.filter(pl.col("kind").is_in(["event", "alias"]), type="identify").drop_nulls(["user", "data"])
+    links = links.unique(["user", "data"], keep="last", maintain_order=True).filter(
+        pl.max("at").over("user") > now - 2 * HISTORY_LIFE, pl.int_range(pl.len()).reverse().over("user") < ALIASES
+    )
+    links = links.select("at", "user", "type", "data", kind=pl.lit("alias"))
     facts = JournalFacts(frame, counted)
     ids, changed, states = BatchCounters(facts, facts.ids(), tuple(counted)).totals()
     counts = pl.DataFrame({"id": ids, "state": states, "at": changed})
@@ -27,4 +33,4 @@ def fold(frame: pl.DataFrame, counted: dict[str, int], now: int) -> pl.DataFrame
     counts = counts.select(
         "at", pl.col("state").arr.to_list(), kind=pl.lit("counts"), request=pl.col("id").cast(pl.String)
     )
-    return pl.concat([records, entries(histories), entries(counts)])
+    return pl.concat([records, entries(histories), entries(links), entries(counts)])

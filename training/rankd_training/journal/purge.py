@@ -2,10 +2,39 @@
 
 import polars as pl
 
+from rankd.durable import remove_drafts
+from rankd_training.journal.deletions import remember_deletions
 from rankd_training.journal.files import JournalFiles, entries, read, write
+from rankd_training.journal.lost import lost_files, set_aside
+from rankd_training.journal.recovery import Seen, read_seen, recovery_folder, write_seen
 
 
 def purge(files: JournalFiles) -> None:
+    """It follows every drain. What must outlast the store is kept first."""
+    state, seen = files.state, read_seen(files.folder)
+    recovery_folder(files.folder).mkdir(exist_ok=True)
+    remove_drafts(recovery_folder(files.folder))
+    set_aside(files, seen)
+    aliases = _lost_aliases(files)
+    remember_deletions(files.folder, aliases)
+    epoch = state.cursor.epoch if state.cursor else None
+    write_seen(files.folder, Seen(state.batches, epoch, state.gaps, max([seen.reset, *state.resets]), state.counted))
+    if aliases:
+        state.deleted = aliases | state.deleted
+        files.commit()
+    _remove_users(files)
+
+
+def _lost_aliases(files: JournalFiles) -> dict[str, int]:
+    """The anonymous ids of deleted users that the store could not delete, because it had lost the link."""
+    deleted = files.state.deleted
+    if not deleted:
+        return {}
+    links = read(*lost_files(files).values()).filter(_covered("user", deleted), kind="alias").select("user", "data")
+    return {alias: deleted[user] for user, alias in links.collect().iter_rows()}
+
+
+def _remove_users(files: JournalFiles) -> None:
     """All up to each user's delete, and what names no user but is of one of their requests.
 
     Counters still hold what they did, so each event stays as a `tally` of its items and times alone.
@@ -18,7 +47,7 @@ def purge(files: JournalFiles) -> None:
     unnamed = pl.col("user").is_null() & pl.col("kind").is_in(["event", "ranking"])
     of_request = (unnamed & pl.col("request").is_in(requests.collect()["request"].implode())).fill_null(False)
     for gone in (of_request, theirs):  # in this order, since a run that is killed in between must find the requests
-        for path in files.paths():
+        for path in (*files.paths(), *lost_files(files).values()):
             if read(path).select(gone.any()).collect().item():
                 frame = read(path).collect()
                 counted = frame.filter(gone, pl.col("type") != "identify", kind="event")
