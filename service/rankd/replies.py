@@ -5,10 +5,11 @@ from typing import Annotated, Any
 import msgspec
 
 
-class EventsReceipt(msgspec.Struct):
+class EventsReceipt(msgspec.Struct, omit_defaults=True):
     stored: int
     duplicates: int
     ignored: Annotated[int, msgspec.Meta(description="Events from before their user was deleted.")]
+    unread_types: Annotated[list[str], msgspec.Meta(description="Types that no label or history reads.")] = []
 
 
 class WriteReceipt(msgspec.Struct):

@@ -23,6 +23,7 @@ from rankd.errors import RankdError, suggest
 from rankd.features.counters import LABEL
 from rankd.features.formula import Formula
 from rankd.features.schema import CLICK, HASHED, MAX_HISTORY, Field, FieldType, Head, Side
+from rankd.store.event_types import IMPRESSION, EventTypes
 from rankd.store.history import NOT_KEPT
 
 if TYPE_CHECKING:
@@ -67,6 +68,7 @@ class Data(_Strict):
     validation: str | None = None
     test: str | None = None
     label: str | None = None
+    clicks_only: bool = False
     label_delay: Duration | None = None
     label_window: Duration = 30 * MINUTE
     threshold: FiniteFloat | None = None
@@ -90,10 +92,19 @@ class Data(_Strict):
     @classmethod
     def _shape_is_whole(cls, values: Any) -> Any:
         needs = {"clicked": "shown", "impression": "event_type", "click": "event_type", "threshold": "label"}
+        if "event_type" in values:  # the threshold is then for the events' values
+            del needs["threshold"]
+        if values.get("clicks_only") is True:
+            for key in (key for key in ("label", "shown", "impression") if key in values):
+                raise ValueError(
+                    f'"clicks_only" says that every row is a click, and "{key}" that some are not; keep one'
+                )
         for key in (key for key, needed in needs.items() if key in values and needed not in values):
             raise ValueError(f'"{key}" needs "{needs[key]}"')
         if "shown" in values and "event_type" in values:
             raise ValueError('give either "shown" or "event_type"')
+        if str(values.get("impression", "")).strip().lower() == str(values.get("click", CLICK)).strip().lower():
+            raise ValueError('"impression" and "click" must be different types')
         for names in values["columns"].values() if isinstance(values.get("columns"), dict) else ():
             if isinstance(names, list) and len(set(map(str, names))) < len(names):
                 raise ValueError("columns has a name twice")
@@ -260,6 +271,17 @@ class Config:
         """The column of each further label and of each further history."""
         columns = {name: name for name in self.history.events if name != CLICK}
         return columns | {name: label.column or name for name, label in self.labels.items()}
+
+    def event_types(self) -> EventTypes:
+        """What the events' types mean, in files and over HTTP alike."""
+        data = self.data
+        columns = self.event_columns().items() if data.event_type else ()
+        return EventTypes(
+            impression=(data.impression or IMPRESSION).strip().lower(),
+            click=data.click.strip().lower(),
+            labels={type: name for name, column in columns if (type := column.strip().lower()) != name},
+            threshold=None if self.heads[0].regression else data.threshold,
+        )
 
     def _field(self, side: Side, name: str, spec: Any) -> Field:
         spec = spec if isinstance(spec, dict) else {"type": spec}

@@ -1,21 +1,26 @@
 """POST /v1/events."""
 
+import asyncio
 from typing import Annotated
 
-import msgspec
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field, FiniteFloat
 
 from rankd.api.bodies import documented, engine_of, read, reply
 from rankd.api.metrics import EVENTS
 from rankd.clock import HOUR
-from rankd.errors import InvalidRequest
+from rankd.errors import InvalidRequest, TooLarge
 from rankd.ranking.messages import STRICT, Id, Many, Moment, Name, key_at, keys_at, optional_key_at
 from rankd.replies import EventsReceipt
 from rankd.store import events as stored
 from rankd.store.journal import Entry
+from rankd.store.receiving import unread_types
 
 router = APIRouter()
+
+MAX_EVENT_ITEMS, MAX_BATCH_ITEMS = 10_000, 200_000
+_MOST_NAMED = 32  # unread types in one reply
+_SLICE = 2000  # events and items that are checked before other requests get a turn
 
 
 class Event(BaseModel):
@@ -43,17 +48,33 @@ class Events(BaseModel):
 async def add_events(request: Request) -> Response:
     """Journal impressions, clicks and other labels. If any event is invalid, none is stored."""
     sent, engine = (await read(request, Events)).events, engine_of(request)
-    now, events, future = engine.clock(), [], 0
+    now, events, future, work = engine.clock(), [], 0, 0
+    _check_sizes(sent)
     for k, event in enumerate(sent):
         try:
             events.append(_checked(event, now))
         except InvalidRequest as error:
             raise InvalidRequest(f"events[{k}].{error.field}", error.message) from None
         future += event.timestamp is not None and event.timestamp > now + HOUR
-    receipt = EventsReceipt(*await engine.store.add_events(events))
-    for outcome, count in (msgspec.structs.asdict(receipt) | {"future": future}).items():
+        if (work := work + 3 + len(events[-1].entry.items)) > _SLICE:
+            work = await asyncio.sleep(0, 0)
+    added = await engine.store.add_events(events)
+    for outcome, count in zip(("stored", "duplicates", "ignored", "future"), (*added, future), strict=True):
         EVENTS.labels(outcome).inc(count)
-    return reply(receipt)
+    schemas = [model.schema for model in engine.models.served.values()]
+    served = {name for schema in schemas for name in (*schema.history_events, *(h.name for h in schema.heads[1:]))}
+    unread = unread_types(engine.store, dict.fromkeys(event.entry.type or "" for event in events), served)
+    return reply(EventsReceipt(*added, unread[:_MOST_NAMED]))
+
+
+def _check_sizes(sent: list[Event]) -> None:
+    sizes = [len(event.item_ids) if event.item_ids else 1 for event in sent]
+    if (most := max(sizes, default=0)) > MAX_EVENT_ITEMS:
+        problem = f"{most} items are over the limit of {MAX_EVENT_ITEMS} for one event; send several events"
+        raise TooLarge(f"events[{sizes.index(most)}].item_ids", problem)
+    if (total := sum(sizes)) > MAX_BATCH_ITEMS:
+        problem = f"{total} items are over the limit of {MAX_BATCH_ITEMS} for one batch; send several batches"
+        raise TooLarge("events", problem)
 
 
 def _checked(event: Event, now: int) -> stored.Event:
@@ -69,6 +90,7 @@ def _checked(event: Event, now: int) -> stored.Event:
         # From a clock that is far ahead, it would stay the newest entry of a history for ever.
         entry.timestamp = None
         id = id or (None if request else f"{event.timestamp} {entry.items}")
+        return stored.Event(entry, id, event.timestamp)
     return stored.Event(entry, id)
 
 

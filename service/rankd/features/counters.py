@@ -55,6 +55,11 @@ def add(a: States, b: States) -> States:
     return np.hstack([latest, np.minimum(a[:, 1:2], b[:, 1:2]), _counts_at(a, latest) + _counts_at(b, latest)])
 
 
+def redated(states: States, limit: int, now: int) -> States:
+    """A time after `limit` becomes `now`. Left alone, it would stop all decay and make new events count for nothing."""
+    return np.hstack([np.where((states[:, :1] > limit) & (states[:, :2] > now), now, states[:, :2]), states[:, 2:]])
+
+
 def negated(states: States) -> States:
     return np.hstack([states[:, :2], -states[:, 2:]])
 

@@ -29,6 +29,12 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     positions: list[int] | None = None
     value: float | None = None
     scores: bytes | None = None  # of a ranking's items, as little-endian float32
+    uncounted: list[str] | None = None  # an event's items that are over the frequency cap, which counters leave out
+
+    @property
+    def time(self) -> int:
+        """When it happened, as far as is known."""
+        return self.at if self.timestamp is None else self.timestamp
 
 
 class Inline(msgspec.Struct, omit_defaults=True):

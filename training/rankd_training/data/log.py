@@ -7,17 +7,22 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
+from rankd.clock import DAY
 from rankd.errors import RankdError
 from rankd.features.schema import CLICK, Field
+from rankd.store.event_types import IMPRESSION
 from rankd.store.records import Kind
+from rankd.store.repeats import MOST_COUNTED
 from rankd_training.config import Config
 from rankd_training.data import columns
 from rankd_training.data.columns import Index
 from rankd_training.data.files import Table, concatenate, read_table
 from rankd_training.data.shapes import NONE_LOOSE, WHEN, as_rows
+from rankd_training.data.unlabelled import check_clicks_only
 
 UPDATED_AT = "updated_at"
 EVENTS, VALIDATION, TEST = range(3)
+_AT_ONCE = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -80,26 +85,29 @@ class Log:
 
     def tallies(self, *others: Events) -> pl.DataFrame:
         """item, time, arrival, type. With a label, a row is an impression, and an event for each label that it has."""
-        config, loose = self.config, self.loose.drop_nulls("item").select("item", "time", arrival="time", type="type")
+        config = self.config
         rows = pl.DataFrame(schema={"user": pl.Categorical, "item": pl.Categorical, "time": pl.Int64, "label": pl.Int8})
         for events in _each_once(self.events, *others):
             if all(role in events for role in ("item", "time", "label")):
                 new = pl.concat([rows.clear(), events.roles], how="diagonal")
                 new = new.join(rows, ["user", "item", "time"], "anti", nulls_equal=True) if len(rows) else new
                 rows = pl.concat([rows, new], how="diagonal")
-        found = [rows.select("item", "time", arrival="time", type=pl.lit("impression", pl.Categorical))] * bool(
-            config.data.label
-        )
+        request = pl.col("request") if "request" in rows.schema else pl.lit(None, pl.Categorical)
+        loose = _categories(self.loose.drop_nulls("item")).with_columns(arrival="time")
+        found = {IMPRESSION: rows.select("user", "item", "time", arrival="time", request=request)}
+        found = found if config.data.label else {}
         for name, delay in {"": config.data.delay, **{name: x.delay for name, x in config.labels.items()}}.items():
             if (column := f"label.{name}" if name else "label") in rows.schema:
                 exact = pl.col(f"at.{name}") if f"at.{name}" in rows.schema else pl.lit(None, pl.Int64)
                 time, arrival = (pl.coalesce(exact, pl.col("time") + wait) for wait in (0, delay))
-                found.append(
-                    rows.filter(pl.col(column) > 0).select(
-                        "item", time=time, arrival=arrival, type=pl.lit(name or CLICK)
-                    )
+                own = rows.filter(pl.col(column) > 0).select(
+                    "user", "item", time=time, arrival=arrival, request=request
                 )
-        return pl.concat(map(_categories, [*found, loose]))
+                found[name or CLICK] = pl.concat([own, loose.filter(type=name or CLICK).select(own.columns)])
+        return pl.concat(
+            _within_cap(own).select("item", "time", "arrival", type=pl.lit(type, pl.Categorical))
+            for type, own in found.items()
+        )
 
     def warnings(self) -> list[str]:
         return [
@@ -132,6 +140,25 @@ def _of_repeated_pairs(clicks: pl.DataFrame) -> Index:
     return np.sort(order[same[1:] | same[:-1]])
 
 
+def _within_cap(events: pl.DataFrame) -> pl.DataFrame:
+    """The events of one type that the frequency cap lets count, as `FrequencyCap` decides online."""
+    anonymous = pl.col("user").is_null()
+    group = pl.struct("user", "item", pl.when(anonymous).then("request"), day=pl.col("time") // DAY)
+    # Counting by a hash finds the few suspects in far less memory than grouping every event would take.
+    size = 2 * len(events) + 1
+    slot = (group.hash() % size).cast(pl.UInt32)
+    slots = [part.select(slot).to_series().to_numpy() for part in events.iter_slices(_AT_ONCE)]
+    counts = np.zeros(size, np.uint32)
+    for part in slots:
+        np.add.at(counts, part, np.uint32(1))
+    suspects = np.flatnonzero(np.concatenate([np.zeros(0, bool), *(counts[part] > MOST_COUNTED for part in slots)]))
+    own = events[suspects].with_columns(place=suspects).filter(~anonymous | pl.col("request").is_not_null())
+    over = own.sort("time", maintain_order=True).filter(pl.int_range(pl.len()).over(group) >= MOST_COUNTED)
+    keep = np.ones(len(events), bool)
+    keep[over["place"].to_numpy()] = False
+    return events.filter(keep) if len(over) else events
+
+
 def _categories(frame: pl.DataFrame) -> pl.DataFrame:
     return frame.with_columns(pl.selectors.string().cast(pl.Categorical))
 
@@ -157,6 +184,7 @@ def read_log(config: Config, *, lenient: bool = False) -> Log:
     if tables := {part: found.rows for part, found in shaped.items()}:
         parts = np.repeat(np.array(list(tables), np.int8), [len(table) for table in tables.values()])
         table = concatenate(list(tables.values()))
+        check_clicks_only(config, table)
         for name, column in () if lenient else config.event_columns().items():
             table.require(column, f"labels.{name}" if name in config.labels else "history.events")
         roles = read_roles(config, table) | _outcomes(config, table) | {"part": pl.Series(parts)}
@@ -197,7 +225,7 @@ def read_labels(config: Config, table: Table, blank: int | None = None) -> dict[
         found["amount"] = amount = columns.numbers(table, main).fill_null(pl.Series([blank], dtype=pl.Float64))
         columns.refuse(table, main, amount.is_null(), "every row needs its label")
         found["label"] = (amount > 0).cast(pl.Int8)
-    elif main and main in table and (threshold := config.data.threshold) is not None:
+    elif main and main in table and (threshold := config.data.threshold) is not None and not config.data.event_type:
         found["label"] = (
             (columns.numbers(table, main) >= threshold).cast(pl.Int8).fill_null(pl.Series([blank], dtype=pl.Int8))
         )

@@ -1,15 +1,16 @@
 """Logs of other shapes as one row for each shown item."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from rankd.clock import MINUTE
 from rankd.errors import RankdError
 from rankd.features.schema import CLICK
+from rankd.store.event_types import IMPRESSION
 from rankd_training.config import Config
 from rankd_training.data import columns
+from rankd_training.data.attribution import AMOUNT, LABELS_ITS_ROW, attribute, first_showing, labels_of, role
 from rankd_training.data.files import Table, as_text
 
 WHEN = "\0"  # before a label's column: when its event came, where the file tells
@@ -22,7 +23,6 @@ class Shaped(NamedTuple):
 
 _LOOSE = {"user": pl.String, "item": pl.String, "time": pl.Int64, "request": pl.String, "type": pl.String}
 NONE_LOOSE = pl.DataFrame(schema=_LOOSE)
-OVERTAKING = MINUTE  # how far an event's time may be ahead of its impression's
 
 
 def as_rows(config: Config, table: Table) -> Shaped:
@@ -63,66 +63,78 @@ def from_lists(config: Config, table: Table, *, labelled: bool = True) -> Table:
 def _from_types(config: Config, table: Table) -> Shaped:
     """Without impressions, the clicks are the rows."""
     data, events = config.data, _typed_events(config, table)
-    rows = events.filter(kind=(main := (data.impression or data.click).lower()))
-    if not len(rows):
-        present = ", ".join(events["kind"].drop_nulls().unique(maintain_order=True)[:10])
-        raise RankdError(f'{table.sources[0].path} has no "{main}" in {data.event_type}, which holds: {present}.')
-    wanted = [(CLICK, data.label, data.click, data.label_window)] if data.label else []
-    wanted += [
-        (n, column, column, config.windows.get(n, data.label_window)) for n, column in config.event_columns().items()
-    ]
+    rows = _shown(config, table, events)
+    wanted = [(CLICK, data.label, data.label_window)] if data.label and data.impression else []
+    wanted += [(n, column, config.windows.get(n, data.label_window)) for n, column in config.event_columns().items()]
     amounts = {head.name if k else CLICK for k, head in enumerate(config.heads) if head.regression}
-    result, loose = table.take(rows["row"].to_numpy().astype(np.intp)), [NONE_LOOSE]
-    for name, column, kind, window in wanted:
-        own = events.filter(kind=kind.lower()).sort("time", maintain_order=True)
+    result, loose = table.take(rows["line"].to_numpy().astype(np.intp)), [NONE_LOOSE]
+    if data.label and not data.impression:
+        own_labels = rows.select(AMOUNT).to_series() if CLICK in amounts else pl.ones(len(rows), eager=True)
+        result = result.with_columns(own_labels.alias(data.label))
+    timed = data.timestamp in table
+    for name, column, window in wanted:
+        own = events.filter(type=name).sort("sent", maintain_order=True)
+        if timed:  # as over HTTP, the very same event counts once
+            known = pl.col("person").is_not_null() | pl.col("request").is_not_null()
+            own = own.filter(pl.struct(pl.exclude("line")).is_first_distinct() | ~known)
+        own = attribute(own, rows, window)
+        found = labels_of(own, len(rows), "sent")
+        labels = found["amount"].fill_null(0) if name in amounts else found["first"].is_not_null().cast(pl.Float64)
+        # A row must not see its own events, so those that overtook it are known from its time.
+        when = found["first"].clip(lower_bound=rows["sent"])
+        result = result.with_columns(labels.alias(column), *[when.alias(WHEN + column)] * timed)
+        shown = pl.when(LABELS_ITS_ROW).then(rows["sent"].gather(own["row"]))
         own = own.with_columns(
-            match=_impressions(own, rows.sort("time", maintain_order=True), window), type=pl.lit(name)
+            user="person", time=pl.max_horizontal("sent", shown), row=pl.when(LABELS_ITS_ROW).then("row")
         )
-        value = pl.lit(1.0)
-        if name in amounts:
-            table.require("value", f'the regression on "{name}"')
-            own, value = (
-                own.with_columns(value=columns.numbers(table, "value").gather(own["row"])),
-                pl.col("value").fill_null(1).sum(),
-            )
-        found = own.group_by(row="match").agg(when=pl.min("time"), label=value)
-        found = rows.select("row", "time").join(found, "row", "left", maintain_order="left")
-        labels, when = (
-            found["label"].fill_null(0),
-            found.select(pl.when(pl.col("when") < pl.col("time")).then("time").otherwise("when")).to_series(),
-        )
-        result = result.with_columns(labels.alias(column), *[when.alias(WHEN + column)] * (data.timestamp in table))
-        loose.append(own.filter(pl.col("match").is_null() | ~pl.col("match").is_first_distinct()).select(*_LOOSE))
+        extra = own.filter(pl.col("row").is_null() | ~pl.col("row").is_first_distinct())
+        loose.append(extra.select(*_LOOSE).cast(NONE_LOOSE.schema))
     return Shaped(result, pl.concat(loose))
 
 
+def _shown(config: Config, table: Table, events: pl.DataFrame) -> pl.DataFrame:
+    """The events that make rows, in the file's order."""
+    data, path = config.data, table.sources[0].path
+    if not (data.impression or data.clicks_only) and (events["type"] == IMPRESSION).any():
+        raise config.error(
+            f'{path} has impressions in {data.event_type}. Set data.impression = "impression" to learn from them, or'
+            " data.clicks_only = true to leave them out."
+        )
+    rows = events.filter(type=IMPRESSION if data.impression else CLICK)
+    if not len(rows):
+        present = ", ".join(_types(config, table).drop_nulls().unique(maintain_order=True)[:10])
+        main = (data.impression or data.click).lower()
+        raise RankdError(f'{path} has no "{main}" in {data.event_type}, which holds: {present}.')
+    ordered = rows if rows["sent"].is_sorted() else rows.sort("sent", maintain_order=True)
+    if data.timestamp not in table:
+        ordered = ordered.with_columns(sent=pl.lit(None, pl.Int64))
+    first = ordered.select(first_showing("person")).to_series()
+    return rows if first.all() else rows.filter(pl.col("line").is_in(ordered["line"].filter(first).implode()))
+
+
+def _types(config: Config, table: Table) -> pl.Series:
+    assert config.data.event_type
+    return as_text(table.frame[config.data.event_type]).str.strip_chars().str.to_lowercase()
+
+
 def _typed_events(config: Config, table: Table) -> pl.DataFrame:
-    """row, kind, user, item, request and time."""
-    data = config.data
+    """The columns that attribution reads, each event's role in `type`, and its place in the table in `line`."""
+    data, types = config.data, config.event_types()
     assert data.event_type
     for name in (data.event_type, data.item_id, data.request_id if data.request_id in table else data.user_id):
         table.require(name, "data.event_type")
-    names = {"user": data.user_id, "item": data.item_id, "request": data.request_id}
-    kinds = as_text(table.frame[data.event_type]).str.strip_chars().str.to_lowercase()
-    events = kinds.to_frame("kind").with_columns(
+    readers = [f'the regression on "{head.name}"' for head in config.heads if head.regression]
+    for reader in (readers := readers + ["data.threshold"] * (types.threshold is not None)):
+        table.require("value", reader)
+    names = {"person": data.user_id, "item": data.item_id, "request": data.request_id}
+    events = _types(config, table).to_frame("type")
+    events = events.with_columns(
         **{
-            role: columns.keys(table, name) if name in table else pl.lit(None, pl.String)
-            for role, name in names.items()
+            key: columns.keys(table, name, pl.Categorical) if name in table else pl.lit(None, pl.Categorical)
+            for key, name in names.items()
         },
-        time=columns.times(table, data.timestamp, hours=True) if data.timestamp in table else pl.lit(0, pl.Int64),
+        sent=columns.times(table, data.timestamp, hours=True) if data.timestamp in table else pl.lit(0, pl.Int64),
+        value=columns.numbers(table, "value") if readers else pl.lit(None, pl.Float64),
     )
-    columns.refuse(table, data.timestamp, events["time"].is_null(), "every row needs its time")
-    return events.with_row_index("row")
-
-
-def _impressions(events: pl.DataFrame, rows: pl.DataFrame, window: int) -> pl.Series:
-    """The row that each event labels: its item's last in its request, or else for its user, within the window."""
-    ways: list[tuple[Any, int]] = [("backward", window), ("forward", OVERTAKING)]
-    tries = [
-        events.drop("row").join_asof(
-            rows.drop_nulls(key), on="time", by=[key, "item"], strategy=way, tolerance=reach, check_sortedness=False
-        )["row"]
-        for key in ("request", "user")
-        for way, reach in ways
-    ]
-    return pl.select(pl.coalesce(tries)).to_series()
+    columns.refuse(table, data.timestamp, events["sent"].is_null(), "every row needs its time")
+    return events.with_columns(type=role(types.having_seen(types.own)).cast(pl.Categorical)).with_row_index("line")

@@ -12,9 +12,12 @@ from numpy.typing import NDArray
 from rankd.features.counters import WIDTH
 from rankd.features.parsing import parse
 from rankd.features.schema import CLICK, Field
+from rankd.store.corrections import CLOCK_TOLERANCE
+from rankd.store.event_types import EventTypes
 from rankd.store.history import NOT_KEPT
 from rankd.store.journal import Inline
 from rankd.store.records import Kind
+from rankd_training.data.attribution import role
 from rankd_training.data.columns import Index, codes
 from rankd_training.data.facts import NOT_GIVEN, Counts, Facts, Source, kind_of
 from rankd_training.data.timeline import Timeline, Times
@@ -22,6 +25,9 @@ from rankd_training.journal.join import Joined
 
 _NO_ROWS = pl.DataFrame(schema={"user": pl.String, "item": pl.String, "inline": pl.String})
 _NEVER = 2**62
+COUNTED_ITEMS = (
+    pl.when(pl.col("uncounted").is_null()).then("items").otherwise(pl.col("items").list.set_difference("uncounted"))
+)
 _decode_inline, _read_record = msgspec.json.Decoder(Inline).decode, msgspec.json.Decoder(dict[str, object]).decode
 
 
@@ -33,12 +39,20 @@ def read_inline(text: str | None) -> Inline:
         return Inline(None, None)
 
 
+def with_roles(frame: pl.DataFrame, types: EventTypes) -> pl.DataFrame:
+    """Entries from the store, with each event's role as its type. That is how the journal's files hold them."""
+    return frame.with_columns(type=pl.when(kind="event").then(role(types)).otherwise("type"))
+
+
 def history_entries(frame: pl.DataFrame) -> pl.DataFrame:
     """user, item, time, arrival, type, and `data`, the identity. An entry that came twice counts from the first."""
     clicked = (pl.col("kind") == "history") | ((pl.col("kind") == "event") & ~pl.col("type").is_in(NOT_KEPT))
     found = frame.filter(clicked, pl.col("data").is_not_null())
     found = found.with_columns(pl.col("type").fill_null(CLICK))
-    found = found.select("user", "data", "type", item="items", time=pl.coalesce("timestamp", "at"), arrival="at")
+    # An event's timestamp is this far ahead of its arrival only if the service's clock was ahead too.
+    ahead = (pl.col("kind") == "event") & (pl.col("timestamp") > pl.col("at") + CLOCK_TOLERANCE)
+    time = pl.when(ahead).then("at").otherwise(pl.coalesce("timestamp", "at"))
+    found = found.select("user", "data", "type", item="items", time=time, arrival="at")
     return found.explode("item").unique(["user", "item", "data", "type"], keep="first", maintain_order=True)
 
 
@@ -59,8 +73,9 @@ class JournalFacts(Facts):
         self.clicks = history_entries(frame.join(rows.select("user").unique(), "user", "semi", maintain_order="left"))
         self.tallies = (
             frame.filter(pl.col("kind").is_in(["event", "tally"]), pl.col("items").list.len() > 0)
-            .select("type", item="items", time=pl.min_horizontal("timestamp", "at"), arrival="at")
+            .select("type", item=COUNTED_ITEMS, time=pl.min_horizontal("timestamp", "at"), arrival="at")
             .explode("item")
+            .drop_nulls("item")
         )
         added = frame.filter(kind="counts")
         states = added["state"].list.to_array(WIDTH).to_numpy().reshape(-1, WIDTH)

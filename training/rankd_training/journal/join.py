@@ -2,17 +2,22 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import polars as pl
 
+from rankd.clock import HOUR
+from rankd.store.repeats import MOST_COUNTED
+from rankd_training.data.attribution import AMOUNT, attribute, first_showing, labels_of, nearest
 from rankd_training.data.samples import is_held
-from rankd_training.data.shapes import OVERTAKING
 
 NEW, CARRIED, EARLIER = range(3)  # a row's part
-_FEWEST_LONE_CLICKS = 20  # fewer are stragglers, not a backend that sends no impressions
-_COUNTS = pl.col("outcome").is_in(["joined", "early"])
-_AMOUNT = pl.col("value").fill_null(1).clip(-1e15, 1e15)  # its square must fit a float32
+_STRAYS = 20  # fewer events than this say nothing about what a backend sends
+_MOST_ROWS_AN_HOUR = 100  # of one user, where clicks are the rows
+_READ = "at", "user", "person", "request", "type", "items", "positions", "timestamp", "sent", "value"
+
+# What the backend reports. A project that has learned from clicks so far moves on once its users' impressions come.
+type Sending = Literal["impressions", "clicks", "clicks so far", "unknown"]
 
 
 class Span(NamedTuple):
@@ -42,60 +47,72 @@ class Joined(NamedTuple):
     outcomes: Counter[str]  # of the items in the period's events
 
 
-def join(events: pl.DataFrame, rankings: pl.DataFrame, span: Span, labels: Labels = ()) -> Joined:
+def join(
+    events: pl.DataFrame, rankings: pl.DataFrame, span: Span, labels: Labels = (), sending: Sending = "unknown"
+) -> Joined:
     """Both frames are entries in the order of arrival, from well before the span until its last window has closed."""
     aliases = dict(events.filter(type="identify").select("data", "user").iter_rows())
     events = events.filter(pl.col("type") != "identify").with_columns(
         person=pl.col("user").replace(aliases), sent=pl.min_horizontal("timestamp", "at")
     )
-    events = _with_rankings(events, rankings)
+    events = _with_rankings(events.select(*_READ), rankings)
     shown, clicks = (_items(events.filter(type=kind)) for kind in ("impression", "click"))
     in_period = pl.col("at").is_between(span.start, span.end, "left")
     others = events.filter(in_period, ~pl.col("type").is_in(["impression", "click", *(label.name for label in labels)]))
     outcomes = Counter(other_label=int(others["items"].list.len().sum()))
     timely = pl.col("at") < span.end + span.window
-    only_clicks = len(clicks.filter(timely)) >= max(_FEWEST_LONE_CLICKS, 2 * len(shown.filter(timely)))
+    only_clicks = _sends_only_clicks(sending, shown.filter(timely), clicks.filter(timely))
     kind, rows = ("click", clicks) if only_clicks else ("impression", shown)
-    first = pl.struct("name", "viewer", "item").is_first_distinct()
-    outcome = pl.when(~first).then(pl.lit("repeated")).when(pl.col("ranked").is_null()).then(pl.lit("without_ranking"))
-    outcomes.update(_count(rows.with_columns(outcome=outcome.otherwise(pl.lit("joined"))).filter(in_period), kind))
-    rows = rows.filter(first).with_row_index("row").with_columns(first_at="at")
+    outcome = pl.when(pl.col("ranked").is_null()).then(pl.lit("without_ranking")).otherwise(pl.lit("joined"))
+    rows = rows.with_columns(request="name")
+    rows = rows.with_columns(outcome=pl.when(first_showing("viewer")).then(outcome).otherwise(pl.lit("repeated")))
+    rows = _with_floods_capped(rows) if only_clicks else rows
+    outcomes.update(_count(rows.filter(in_period), kind))
+    rows = rows.filter(~pl.col("outcome").is_in(["repeated", "capped"])).with_columns(first_at="at")
     if only_clicks:
-        rows = rows.with_columns(clicked_at="at", amount=_AMOUNT)
+        rows = rows.with_columns(clicked_at="at", amount=AMOUNT)
         outcomes["impression_stray"] = len(shown.filter(in_period))
     else:
-        clicks = _with_rows(clicks, rows, span.window)
+        clicks = attribute(clicks, rows, span.window)
         outcomes.update(_count(clicks.filter(in_period), "click"))
-        found = clicks.filter(_COUNTS).group_by("row").agg(clicked_at=pl.min("at"), amount=_AMOUNT.sum())
-        rows = rows.join(found, "row", "left", maintain_order="left")
+        found = labels_of(clicks, len(rows), "at")
+        rows = rows.with_columns(clicked_at=found["first"], amount=found["amount"])
     for name, window, regression in labels:
-        matched = _with_rows(_items(events.filter(type=name)), rows, window)
-        outcomes.update(
-            _count(
-                matched.filter(pl.col("shown").fill_null(pl.col("at")).is_between(span.start, span.end, "left")), name
-            )
-        )
-        value = (_AMOUNT.sum() if regression else pl.lit(1.0)).alias(column := f"label.{name}")
-        found = matched.filter(_COUNTS).group_by("row").agg(value, done_at=pl.min("at"))
-        rows = rows.join(found, "row", "left", maintain_order="left")
-        rows = rows.with_columns(pl.col(column).fill_null(0), first_at=pl.min_horizontal("first_at", "done_at"))
-        rows = rows.drop("done_at")
+        matched = attribute(_items(events.filter(type=name)), rows, window)
+        shown_at = rows["at"].gather(matched["row"]).fill_null(matched["at"])
+        outcomes.update(_count(matched.filter(shown_at.is_between(span.start, span.end, "left")), name))
+        found = labels_of(matched, len(rows), "at")
+        value = found["amount"].fill_null(0) if regression else found["first"].is_not_null().cast(pl.Float64)
+        rows = rows.with_columns(value.alias(f"label.{name}"), first_at=pl.min_horizontal("first_at", found["first"]))
     return Joined(_finished(rows, span, only_clicks), only_clicks, +outcomes)
 
 
-def _asof(left: pl.DataFrame, right: pl.DataFrame, on: str, by: list[str], strategy: str) -> pl.Series:
-    """For each left row, the `match` of the right row with the same keys that is nearest in that direction."""
-    probes = left.select(on, *by).with_row_index("place").sort(on, maintain_order=True)
-    known = right.select(on, *by, "match").drop_nulls(by).sort(on, maintain_order=True)
-    found = probes.join_asof(known, on=on, by=by, strategy=strategy, check_sortedness=False)  # type: ignore[arg-type]
-    return found.sort("place")["match"]
+def _sends_only_clicks(sending: Sending, shown: pl.DataFrame, clicks: pl.DataFrame) -> bool:
+    """Where nothing has settled it, users are counted and not events, so that no single one decides."""
+    if sending in ("impressions", "clicks"):
+        return sending == "clicks"
+    if sending == "unknown" and len(clicks) < max(_STRAYS, 2 * len(shown)):
+        return False
+    return len(shown) < _STRAYS or clicks["person"].n_unique() >= 2 * shown["person"].n_unique()
+
+
+def _with_floods_capped(clicks: pl.DataFrame) -> pl.DataFrame:
+    """A user with very many clicks in an hour keeps the first ones, and only a few for each item."""
+    anonymous = pl.col("user").is_null()
+    sender = ["user", pl.when(anonymous).then(pl.coalesce("timestamp", "at")).alias("moment"), pl.col("at") // HOUR]
+    new = pl.col("outcome") != "repeated"
+    flags = clicks.with_columns(flood=new.sum().over(sender) > _MOST_ROWS_AN_HOUR)
+    flags = flags.with_columns(fresh=new & (new.cum_sum().over(*sender, "item") <= MOST_COUNTED))
+    kept = pl.col("fresh") & (pl.col("fresh").cum_sum().over(sender) <= _MOST_ROWS_AN_HOUR)
+    outcome = pl.when(pl.col("flood"), new, ~kept).then(pl.lit("capped")).otherwise("outcome")
+    return flags.with_columns(outcome=outcome).drop("flood", "fresh")
 
 
 def _with_rankings(events: pl.DataFrame, rankings: pl.DataFrame) -> pl.DataFrame:
     """The last one before each event with its request id, and the same user if possible; without an id, its user's."""
     rankings = rankings.with_row_index("match").with_columns(sent="at")
     keys = ("at", ["request", "user"]), ("at", ["request"]), ("sent", ["user"])
-    tries = [_asof(events, rankings, on, by, "backward") for on, by in keys]
+    tries = [nearest(events, rankings, on, by, "backward") for on, by in keys]
     match = pl.when(pl.col("request").is_null()).then(tries[2]).otherwise(tries[0].fill_null(tries[1]))
     found = rankings.select("match", ranked="at", ranked_for="user", id="request", moment="timestamp", inline="data")
     return (
@@ -119,24 +136,6 @@ def _items(events: pl.DataFrame) -> pl.DataFrame:
     positions = pl.col("positions").fill_null(pl.int_ranges(-count.cast(pl.Int32), 0, dtype=pl.Int32))
     items = events.filter(count > 0).with_columns(positions).explode("items", "positions").rename({"items": "item"})
     return items.with_columns(position=pl.when(pl.col("positions") >= 0).then("positions"))
-
-
-def _with_rows(clicks: pl.DataFrame, rows: pl.DataFrame, window: int) -> pl.DataFrame:
-    """Each click's row and outcome."""
-    rows = rows.with_columns(match="row", request="name")
-    own, anyones = (_asof(clicks, rows, "at", ["request", "item", *by], "nearest") for by in (["person"], []))
-    last, following = (_asof(clicks, rows, "sent", ["person", "item"], way) for way in ("backward", "forward"))
-    ahead = rows.select("sent", "ranked").select(pl.all().gather(following))
-    overtook = (ahead["sent"] - clicks["sent"] <= OVERTAKING) & (ahead["ranked"] <= clicks["at"]).fill_null(True)
-    unnamed = pl.coalesce(pl.when(overtook & (ahead["ranked"].is_not_null() | last.is_null())).then(following), last)
-    row = pl.when(pl.col("request").is_null()).then(unnamed).otherwise(own.fill_null(anyones))
-    clicks = clicks.select("at", "value", row=row).join(
-        rows.select("row", shown="at"), "row", "left", maintain_order="left"
-    )
-    wait, outcome = pl.col("at") - pl.col("shown"), pl.lit("joined")
-    for name, case in {"early": wait < 0, "late": wait > window, "unmatched": wait.is_null()}.items():
-        outcome = pl.when(case).then(pl.lit(name)).otherwise(outcome)
-    return clicks.with_columns(outcome=outcome)
 
 
 def _count(items: pl.DataFrame, kind: str) -> dict[str, int]:

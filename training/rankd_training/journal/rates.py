@@ -1,28 +1,43 @@
 """Each model's click rate, from the rankings that it made."""
 
+import msgspec
 import numpy as np
 import polars as pl
 
 from rankd.bundles.traffic import BUCKETS, read_tally, write_tally
 from rankd.bundles.versions import ModelsStore
-from rankd.clock import DAY
+from rankd.clock import DAY, HOUR
 from rankd_training.config import Config
 from rankd_training.journal.files import JournalFiles
 from rankd_training.journal.join import NEW, Span
 from rankd_training.journal.reader import earliest_needed, join_files
 
 
+class _Answer(msgspec.Struct):
+    """The part of a ranking's data that says who answered."""
+
+    model: str | None = None
+    named: bool = False
+
+
+_decode_answer = msgspec.json.Decoder(_Answer).decode
+
+
 def tally_clicks(models: ModelsStore, files: JournalFiles, limit: int, config: Config) -> None:
-    """Add the items that were shown before `limit`, for a ranking made since the split last changed."""
+    """Add the items that were shown before `limit`, for a request that was assigned since the split last changed."""
     tally, window = read_tally(models), config.data.label_window
+    if (last := _last_arrival(files)) is None:
+        return
+    limit = min(limit, last + 1)  # the trainer's clock may be ahead, and what comes next must not be skipped
     for start, end in files.hours(tally.until or limit - DAY, limit) if tally.until < limit else ():
-        events = files.scan(first := earliest_needed(start, window), end + window).filter(kind="event")
-        joined = join_files(
-            files, events.sort("at", maintain_order=True).collect(), first, Span(start, start, end, window)
-        )
-        rows = joined.rows.filter(not joined.only_clicks, pl.col("time") >= tally.since, part=NEW).select(
+        events = files.scan(first := earliest_needed(start, window), end + window).drop("scores").filter(kind="event")
+        events, span = events.sort("at", maintain_order=True), Span(start, start, end, window)
+        rows = join_files(files, events.collect(), first, span, config, sending="impressions").rows
+        rows = rows.filter(pl.col("time") >= tally.since, part=NEW).drop_nulls("inline")
+        assigned = {text: _assigned_model(text) for text in rows["inline"].unique()}
+        rows = rows.select(
             "label",
-            model=pl.col("inline").str.extract(r'^\{"model":"([^"]+)"'),
+            model=pl.col("inline").replace_strict(assigned, default=None, return_dtype=pl.String),
             bucket=pl.coalesce("user", "request").hash() % BUCKETS,
         )
         for (name,), own in rows.drop_nulls("model").group_by("model"):
@@ -31,3 +46,17 @@ def tally_clicks(models: ModelsStore, files: JournalFiles, limit: int, config: C
             tally.buckets[name] = (new.astype(np.int64) + np.array(tally.buckets.get(name, 0))).tolist()
         tally.until = end
         write_tally(models, tally)
+
+
+def _assigned_model(data: str) -> str | None:
+    """A request that named its model was not assigned at random, so it would bias the comparison."""
+    try:
+        answer = _decode_answer(data)
+    except ValueError, RecursionError:
+        return None
+    return None if answer.named else answer.model
+
+
+def _last_arrival(files: JournalFiles) -> int | None:
+    last = files.scan(hour := files.newest(), hour + HOUR).select(pl.max("at")).collect().item()
+    return None if last is None else int(last)

@@ -78,6 +78,10 @@ class Roles:
         self._check_time()
         if not (clicks_only or {"label", "shown"} & self.data.keys()):
             self._find_label()
+        if not {"label", "shown", "impression"} & self.data.keys():
+            self.data["clicks_only"] = True
+            if not clicks_only:
+                self.why["clicks_only"] = "there is no label, so every row is a click and negatives are drawn"
         if "label" in self.data:
             self._find_threshold()
             if any(name in self._columns for name in _RATINGS):

@@ -32,10 +32,8 @@ def setting(key: str, value: Any, why: str = "") -> str:
 
 
 def data_section(data: dict[str, Any], why: dict[str, str]) -> list[str]:
-    lone = ["# There is no label: every row is taken as a click, and negatives are drawn."]
     return [
         "[data]",
-        *lone * (not {"label", "shown", "impression"} & data.keys()),
         *(setting(key, value, f"guessed: {why[key]}" if key in why else "") for key, value in data.items()),
     ]
 
