@@ -122,3 +122,15 @@ def test_counters_and_histories_heal_when_the_clock_does(new_store, ahead, count
     assert history == ["a", "b"]
     assert found[0].tolist() == [60, 60]
     assert found[counters.CLICKED][1].tolist() == pytest.approx([0.5, 0.5])
+
+
+def test_a_clock_that_is_behind_the_steady_traffic_changes_no_dates(tmp_path):
+    async def work(store):
+        times = list(range(START, START + 2 * DAY, 30 * MINUTE))
+        await store.add_events([event("click", str(at), at=at) for at in times])
+        await Counters(store).catch_up()
+        (state,) = await Counters(store).read(counters.item_counters([str(times[-1])]))
+        return times, sorted(click.timestamp for click in await store.backend.clicks("u")), state[0]
+
+    times, in_history, in_counter = on(str(tmp_path / "store.sqlite"), work, Clock(START + DAY))
+    assert (in_history, in_counter) == (times, times[-1])

@@ -1,9 +1,9 @@
 """Going over the events that the store still holds, when their types get a new meaning or their clock proves wrong."""
 
 import asyncio
-import secrets
-from collections.abc import AsyncIterator, Callable, Mapping
-from functools import partial
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from secrets import token_hex
 
 from rankd.clock import HOUR
 from rankd.store.backend import Swap
@@ -13,7 +13,7 @@ from rankd.store.history import ITEM_END, NOT_KEPT, Click
 from rankd.store.journal import USER_STREAMS, Cursor, Entry, decode_lines, stream_of
 
 CLOCK_TOLERANCE = HOUR  # a time that is further ahead comes from a wrong clock
-_PAGE_BYTES = 100_000
+_PAGE_BYTES = 50_000
 
 
 async def held_events(
@@ -37,20 +37,17 @@ async def held_events(
 
 
 async def move_histories(store: Store, before: EventTypes, after: EventTypes) -> None:
-    """Put each held event in the history of its new role. Doing it twice does no harm."""
+    """Put each held event in the history of its new role. Doing it twice, or again after a kill, does no harm."""
     async for events in held_events(store):
-        moves: dict[str, dict[tuple[str, str], str]] = {}
+        old: list[Click] = []
+        new: list[Click] = []
         for entry in events:
-            old, new = before.role(entry.type, entry.value), after.role(entry.type, entry.value)
-            if old != new and entry.user and entry.data:
-                own = moves.setdefault(entry.user, {})
-                own |= {(old, f"{item}{ITEM_END}{entry.data}"): new for item in entry.items}
-        for user, own in moves.items():
-            await _rewrite_histories(store, user, partial(_moved, own))
-
-
-def _moved(moves: Mapping[tuple[str, str], str], click: Click) -> Click:
-    return click._replace(type=moves.get((click.type, click.entry), click.type))
+            was, now = before.role(entry.type, entry.value), after.role(entry.type, entry.value)
+            if was != now:
+                old += _history_entries(entry, was)
+                new += _history_entries(entry, now)
+        await _add(store, new)
+        await store.backend.remove_clicks(old)
 
 
 async def redate_histories(store: Store, start: Cursor | None, now: int) -> set[str]:
@@ -66,24 +63,24 @@ async def redate_histories(store: Store, start: Cursor | None, now: int) -> set[
             elif entry.user in dates:
                 dates[entry.user] = min(dates[entry.user], entry.at)
     for user, date in dates.items():
-        await _rewrite_histories(store, user, partial(_redated, now + CLOCK_TOLERANCE, date - 1))
+        ahead = [click for click in await store.backend.clicks(user) if click.timestamp > now + CLOCK_TOLERANCE]
+        await store.backend.remove_clicks(ahead)
+        await _add(store, [click._replace(timestamp=date - 1) for click in ahead])
     return items
 
 
-def _redated(limit: int, date: int, click: Click) -> Click:
-    return click._replace(timestamp=date) if click.timestamp > limit else click
+def _history_entries(entry: Entry, role: str) -> list[Click]:
+    if entry.user is None or entry.data is None or role in NOT_KEPT:
+        return []
+    return [Click(entry.user, entry.time, f"{item}{ITEM_END}{entry.data}", role) for item in entry.items]
 
 
-async def _rewrite_histories(store: Store, user: str, change: Callable[[Click], Click]) -> None:
-    """One step of the backend forgets the histories and writes them anew, so a kill cannot lose them.
-
-    Nothing is journalled: the journal's files get the same corrections when they are written.
-    """
-    old = await store.backend.clicks(user)
-    if (new := [click for click in map(change, old) if click.type not in NOT_KEPT]) != old:
-        forget, write = (Swap(secrets.token_hex(16), stream_of(user), None, b"-", life=1, user=user) for _ in range(2))
-        await store.backend.swap("seen", [forget._replace(forget=True), write._replace(clicks=new)])
-        deleted = (await store.deleted_users([user])).get(user)
-        if deleted is not None and any(click.timestamp <= deleted for click in new):  # while they were being rewritten
-            await store.backend.swap("seen", [forget._replace(key=secrets.token_hex(16), forget=True)])
-    await asyncio.sleep(0)
+async def _add(store: Store, clicks: list[Click]) -> None:
+    """Nothing is journalled, since the journal's files get the same corrections when they are written."""
+    deleted, by_user = await store.deleted_users(list({click.user for click in clicks})), defaultdict(list)
+    for click in clicks:
+        if click.user not in deleted or click.timestamp > deleted[click.user]:
+            by_user[click.user].append(click)
+    swaps = [Swap(token_hex(16), stream_of(user), None, b"-", b"", 1, user, own) for user, own in by_user.items()]
+    if swaps:
+        await store.backend.swap("seen", swaps)

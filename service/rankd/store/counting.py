@@ -47,6 +47,20 @@ class Counting(msgspec.Struct):
     seen: dict[str, Seen] = {}  # by the type that was sent
     latest: int = 0  # the latest arrival that was counted
     healed: Cursor | None = None  # no event before this place is still dated in the future
+    steady_from: int = 0  # the first arrival after the last long pause, or jump of a clock
+
+    def note_arrivals(self, entries: list[Entry]) -> None:
+        for at in sorted({entry.at for entry in entries if entry.kind == "event"}):
+            if at > self.latest + CLOCK_TOLERANCE:
+                self.steady_from = at
+            self.latest = max(self.latest, at)
+
+    def is_ahead(self, now: int) -> bool:
+        """Whether arrivals jumped into the future. If they led there steadily, it is this clock that is behind."""
+        return self.steady_from > now + CLOCK_TOLERANCE
+
+    def present(self, now: int) -> int:
+        return now if self.is_ahead(now) else max(now, self.latest)
 
 
 def noting_types(seen: dict[str, Seen], entries: list[Entry], types: EventTypes, now: int) -> dict[str, Seen]:
@@ -132,7 +146,7 @@ class Counters:
             if state.types != types:
                 await self._recount(old, state, types)
                 continue
-            if state.latest > self._store.clock() + CLOCK_TOLERANCE:
+            if state.is_ahead(self._store.clock()):
                 await self._heal(old, state)
                 continue
             page = await self._store.read(_STREAMS, state.cursor, step)
@@ -140,13 +154,13 @@ class Counters:
             if not page.lines and (not state.cursor or page.next == state.cursor):
                 return
             entries = decode_lines(page.lines) if any(kind in page.lines for kind in _COUNTED) else []
-            now = self._store.clock()
+            state.note_arrivals(entries)
+            now = state.present(self._store.clock())
             state.cursor, state.worker, state.at = page.next, self._name if share else "", time.time() * share
             state.seen = noting_types(state.seen, entries, types, now)
-            state.latest = max([state.latest, *(entry.at for entry in entries if entry.kind == "event")])
-            done = await self._commit(old, state, *await self._increments(entries, state.fields, types))
+            done = await self._commit(old, state, *await self._increments(entries, state, types))
             caught_up = all(page.next.offsets[stream] >= goal.offsets[stream] for stream in _STREAMS)
-            if done and caught_up and state.latest <= now + CLOCK_TOLERANCE:
+            if done and caught_up and not state.is_ahead(now):
                 return
 
     async def contents(self) -> AsyncIterator[list[Entry]]:
@@ -157,7 +171,7 @@ class Counters:
 
     async def _commit(self, old: bytes | None, state: Counting, ids: Ids, added: States) -> bool:
         """Add to the counters and replace the state, unless another worker has changed the state meanwhile."""
-        stored, now = await self.read(ids), self._store.clock()
+        stored, now = await self.read(ids), state.present(self._store.clock())
         states = counters.add(*(counters.redated(s, now + CLOCK_TOLERANCE, now) for s in (stored, added))).tobytes()
         feed = encode_lines([Change(ids=ids.tobytes(), states=states)] if len(ids) else [])
         return await self._backend.commit_counts(Swap(_KEY, ITEMS, old, encode(state)), _keys(ids), states, feed)
@@ -166,11 +180,11 @@ class Counters:
         """Give the held events their new roles. The counters change in the same step as the state, and so only once."""
         before, state.types = state.types, types
         await move_histories(self._store, before, types)
-        parts = [await self._increments([], {}, types)]
+        parts = [await self._increments([], state, types)]
         async for events in held_events(self._store, end=state.cursor or Cursor("", {})):
             changed = [e for e in events if before.role(e.type, e.value) != types.role(e.type, e.value)]
-            ids, counted = await self._increments(changed, state.fields, before)
-            parts += (ids, counters.negated(counted)), await self._increments(changed, state.fields, types)
+            ids, counted = await self._increments(changed, state, before)
+            parts += (ids, counters.negated(counted)), await self._increments(changed, state, types)
             if len(parts) > _PARTS_TO_SUM:
                 parts = [_sum(parts)]
         await self._commit(old, state, *_sum(parts))
@@ -181,7 +195,7 @@ class Counters:
         items = list(await redate_histories(self._store, state.healed, now))
         ids = np.unique(np.concatenate(list((await self._counters_of(items, state.fields)).values())))
         ids = ids[(await self.read(ids))[:, 0] > now + CLOCK_TOLERANCE]
-        state.latest, state.healed = now, state.cursor
+        state.latest, state.steady_from, state.healed = now, now, state.cursor
         await self._commit(old, state, ids, np.tile(EMPTY, (len(ids), 1)))
 
     async def _counters_of(self, items: list[str], fields: Collection[str]) -> dict[str, Ids]:
@@ -189,9 +203,10 @@ class Counters:
         records = await self._store.items(items) if fields else []
         return {"": counters.item_counters(items)} | {name: field_counters(name, items, records) for name in fields}
 
-    async def _increments(self, entries: list[Entry], fields: dict[str, int], types: EventTypes) -> tuple[Ids, States]:
+    async def _increments(self, entries: list[Entry], state: Counting, types: EventTypes) -> tuple[Ids, States]:
+        fields, now = state.fields, state.present(self._store.clock())
         roles = list(dict.fromkeys([IMPRESSION, *map(counters.counted_type, ["", *fields])]))
-        now, facts, counted = self._store.clock(), [], []
+        facts, counted = [], []
         for entry in entries:
             if entry.kind == "event" and (role := types.role(entry.type, entry.value)) in roles:
                 at = now if entry.at > now + CLOCK_TOLERANCE else entry.at

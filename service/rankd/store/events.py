@@ -34,8 +34,11 @@ class Rules(NamedTuple):
     """What decides an event's effects, besides the event itself."""
 
     types: EventTypes
-    cap: FrequencyCap
+    cap: FrequencyCap | None
     has_history: Callable[[str, str], bool]  # for a user and a role
+
+
+_MARKS_ONLY = Rules(EventTypes(), None, lambda user, role: False)
 
 
 def scopes(events: Sequence[Event]) -> dict[str, list[Event]]:
@@ -56,7 +59,7 @@ def scopes(events: Sequence[Event]) -> dict[str, list[Event]]:
     return found
 
 
-def step(rules: Rules, key: str, events: list[Event], old: bytes | None) -> tuple[Swap, int]:
+def step(key: str, events: list[Event], old: bytes | None, rules: Rules = _MARKS_ONLY) -> tuple[Swap, int]:
     """What stores the part of a scope's events that `old` does not hold, and how many events that is."""
     seen = dict.fromkeys(old[k : k + 8] for k in range(0, len(old), 8)) if old else {}
     entries, user = [], events[0].entry.user
@@ -72,7 +75,7 @@ def step(rules: Rules, key: str, events: list[Event], old: bytes | None) -> tupl
             continue
         else:
             entry = new
-        if uncounted := rules.cap.uncounted(entry, role, hash((key, detail))):
+        if rules.cap and (uncounted := rules.cap.uncounted(entry, role, hash((key, detail)))):
             entry = replace(entry, uncounted=uncounted)
         kept = role not in NOT_KEPT and entry.type not in NOT_KEPT
         if kept and user is not None and entry.items and rules.has_history(user, role):

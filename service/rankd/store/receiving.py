@@ -69,7 +69,7 @@ async def receive(store: Store, sent: Sequence[events.Event]) -> Added:
             await asyncio.sleep(0)
         kept = await _without_deleted(store, part)
         rules = await _rules(store, announcement, kept)
-        steps = {key: partial(events.step, rules, key, own) for key, own in events.scopes(kept).items()}
+        steps = {key: partial(events.step, key, own, rules=rules) for key, own in events.scopes(kept).items()}
         stored += await store.update("seen", steps)
         deleted += len(part) - len(kept)
         aliases += [(event.entry.user, event.entry.data) for event in kept if event.entry.type == IDENTIFY]

@@ -14,7 +14,7 @@ from rankd_training.data.columns import Index, codes, feature
 from rankd_training.data.facts import NOT_GIVEN, Facts, Source, kind_of, stacked
 from rankd_training.data.files import Table
 from rankd_training.data.log import Events, Log
-from rankd_training.data.timeline import ALWAYS, Timeline
+from rankd_training.data.timeline import ALWAYS, Timeline, Times
 
 
 class FileFacts(Facts):
@@ -60,7 +60,9 @@ class FileFacts(Facts):
         stored = field.side == kind
         logged = log.events if stored and log.events is not events and log.has_column(field, log.events)[1] else None
         parts: list[NDArray[Any]] = [parse(field, [None])]
-        entries = [(np.zeros(0, np.intp), np.zeros(0, np.int64), np.zeros(0, np.intp))]
+        entries: list[tuple[Index, Times, Index]] = [
+            (np.zeros(0, np.intp), np.zeros(0, np.int64), np.zeros(0, np.intp))
+        ]
 
         def add(table: Table) -> Index:
             nonlocal field

@@ -137,7 +137,7 @@ def _of_repeated_pairs(clicks: pl.DataFrame) -> Index:
     users, items = (clicks[kind].to_physical().to_numpy() for kind in ("user", "item"))
     order = np.argsort(pairs := users.astype(np.int64) << 32 | items)
     same = np.diff(pairs[order], prepend=-1, append=-1) == 0
-    return np.sort(order[same[1:] | same[:-1]])
+    return np.asarray(np.sort(order[same[1:] | same[:-1]]), np.intp)
 
 
 def _within_cap(events: pl.DataFrame) -> pl.DataFrame:

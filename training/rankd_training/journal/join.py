@@ -99,7 +99,11 @@ def _sends_only_clicks(sending: Sending, shown: pl.DataFrame, clicks: pl.DataFra
 def _with_floods_capped(clicks: pl.DataFrame) -> pl.DataFrame:
     """A user with very many clicks in an hour keeps the first ones, and only a few for each item."""
     anonymous = pl.col("user").is_null()
-    sender = ["user", pl.when(anonymous).then(pl.coalesce("timestamp", "at")).alias("moment"), pl.col("at") // HOUR]
+    sender = [
+        pl.col("user"),
+        pl.when(anonymous).then(pl.coalesce("timestamp", "at")).alias("moment"),
+        pl.col("at") // HOUR,
+    ]
     new = pl.col("outcome") != "repeated"
     flags = clicks.with_columns(flood=new.sum().over(sender) > _MOST_ROWS_AN_HOUR)
     flags = flags.with_columns(fresh=new & (new.cum_sum().over(*sender, "item") <= MOST_COUNTED))
