@@ -57,8 +57,9 @@ def test_a_deletion_outlasts_its_tombstone_and_the_store(project, loss):
         project.drain()
         project.drain()
         project.empty()
-    for space in ("user", "item"):
-        expire(project.settings.store, space)
+    else:
+        for space in ("user", "item"):
+            expire(project.settings.store, space)
     project.clock.now += 31 * DAY
     project.load(items=ITEMS, users=USERS)
     assert project.send("click", "u", "a", day(19)).deleted == 1

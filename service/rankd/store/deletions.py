@@ -70,7 +70,9 @@ class Deletions:
                 found.append(Found(raw, None) if raw else _NOTHING)
                 continue
             mark = _decode_mark(marked) if marked else None
-            times = [at for at in (mark and mark.deleted_at, decode(raw).deleted_at if raw else None) if at is not None]
+            times = [
+                one.deleted_at for one in (mark, decode(raw) if raw else None) if one and one.deleted_at is not None
+            ]
             if mark and mark.deleted_at > now + CLOCK_SKEW:  # it came through a wrong clock, at some time before now
                 times = [max(now - MINUTE, mark.active_at if mark.active_at <= now else 0)]
                 corrected[hashed(key)] = Mark(times[0])

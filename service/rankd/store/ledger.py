@@ -4,7 +4,7 @@ Every counter that either has touched has a note of what was added. The note cha
 addition, so work that is killed halfway can be repeated.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -59,6 +59,13 @@ def restored_type(moment: int) -> str:
 def overlap(a: States, b: States) -> Mask:
     """Whether the times from the first to the latest event of two states meet."""
     return np.asarray((a[:, 1] <= b[:, 0]) & (b[:, 1] <= a[:, 0]))
+
+
+def exceeded(ids: Ids, states: States, loaded: States) -> dict[int, Span]:
+    """The span of each counter whose load has events from before or after it."""
+    beyond = (loaded[:, 1] < states[:, 1]) | (loaded[:, 0] > states[:, 0])
+    spans = zip(ids[beyond].tolist(), states[beyond, :2].tolist(), strict=True)
+    return {id: (int(first), int(last)) for id, (last, first) in spans}
 
 
 def within(times: NDArray[np.float64], spans: Spans) -> Mask:
@@ -142,23 +149,26 @@ class CounterLoad:
         return np.array([(note and of(note)) or _NO_SPAN for note in self._notes], np.float64).reshape(-1, 2)
 
 
-async def restore_counters(store: Store, ids: Ids, states: States, moment: int) -> tuple[int, bool]:
+async def restore_counters(
+    store: Store, ids: Ids, states: States, moment: int, owed: Mapping[int, Span]
+) -> tuple[int, bool]:
     """Add the counts that were lost at a moment, unless that was done, in place of loads of the same time.
 
-    Returns how many counters changed, and whether the files must be loaded again for events that only they hold.
+    `owed` has the spans of those that lack a load already. Returns how many counters changed,
+    and whether the files must be loaded again for events that only they hold.
     """
     ledger = await read_ledger(store, ids)
     back = overlap(ledger.loaded, states)
-    beyond = back & ((ledger.loaded[:, 1] < states[:, 1]) | (ledger.loaded[:, 0] > states[:, 0]))
+    owed = {**exceeded(ids[back], states[back], ledger.loaded[back]), **owed}
     added = np.where(back[:, None], counters.add(states, counters.negated(ledger.loaded)), states)
     loaded, notes = np.where(back[:, None], EMPTY, ledger.loaded), []
-    for k, note in enumerate(note or Note() for note in ledger.notes):
+    for k, (id, note) in enumerate(zip(ids.tolist(), (note or Note() for note in ledger.notes), strict=True)):
         if note.restored == moment:
             added[k], loaded[k] = EMPTY, ledger.loaded[k]
         elif back[k]:
-            note = Note(None, True, moment, (int(states[k, 1]), int(states[k, 0])) if beyond[k] else None)
+            note = Note(None, True, moment, owed.get(id))
         else:
-            note = replace(note, partial=True, restored=moment)
+            note = replace(note, partial=True, restored=moment, owed=owed.get(id))
         notes.append(note)
     changed = await _write(store, ledger, notes, loaded, added, restored_type(moment), lambda _: None)
     return changed, any(note.owed for note in notes)

@@ -99,7 +99,7 @@ def check_limits(log: Log, kind: Kind, records: pl.DataFrame) -> None:
                 raise RankdError(f"{_place(log, kind, key)}: {reason}; shorten it, or leave a column out of the file.")
 
 
-def _depth(dtype: pl.DataType | type[pl.DataType]) -> int:
+def _depth(dtype: object) -> int:
     if isinstance(dtype, pl.Struct):
         return 1 + max((_depth(field.dtype) for field in dtype.fields), default=0)
     return 1 + _depth(dtype.inner) if isinstance(dtype, pl.List | pl.Array) else 0

@@ -67,9 +67,9 @@ async def restore(store: Store, files: JournalFiles, config: Config, progress: P
 
 async def _delete_again(store: Store, deleted: Deleted) -> None:
     """While it was empty, the store took loads and replayed messages for those whose deletion it had forgotten."""
-    for kind, space in (("item", "item"), ("user", "user"), ("user", "click")):
-        if deleted[kind]:
-            async for keys in store.backend.keys(space):
+    for kind in (kind for kind in KINDS if deleted[kind]):
+        for pages in [store.backend.keys(kind), *([store.backend.keys("click")] if kind == "user" else [])]:
+            async for keys in pages:
                 for key in (key for key in keys if hashed(key) in deleted[kind]):
                     await store.delete_again(kind, key)
 
@@ -117,12 +117,12 @@ async def _restore_links(store: Store, path: Path, deleted: dict[str, int]) -> i
 
 
 async def _restore_counters(store: Store, lost: dict[int, Path], config: Config, progress: Progress) -> int:
-    (ids, states), count, owed = lost_counters(lost, store.clock()), 0, False
+    (ids, states, spans), count, owed = lost_counters(lost, store.clock()), 0, False
     if len(ids):
         await store.coverage.add_restored(min(int(states[:, 0].max()), store.clock()))
     for start in range(0, len(ids), _COUNTERS_AT_ONCE):
         part = slice(start, start + _COUNTERS_AT_ONCE)
-        changed, owes = await restore_counters(store, ids[part], states[part], max(lost))
+        changed, owes = await restore_counters(store, ids[part], states[part], max(lost), spans)
         count, owed = count + changed, owed or owes
     if owed:
         try:

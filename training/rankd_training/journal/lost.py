@@ -9,7 +9,7 @@ import polars as pl
 
 from rankd.features import counters
 from rankd.features.counters import WIDTH, Ids, States
-from rankd.store.ledger import overlap, restored_type
+from rankd.store.ledger import Span, exceeded, overlap, restored_type
 from rankd_training.journal.files import JournalFiles, entries, read, write
 from rankd_training.journal.fold import fold
 from rankd_training.journal.reader import Reader
@@ -42,20 +42,26 @@ def set_aside(files: JournalFiles, seen: Seen) -> None:
             write(recovery_folder(files.folder) / f"lost-{moment}.parquet", contents)
 
 
-def lost_counters(lost: Mapping[int, Path], now: int) -> tuple[Ids, States]:
-    """The sum of all the lost counters. A load counts only where earlier contents lack the events of its time."""
+def lost_counters(lost: Mapping[int, Path], now: int) -> tuple[Ids, States, dict[int, Span]]:
+    """The sum of all the lost counters. A load counts only where earlier contents lack the events of its time.
+
+    It also returns the spans of the counters that lose part of a load in this way.
+    """
+    owed: dict[int, Span] = {}
     ids, states = np.zeros(0, np.uint64), np.zeros((0, WIDTH))
     for path in lost.values():
         alive = read(path).filter(pl.col("at") > now - counters.LIFE)
         own_ids, own = _states(alive.filter(kind="counts"))
         loaded_ids, loaded = _states(alive.filter(kind=_LOADED))
         _, earlier, again = np.intersect1d(ids, loaded_ids, assume_unique=True, return_indices=True)
-        again = again[overlap(states[earlier], loaded[again])]
+        twice = overlap(states[earlier], loaded[again])
+        earlier, again = earlier[twice], again[twice]
+        owed = exceeded(ids[earlier], states[earlier], loaded[again]) | owed
         ids, states = counters.totals(
             np.concatenate([ids, own_ids, loaded_ids[again]]),
             np.concatenate([states, own, counters.negated(loaded[again])]),
         )
-    return ids, states
+    return ids, states, owed
 
 
 def _emptied(files: JournalFiles, seen: Seen) -> list[int]:
