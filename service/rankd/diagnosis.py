@@ -17,6 +17,7 @@ from rankd.mirror import is_remote
 from rankd.settings import read_settings
 from rankd.state import StateFolder
 from rankd.store import open_store
+from rankd.store.announcing import unread_event_types
 from rankd.store.backlog import first_event_time, journal_fill
 from rankd.store.contract import Store
 from rankd.store.journal import Cursor
@@ -44,7 +45,7 @@ class _Diagnosis:
         self._clock = read_clock(self._settings.clock)
         self._problems: list[str] = []
         self._notes: list[str] = []
-        self._needs_load = False
+        self._needs_load, self._histories = False, set[str]()
 
     def run(self) -> dict[str, Any]:
         settings, models, loop = self._settings, [], {}
@@ -88,6 +89,7 @@ class _Diagnosis:
             except BrokenBundle as error:
                 self._problems.append(f"{name} {version} cannot be served: {error}")
         self._needs_load |= bool(live and live.manifest.needs_load)
+        self._histories.update(live.schema.sequences.values() if live else ())
         if pinned:
             self._notes.append(
                 f"{name} is pinned to {pinned}; no new version is served until `rankd models unpin {name}`."
@@ -147,7 +149,10 @@ class _Diagnosis:
                 "The store lacks the users, items, histories and counters that the live model reads, so it ranks worse."
                 " Run `rankd load`, or `rankd restore` if the store was emptied."
             )
-        return {"journal_fill": round(fill, 4), "memory_fill": health.memory_fill}
+        if unread := await unread_event_types(store, self._histories):
+            types = ", ".join(f'"{name}" ({count:,})' for name, count in unread.items())
+            self._notes.append(f"No label or history reads these event types of the last day: {types}.")
+        return {"unread_types": unread, "journal_fill": round(fill, 4), "memory_fill": health.memory_fill}
 
     async def _trainer(self, store: Store, drained: Cursor | None) -> dict[str, Any]:
         lease, oldest = await read_lease(store), await first_event_time(store, drained)

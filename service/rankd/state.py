@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rankd.bundles.remote import mirror_in
+from rankd.durable import private_folder
 from rankd.mirror import is_remote
 
 
@@ -11,7 +12,7 @@ class StateFolder:
     def __init__(self, project: Path, location: Path) -> None:
         """`project` is the config's folder."""
         self._mirror = mirror_in(project, location) if is_remote(location) else None
-        self.folder = self._mirror.folder if self._mirror else (project / location).resolve()
+        self.folder = private_folder(self._mirror.folder) if self._mirror else (project / location).resolve()
 
     def pull(self, wanted: Callable[[str], bool] = lambda _: True) -> None:
         if self._mirror:

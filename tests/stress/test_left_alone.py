@@ -1,7 +1,8 @@
 """Everything that can happen to a project, in any order: events are learned once, deletions hold, and the gate holds.
 
-Each request shows one item that no other request shows. The embedding table counts the rows that it has learned for each
-id, so the last checkpoint itself says how often each request was learned. `make stress` runs many more and longer cases.
+Each request shows one item that no other request shows. The embedding table counts the rows that it has learned for
+each id, so the last checkpoint itself says how often each request was learned. `make stress` runs more and longer
+cases.
 """
 
 import os

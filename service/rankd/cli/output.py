@@ -50,6 +50,13 @@ def print_load(counts: dict[str, int]) -> None:
         print(f"{counts['superseded']:,} records were left alone: the store has a later write than the file.")
 
 
+def print_restore(counts: dict[str, int]) -> None:
+    print(
+        "Restored {items:,} items, {users:,} users, {clicks:,} history entries, {links:,} anonymous ids"
+        " and {counters:,} counters.".format(**counts)
+    )
+
+
 def print_line(text: str) -> None:
     """At once and in one piece, as a log needs it."""
     print(f"{text}\n", end="", flush=True)

@@ -110,6 +110,10 @@ class Backend(ABC):
         """Add and count the entries that are not there yet, each with its line in its user's stream."""
 
     @abstractmethod
+    async def remove_clicks(self, clicks: Sequence[Click]) -> None:
+        """Remove these entries from their histories, whatever their times. Nothing is journalled."""
+
+    @abstractmethod
     async def commit_counts(self, cursor: Swap, keys: Sequence[str], states: bytes, feed: bytes) -> bool:
         """If the swap of the state succeeds, set the counters and append to the feed, all in one step."""
 

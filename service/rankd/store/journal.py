@@ -18,7 +18,7 @@ FEED_BYTES = 16_000_000
 class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     """docs/journal.md says what each kind holds."""
 
-    kind: Literal["ranking", "event", "user", "item", "history", "counts"]
+    kind: Literal["ranking", "event", "user", "item", "history", "counts", "alias", "deletion"]
     at: int  # when rankd received it
     user: str | None = None
     request: str | None = None

@@ -255,6 +255,13 @@ class RedisBackend(Backend):
 
         return sum(await self._nodes.by_tag(streams, step))
 
+    async def remove_clicks(self, clicks: Sequence[Click]) -> None:
+        commands: dict[str, list[Command]] = defaultdict(list)
+        for user, _, entry, type in clicks:
+            commands[stream_of(user)].append(("ZREM", _key(f"did:{_hex(type)}", user), entry))
+        for tag, own in commands.items():
+            await self._nodes.call(tag, *own)
+
     async def commit_counts(self, cursor: Swap, keys: Sequence[str], states: bytes, feed: bytes) -> bool:
         every = [_key("state", cursor.key, ITEMS), _STREAM[FEED], *_keys("count", keys), *_ends([FEED])]
         arguments = [cursor.old or b"", cursor.new, self._limit[FEED], feed, states]

@@ -195,6 +195,10 @@ class SqliteBackend(Backend):
 
         return await self._transaction(work)
 
+    async def remove_clicks(self, clicks: Sequence[Click]) -> None:
+        if rows := [(click.user, click.type, click.entry.encode()) for click in clicks]:
+            await self._transaction(lambda db: db.executemany(f"DELETE {_HISTORY} AND entry = ?3", rows).rowcount)
+
     async def commit_counts(self, cursor: Swap, keys: Sequence[str], states: bytes, feed: bytes) -> bool:
         def work(db: sqlite3.Connection) -> bool:
             if _swap_all(db, "state", [cursor], now := self._expire(db)):

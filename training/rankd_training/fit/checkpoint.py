@@ -42,6 +42,7 @@ class Place(BaseModel):
 class _About(BaseModel):
     format: int = FORMAT
     recipe: dict[str, Any]
+    clicks: dict[str, Any] | None = None  # what counts as a click; format 1 does not say
     features: Schema
     standing: Standing
     place: Place
@@ -59,7 +60,9 @@ class Checkpoint:
         self.path.parent.mkdir(parents=True, exist_ok=True)
 
     def save(self, loop: Loop, place: Place) -> None:
-        about = _About(recipe=self._recipe(), features=loop.schema, standing=loop.standing, place=place)
+        about = _About(
+            recipe=self._recipe(), clicks=self._clicks(), features=loop.schema, standing=loop.standing, place=place
+        )
         arrays: dict[str, Any] = trainer_state(loop.trainer) if loop.trainer else {}
         remove_drafts(self.path.parent)
         with replacing(self.path) as draft:
@@ -89,7 +92,7 @@ class Checkpoint:
                 if (found := _AnyAbout.model_validate_json(text).format) > FORMAT:
                     raise RankdError(f"{path} has format {found} and this rankd reads {FORMAT}; upgrade rankd.")
                 about = _About.model_validate_json(text)
-                if about.recipe != self._recipe():
+                if about.recipe != self._recipe() or about.clicks not in (None, self._clicks()):
                     return None, about.place
                 trainer = restore_trainer(dict(file)) if "trainer" in file else None
         except OtherNetwork:
@@ -101,6 +104,9 @@ class Checkpoint:
         if trainer:
             trainer.config = loop.config
         return loop, about.place
+
+    def _clicks(self) -> dict[str, Any]:
+        return self._config.data.model_dump(include={"impression", "click", "threshold"})
 
     def _recipe(self) -> dict[str, Any]:
         config = self._config

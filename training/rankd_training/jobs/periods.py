@@ -67,10 +67,11 @@ class Periods:
 
     def attribute(self, span: Span, loop: Loop, live: Manifest | None) -> Attributed:
         span = span._replace(gate_from=loop.standing.gate_from)
-        facts, outcomes = self._reader.facts(span, [label for label in self._labels if label.window <= span.window])
+        closed = [label for label in self._labels if label.window <= span.window]
+        facts, outcomes = self._reader.facts(span, closed, drawn := loop.standing.drawn if loop.trainer else None)
         schema, negatives = loop.trainer.schema if loop.trainer else loop.schema, self._config.negatives.count
         samples = build_samples(facts, schema, negatives)
-        late = [part for window in self._late_readers for part in self._late(span, window, schema, outcomes)]
+        late = [part for window in self._late_readers for part in self._late(span, window, schema, outcomes, drawn)]
         parts, unseen_from = samples.parts, None
         if loop.standing.refit and live and span.start < live.knows_until and not self.is_behind(span, live):
             unseen_from = live.gate_from or (live.knows_until, "")
@@ -94,13 +95,15 @@ class Periods:
         for reader in (self._reader, *self._late_readers.values()):
             reader.save()
 
-    def _late(self, span: Span, window: int, schema: Schema, outcomes: Counter[str]) -> Iterator[Late]:
+    def _late(
+        self, span: Span, window: int, schema: Schema, outcomes: Counter[str], drawn: bool | None
+    ) -> Iterator[Late]:
         """The rows for which this longer window closed while the span's own windows did."""
         labels, state = [label for label in self._labels if label.window == window], self._files.state
         start, end = max(span.start + span.window - window, state.start), span.end + span.window - window
         for first, last in pairwise([start, *(at for at in state.resets if start < at < end), end]):
             if self._files.first_event(first, last) is not None:
-                facts, found = self._late_readers[window].facts(Span(first, first, last, span.window), labels)
+                facts, found = self._late_readers[window].facts(Span(first, first, last, span.window), labels, drawn)
                 names = [label.name for label in labels]
                 outcomes.update({key: count for key, count in found.items() if key.rpartition("_")[0] in names})
                 samples = build_samples(facts, schema, self._config.negatives.count)

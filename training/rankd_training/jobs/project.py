@@ -14,6 +14,7 @@ from rankd.binding import Binding, bind, check_store, drained_until
 from rankd.bundles.remote import open_models
 from rankd.bundles.versions import ModelsStore
 from rankd.clock import Clock, read_clock, system_clock
+from rankd.durable import private_folder
 from rankd.errors import RankdError, StoreUnavailable
 from rankd.settings import Settings, read_settings
 from rankd.state import StateFolder
@@ -121,7 +122,8 @@ class Project:
             self.state.pull()
             self.models.refresh()
             self._bind()
-            files = JournalFiles(self.state.folder / "journal")
+            private_folder(self.state.folder / "models")
+            files = JournalFiles(private_folder(self.state.folder / "journal"))
             with naming_damage(files):
                 yield files
             self.state.push()

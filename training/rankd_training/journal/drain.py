@@ -9,8 +9,10 @@ from rankd.store.contract import Store
 from rankd.store.counting import Counters
 from rankd.store.journal import RANKINGS, STREAMS, Cursor, encode_lines
 from rankd_training.journal.clocks import arrivals, rewind
+from rankd_training.journal.facts import with_roles
 from rankd_training.journal.files import COLUMNS, NOTHING, JournalFiles
 from rankd_training.journal.forgotten import note_forgotten
+from rankd_training.journal.order import in_order
 from rankd_training.journal.purge import purge
 
 SETTLING = 0.5  # seconds in which workers hand over the records of their rankings
@@ -26,6 +28,7 @@ async def drain(
     await rewind(store, files, now)
     state.counted = await counters.count_by(counter_fields)
     await counters.catch_up()
+    await store.deletions.upgrade()
     is_new = state.cursor is None
     await _copy_entries(store, files)
     if state.stale:
@@ -47,12 +50,12 @@ async def trim(store: Store, files: JournalFiles) -> None:
 async def _copy_entries(store: Store, files: JournalFiles) -> None:
     """All that the store holds now. A stream that has dropped its oldest entries takes nothing from the others."""
     state, lines, emptied = files.state, bytearray(), False
-    cursor = state.cursor
+    cursor, types = state.cursor, (await Counters(store).state()).types
     goal: Cursor | None = None
     while True:
         page = await store.read(STREAMS, cursor, _PAGE_BYTES)
         if page.emptied and goal:  # just now: what was read before belongs to the old contents
-            _add(files, _frame(lines, files, store.clock()), cursor)
+            _add(files, with_roles(_frame(lines, files, store.clock()), types), cursor)
             lines, goal = bytearray(), None
         goal, emptied, cursor = goal or page.end, emptied or page.emptied, page.next
         state.gaps += bool(page.gaps)
@@ -60,7 +63,8 @@ async def _copy_entries(store: Store, files: JournalFiles) -> None:
         lines += page.lines
         done = all(page.next.offsets[stream] >= goal.offsets[stream] for stream in STREAMS)
         if done or len(lines) > _BATCH_BYTES:
-            frame = _frame(lines, files, store.clock())
+            state.complete += emptied  # the new contents must not share a moment with the old ones
+            frame = with_roles(_frame(lines, files, store.clock()), types)
             if emptied:
                 state.resets.append(frame.select(pl.min("at")).item() or max(state.complete, store.clock()))
             _add(files, frame, cursor)
@@ -102,7 +106,7 @@ def _frame(lines: bytearray, files: JournalFiles, now: int) -> pl.DataFrame:
     if not lines:
         return NOTHING
     counts = pl.col("kind") == "counts"
-    return pl.read_ndjson(bytes(lines), schema=COLUMNS).with_columns(
+    return in_order(pl.read_ndjson(bytes(lines), schema=COLUMNS), now).with_columns(
         at=arrivals(now, files.state.complete),
         state=pl.when(counts).then("data").str.json_decode(COLUMNS["state"]),
         data=pl.when(~counts).then("data"),

@@ -29,6 +29,7 @@ COLUMNS: dict[str, Any] = {
     "positions": pl.List(pl.Int32),
     "value": pl.Float64,
     "scores": pl.String,  # of a ranking: little-endian float32, in base64
+    "uncounted": pl.List(pl.String),  # an event's items that are over the frequency cap
     "state": pl.List(pl.Float64),  # of a `counts` entry
 }
 NOTHING = pl.DataFrame(schema=COLUMNS)

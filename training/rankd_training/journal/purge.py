@@ -4,6 +4,7 @@ import polars as pl
 
 from rankd.durable import remove_drafts
 from rankd_training.journal.deletions import remember_deletions
+from rankd_training.journal.facts import COUNTED_ITEMS
 from rankd_training.journal.files import JournalFiles, entries, read, write
 from rankd_training.journal.lost import lost_files, set_aside
 from rankd_training.journal.recovery import Seen, read_seen, recovery_folder, write_seen
@@ -51,7 +52,7 @@ def _remove_users(files: JournalFiles) -> None:
             if read(path).select(gone.any()).collect().item():
                 frame = read(path).collect()
                 counted = frame.filter(gone, pl.col("type") != "identify", kind="event")
-                tallies = counted.select("at", "type", "items", "timestamp", kind=pl.lit("tally"))
+                tallies = counted.select("at", "type", "timestamp", items=COUNTED_ITEMS, kind=pl.lit("tally"))
                 write(path, pl.concat([frame.filter(~gone), entries(tallies)]))
     state.deleted = {user: at for user, at in state.deleted.items() if user not in due}
     files.commit()
