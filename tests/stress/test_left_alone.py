@@ -269,3 +269,30 @@ class LeftAlone(RuleBasedStateMachine):
 def test_a_project_can_be_left_alone(new_store, tmp_path_factory):
     size = settings(max_examples=CASES, stateful_step_count=STEPS, phases=[Phase.generate])
     run_state_machine_as_test(lambda: LeftAlone(tmp_path_factory.mktemp("project"), new_store()), settings=size)
+
+
+def test_one_case_with_every_step(new_store, tmp_path):
+    """A few drawn cases may lack some steps."""
+    state = LeftAlone(tmp_path, new_store())
+    for step in (
+        lambda: state.events("u1", 12, 0),
+        lambda: state.write(("items", "1"), {"colour": "blue"}, True, DAY),
+        lambda: state.delete(("users", "u2")),
+        lambda: state.retrain(crash=25),
+        lambda: state.retry(0),
+        lambda: state.load(crash=None),
+        lambda: state.retrain(ahead=365 * DAY),
+        lambda: state.events("u3", 12, DAY),
+        lambda: state.restore_an_emptied_store(crash=30, noticed=True),
+        lambda: state.time_passes(40 * DAY),
+        lambda: state.events("u1", 12, 0),
+        state.retrain_that_diverges,
+        lambda: state.rollback(unpin=True),
+        state.train_on_a_broken_export,
+        lambda: state.events("u0", 12, 0),
+        lambda: state.train(crash=None),
+    ):
+        step()
+        state.records_are_as_last_written_and_deletions_hold()
+        state.the_live_version_is_a_good_one()
+    state.teardown()
