@@ -113,7 +113,8 @@ class SqliteBackend(Backend):
         self._query("SELECT format FROM meta")
         if self._probe is None or (self._refusal and self._probe.done()):
             self._probe = asyncio.create_task(self._try_writing())
-        await asyncio.wait([self._probe], timeout=_PROBE_SECONDS)
+        if not self._probe.done():
+            await asyncio.wait([self._probe], timeout=_PROBE_SECONDS)
         return Health(self._refusal)
 
     async def _try_writing(self) -> None:
