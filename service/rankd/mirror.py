@@ -16,6 +16,7 @@ from rankd.errors import RankdError
 
 _STALL = 5  # seconds of silence after which S3 counts as away
 _CHECK_PAUSE = 1  # seconds between checks that S3 answers, during a wait that may rightly be long
+_STORING = 30  # seconds that S3 may take to store an upload, as long as it answers other requests
 _SLOWEST_UPLOAD = 100_000  # bytes a second
 _PART, _PARTS_AT_ONCE = 5 * 2**20, 8
 
@@ -139,7 +140,7 @@ class Mirror:
         """Returns the ETag. S3 is silent until it has a whole part, so a second connection checks that it is there."""
         size = len(file) if isinstance(file, bytes) else file.stat().st_size
         sending = min(size, _PART * _PARTS_AT_ONCE) // _SLOWEST_UPLOAD
-        client = self._client(_STALL + (sending and 2 ** sending.bit_length()))  # rounded up, to need few clients
+        client = self._client(_STORING + (sending and 2 ** sending.bit_length()))  # rounded up, to need few clients
 
         async def watched() -> str:
             upload = asyncio.ensure_future(
