@@ -22,6 +22,7 @@ import numpy as np
 import psutil
 import redis
 
+from rankd.api.connections import grow_descriptor_table, raise_descriptor_limit
 from rankd.bundles.versions import ModelsStore
 from rankd_training.config import Config
 from rankd_training.jobs.load import load
@@ -67,8 +68,48 @@ def failures(answers):
     return sum(answer.status != 200 for answer in answers)
 
 
+def spare_capacity(http):
+    worker = psutil.Process(http.pid)
+    with http.traffic.arriving(http.capacity / 2) as answers:
+        for stall in (0.1, 0.2, 0.4):
+            time.sleep(1.5)
+            worker.suspend()
+            time.sleep(stall)
+            worker.resume()
+        time.sleep(1.5)
+    check("Half load, with stalls of 100 to 400 ms: refused", failures(answers), 0, not failures(answers))
+
+
+def large_overload(http):
+    """Each caller sends its next request as soon as it has an answer or a refusal."""
+    traffic = Traffic(http.base_url.port, requests(20, 1000, items=1000))
+    traffic.capacity(0.5, 4)
+    before, rate, answers = traffic.capacity(2, 4), traffic.capacity(8, 256), traffic.answers
+    capacity, name = (before + traffic.capacity(2, 4)) / 2, "256 callers with 1,000 candidates"
+    check(f"{name}: answers over capacity ({capacity:.0f}/s)", f"{rate / capacity:.0%}", "> 80%", rate > 0.8 * capacity)
+    check(f"{name}: their p99", f"{p99(answers):.0f} ms", "< 250 ms", p99(answers) < 250)
+
+
+def beside_large_bodies(http):
+    title = "derby final goal coach vote budget election " * 20
+    candidates = [{"id": k, "features": {"title": f"{k} {title}"}} for k in range(10_000)]
+    events = [{"type": "click", "user_id": k, "item_id": k % 200} for k in range(100_000)]
+    cases = {
+        "10,000 candidates with long titles": ("POST", "/v1/rank", {"candidates": candidates}),
+        "a PUT of 10,000 items with long titles": ("PUT", "/v1/items", {"items": candidates}),
+        "100,000 events": ("POST", "/v1/events", {"events": events}),
+    }
+    for name, (method, path, body) in cases.items():
+        content = json.dumps(body).encode()
+        with http.traffic.arriving(http.capacity / 4) as answers:
+            http.request(method, path, content=content).raise_for_status()
+        figures, met = f"{failures(answers)} failed, p99 {p99(answers):.0f} ms", p99(answers) < 250
+        check(f"Small requests beside {name}", figures, "0, < 250 ms", met and not failures(answers))
+
+
 def overload(folder):
     with loaded(folder) as (url, _, _), serving(url) as http:
+        spare_capacity(http)
         for name, reuse in {"3x load": True, "3x load, a connection for each": False}.items():
             traffic, memory, health = Traffic(http.base_url.port, BODIES, reuse=reuse), [], []
             before = traffic.capacity(2)
@@ -89,11 +130,12 @@ def overload(folder):
             for k in range(10):
                 http.post("/v1/rank", json={"candidates": list(range(k * 10_000, (k + 1) * 10_000))}).raise_for_status()
         check(
-            "Small requests beside 10,000 new candidates: p99",
-            f"{p99(answers):.0f} ms",
-            "< 100 ms",
+            "Small requests beside 10,000 new candidates",
+            f"{failures(answers)} failed, p99 {p99(answers):.0f} ms",
+            "0, < 100 ms",
             p99(answers) < 100 and not failures(answers),
         )
+        large_overload(http)
 
 
 def outage(name, http, fault):
@@ -260,6 +302,8 @@ def bodies(folder):
             statuses = set(threads.map(stall, range(100)))
         figures = f"{sorted(statuses)} within {time.monotonic() - start:.1f} s, +{max(peaks) - memory:.0f} MB"
         check("100 bodies that stall after 9 MB", figures, "refused, < 300 MB", statuses <= {408, 503})
+    with loaded(folder) as (url, _, _), serving(url) as http:
+        beside_large_bodies(http)
     with serving(folder / "store.sqlite") as http:
         command = [Path(sys.executable).with_name("schemathesis"), "run", str(http.base_url.join("/openapi.json"))]
         done = subprocess.run(
@@ -368,6 +412,8 @@ if __name__ == "__main__":
             text = (SITE / "rankd.toml").read_text().replace("enabled = false", "enabled = true")
             (SITE / "rankd.toml").write_text(text.replace("hidden = [128, 128]\nepochs = 4", "epochs = 1"))
             rankd("train", cwd=SITE)
+        raise_descriptor_limit()
+        grow_descriptor_table(4000)
         gc.freeze()  # a full collection over torch's modules would hold back the arrivals, and then send them at once
         for name in options.only:
             (folder := Path(scratch, name)).mkdir()

@@ -1,16 +1,14 @@
 """Quick versions of `make stress`. They check what happens; the benchmark checks how soon."""
 
-import asyncio
 import json
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import psutil
 import pytest
 
-from rankd.api.admission import Admission
-from rankd.errors import Overloaded
 from tests.processes import eventually, metric, service
 from tests.stress.crashes import is_alive
 from tests.stress.traffic import Traffic, requests
@@ -26,17 +24,31 @@ def test_excess_load_is_refused_with_retry_after_and_the_rest_is_answered(models
         eventually(lambda: http.post("/v1/rank", json={"candidates": ["a1"]}).is_success)
 
 
-@pytest.mark.parametrize(("callers", "refused"), [(8, False), (40, True)])
-def test_a_few_callers_are_never_refused_however_slow_the_model(callers, refused):
-    async def call(admission):
-        await admission.enter()
-        time.sleep(0.01)
+def test_requests_that_queued_during_a_stall_are_all_answered(models, tmp_path):
+    """The queue is short enough to drain within the rule's interval on a machine that is many times slower."""
+    body = b'{"candidates": ["a1"]}'
+    request = b"POST /v1/rank HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+    with service(models=models, store=tmp_path / "store.sqlite", queue_ms=1) as http, ExitStack() as stack:
+        http.post("/v1/rank", content=body).raise_for_status()
+        (worker := psutil.Process(http.pid)).suspend()
+        try:
+            address = "127.0.0.1", http.base_url.port
+            clients = [stack.enter_context(socket.create_connection(address)) for _ in range(40)]
+            for client in clients:
+                client.sendall(request)
+        finally:
+            worker.resume()
+        assert {client.recv(12) for client in clients} == {b"HTTP/1.1 200"}
 
-    async def run():
-        admission = Admission(0.005)
-        return await asyncio.gather(*(call(admission) for _ in range(callers)), return_exceptions=True)
 
-    assert any(isinstance(result, Overloaded) for result in asyncio.run(run())) == refused
+def test_large_requests_under_overload_are_not_crowded_out_by_refusals(models, tmp_path):
+    """Refusals are paced by the answers, however eagerly their callers retry."""
+    with service(models=models, store=tmp_path / "store.sqlite", queue_ms=1) as http:
+        traffic = Traffic(http.base_url.port, requests(5, 600, items=600))
+        eventually(lambda: traffic.capacity(3, 60) and metric(http, "rankd_shed_total"))
+        answered, refused = (sum(answer.status == status for answer in traffic.answers) for status in (200, 503))
+        assert answered + refused == len(traffic.answers)
+        assert refused <= 4 * answered + 60 * 5  # each caller is also refused when it has waited for a second
 
 
 def test_small_requests_are_answered_during_a_large_one(models, tmp_path):

@@ -81,15 +81,15 @@ class Traffic:
             stop.set()
             thread.join()
 
-    def capacity(self, seconds):
-        """Answers a second for eight callers that each wait for theirs."""
+    def capacity(self, seconds, callers=8):
+        """Answers a second for callers that each wait for theirs."""
 
         async def caller(end):
             while (now := time.monotonic()) < end:
                 await self._ask(now)
 
         async def run():
-            await asyncio.gather(*(caller(time.monotonic() + seconds) for _ in range(8)))
+            await asyncio.gather(*(caller(time.monotonic() + seconds) for _ in range(callers)))
             self._hang_up()
 
         self.answers = []

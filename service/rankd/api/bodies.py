@@ -4,6 +4,7 @@ Bodies go from bytes to a model in one pass. FastAPI's own way takes longer than
 """
 
 import asyncio
+from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Any
 
@@ -17,13 +18,24 @@ from rankd.api.problems import MEDIA_TYPE, Problem
 from rankd.errors import InvalidRequest, Overloaded, TooLarge, TooSlow
 from rankd.ranking.engine import Engine
 from rankd.ranking.messages import validated
+from rankd.ranking.slicing import give_way, slices
 from rankd.settings import Settings
 
 _SMALL = 65_536  # bytes; a connection's own buffers are as large
+LARGE = 262_144  # bytes; validating more in one go would keep other requests waiting
+_SLICE = 65_536  # bytes of a large body that are validated in one go
+# Python writes these words into JSON and pydantic reads them. msgspec does not, so it is shown numbers in their place.
+_STAND_INS = {b"NaN": b"7E-00070011", b"Infinity": b"7E-00070022"}
+_HOLD = 0.2  # seconds
 _REFERENCE = "#/components/schemas/{}"
 _bodies: set[type[BaseModel]] = set()
 _replies: set[type[msgspec.Struct]] = {Problem}
 _encode = msgspec.json.Encoder().encode
+_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_entries = msgspec.json.Decoder(list[msgspec.Raw]).decode
+UNREADABLE = msgspec.MsgspecError, RecursionError, UnicodeError
+
+Outline = dict[str, msgspec.Raw | list[msgspec.Raw]]
 
 
 def engine_of(request: Request) -> Engine:
@@ -32,7 +44,56 @@ def engine_of(request: Request) -> Engine:
 
 
 async def read[Body: BaseModel](request: Request, body: type[Body]) -> Body:
-    return validated(body.model_validate_json, await request.scope["state"]["intake"].content(request))
+    return await validate(body, await request.scope["state"]["intake"].content(request))
+
+
+async def validate[Body: BaseModel](
+    body: type[Body], data: bytearray, check: Callable[[Outline], None] = lambda outline: None
+) -> Body:
+    """A large body's long lists are validated in slices. `check` can refuse such a body by its outline first."""
+    if len(data) <= LARGE:
+        return validated(body.model_validate_json, data)
+    stand_ins: dict[bytes, bytes] = {}
+    if (outline := await _outline(body, data)) is None and not any(map(data.__contains__, _STAND_INS.values())):
+        stand_ins = _STAND_INS
+        outline = await _outline(body, _replaced(bytes(data), stand_ins.items()))
+    if outline is None:
+        return validated(body.model_validate_json, data)  # which says what is wrong, and where
+    check(outline)
+
+    def part(members: Outline, first: int = 0) -> Body:
+        text = _replaced(_encode(members), ((number, word) for word, number in stand_ins.items()))
+        return validated(body.model_validate_json, text, first)
+
+    lists = {name: value for name, value in outline.items() if isinstance(value, list)}
+    rest: Outline = outline | {name: [] for name in lists}
+    whole = part(rest)
+    required = {name: value for name, value in rest.items() if body.model_fields[name].is_required()}
+    for name, entries in lists.items():
+        for span in slices(map(len, entries), _SLICE):
+            await give_way()
+            getattr(whole, name).extend(getattr(part(required | {name: entries[span]}, span.start), name))
+    await give_way()
+    return whole
+
+
+async def _outline(body: type[BaseModel], data: bytes | bytearray) -> Outline | None:
+    """The body's members as unparsed JSON, with each long list split into its entries. None if it is no JSON object."""
+    try:
+        outline: Outline = dict(members := _members(data))
+        for name in body.model_fields:
+            if len(members.get(name, b"")) > _SLICE and memoryview(members[name])[0] == ord("["):
+                await give_way()
+                outline[name] = _entries(members[name])
+    except UNREADABLE:
+        return None
+    return outline
+
+
+def _replaced(text: bytes, pairs: Iterable[tuple[bytes, bytes]]) -> bytes:
+    for old, new in pairs:
+        text = text.replace(old, new)
+    return text
 
 
 class Intake:
@@ -57,7 +118,7 @@ class Intake:
                 if message["type"] != "http.request":
                     raise InvalidRequest("body", "the client left before it was complete")
                 if len(data) + len(part := message.get("body", b"")) > _SMALL:
-                    self._take_room(task, len(part))
+                    await self._take_room(task, len(part))
                 data += part
                 more = message.get("more_body", False)
         except asyncio.CancelledError:
@@ -77,7 +138,9 @@ class Intake:
             del self._deadlines[task]
             task.cancel()
 
-    def _take_room(self, task: asyncio.Task[Any], size: int) -> None:
+    async def _take_room(self, task: asyncio.Task[Any], size: int) -> None:
+        if size > self._room:
+            await asyncio.sleep(_HOLD)  # room may come free; if not, a caller that retries at once is slowed down
         if size > self._room:
             raise Overloaded("The worker holds as many large bodies as it may.")
         self._room -= size

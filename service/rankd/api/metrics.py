@@ -25,7 +25,7 @@ SECONDS = (0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0
 REQUESTS = Counter("rankd_requests_total", "HTTP requests answered.", ["route", "status"])
 LATENCY = Histogram("rankd_request_duration_seconds", "Time to answer an HTTP request.", ["route"], buckets=SECONDS)
 CANDIDATES = Counter("rankd_candidates_total", "Candidates sent for ranking.", ["model"])
-DEGRADED = Counter("rankd_degraded_total", "Rankings made without the store or without a model.", ["lacks"])
+DEGRADED = Counter("rankd_degraded_total", "Rankings made without the store, its data or a model.", ["lacks"])
 SHED = Counter("rankd_shed_total", "Rankings refused for overload.")
 EVENTS = Counter("rankd_events_total", "Events received.", ["outcome"])
 LOADS = Counter("rankd_model_loads_total", "Versions that a worker served or rejected.", ["model", "outcome"])
@@ -38,7 +38,7 @@ CREATED = Gauge(
 
 latencies: dict[str, list[float]] = defaultdict(list)  # by route, until `Watch` counts them
 
-for _without in ("store", "model"):
+for _without in ("store", "model", "data"):
     DEGRADED.labels(_without)
 
 

@@ -16,6 +16,7 @@ import uvicorn
 
 from rankd.api import logs
 from rankd.api.access import Access
+from rankd.api.connections import Connection, raise_descriptor_limit
 from rankd.bundles.remote import open_models
 from rankd.clock import read_clock
 from rankd.errors import RankdError, StoreUnavailable
@@ -34,6 +35,7 @@ def serve(host: str, port: int, workers: int, *, no_auth: bool = False) -> None:
     open_models(settings.models, refresh=False)
     asyncio.run(_check_store(settings.store))
     check_port(host, port)
+    raise_descriptor_limit()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again after its graceful stop
     with _metrics_folder() as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder  # before prometheus_client is first imported
@@ -44,14 +46,13 @@ def serve(host: str, port: int, workers: int, *, no_auth: bool = False) -> None:
             port=port,
             workers=workers,
             loop="uvloop",
-            http="httptools",
+            http=Connection,
             ws="none",
             log_config=logs.CONFIG,
             timeout_graceful_shutdown=10,
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=75,  # longer than a load balancer's usual 60 s, so that it closes first
         )
 
 

@@ -77,7 +77,8 @@ async def readiness(request: Request) -> Response:
     live = engine_of(request).models
     if live.rejected and not live.served:
         return problem(503, f"No published model can be served: {next(iter(live.rejected.values())).reason}")
-    degraded = ["model"] * (not live.served) + ["store"] * (not live.store_answers)
+    degraded = ["model"] * (not live.served) + ["store"] * (not live.store_answers) + ["data"] * live.lacks_data()
+    degraded += ["writes"] * bool(live.store_answers and request.scope["state"]["watch"].health.refusal)
     return reply(Health("degraded" if degraded else "ok", degraded))
 
 

@@ -148,13 +148,18 @@ class Encoder:
             found.append((field, count, count + int(np.count_nonzero(known[span]))))
         return found
 
-    def inputs(self, group: str, encoded: Encoded, now: Any) -> Inputs:
-        """The graph's inputs for records [B, n, …] at the moments `now`, a scalar or [B, 1, 1]."""
-        rows = encoded.rows
+    def rows_at(self, encoded: Encoded, now: Any) -> NDArray[np.int32]:
+        """The records' rows, with those of their ages at the moments `now`. `encoded` stays as it is."""
+        rows = encoded.rows.copy() if self._clocks else encoded.rows
         for k in self._clocks:
             ids, span = self._buckets[k].ids(now - encoded.times[..., self._times[k]]), self._rows[k]
             known = self._vocabulary.rows(ids, self._unknown[span])
             rows[..., span] = np.where(ids == MISSING_ID, self._absent[span], known)
+        return rows
+
+    def inputs(self, group: str, encoded: Encoded, now: Any) -> Inputs:
+        """The graph's inputs for records [B, n, …] at the moments `now`, a scalar or [B, 1, 1]."""
+        rows = self.rows_at(encoded, now)
         inputs: Inputs = {}
         if len(self._single):
             inputs[f"{group}.rows"] = rows.take(self._single, 2) if self._lists else rows

@@ -13,26 +13,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rankd.clock import Clock, read_clock
-from rankd.errors import Overloaded, RankdError, StoreUnavailable, TooLarge
-from rankd.features.ids import record_key
+from rankd.errors import RankdError, StoreUnavailable, TooLarge
+from rankd.features.encoder import Encoded
 from rankd.features.schema import MAX_HISTORY
 from rankd.ranking.candidates import Candidates, distinct, look_up
 from rankd.ranking.explain import Scoring, used
 from rankd.ranking.live_counters import LiveCounters
 from rankd.ranking.live_models import LiveModels
 from rankd.ranking.messages import Explanation, Features, Ranking, RankRequest, Scored, keys_at, optional_key_at
-from rankd.ranking.model import CHUNK, ServedModel
-from rankd.ranking.recorder import Recorder
+from rankd.ranking.model import CHUNK, ServedList, ServedModel
+from rankd.ranking.recorder import Recorder, check_candidates, check_features
 from rankd.settings import Settings
 from rankd.store import open_store
 from rankd.store.counting import Counters
-from rankd.store.journal import Inline
+from rankd.store.journal import Entry
 
 log = logging.getLogger("rankd")
 
 STORE_INTERVAL, WATCH_INTERVAL = 0.2, 0.5  # seconds
 STAGES = "user", "items", "network"
-_MOST_LARGE = 16
 
 Job = Callable[[], Awaitable[None]]
 
@@ -41,8 +40,9 @@ class Trace(NamedTuple):
     """What a ranking met, for metrics."""
 
     model: ServedModel
-    user_rows: NDArray[np.int32]
-    item_rows: NDArray[np.int32]
+    user: Encoded  # [1, 1, …]
+    items: Encoded  # [n, …]
+    now: int
     heads: NDArray[np.float32]
     looked_up: int
     misses: int
@@ -59,7 +59,7 @@ class Engine:
         self.models = LiveModels(settings, self.store, self.counters)
         self.recorder = Recorder(self.store)
         self.on_score: Callable[[Trace], None] = lambda trace: None
-        self._one_large, self._large = asyncio.Lock(), 0
+        self._one_large = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self, jobs: Mapping[Job, float] = {}) -> None:
@@ -91,16 +91,11 @@ class Engine:
         self.check_size(len(request.candidates))
         if request.explain and min(len(request.candidates), request.top_k or CHUNK + 1) > CHUNK:
             raise TooLarge("explain", f"at most {CHUNK} items are explained; set top_k")
+        check_features(request)
         if len(request.candidates) <= CHUNK:
             return await self._rank(request)
-        if self._large >= _MOST_LARGE:
-            raise Overloaded(f"{_MOST_LARGE} requests of over {CHUNK} candidates are in this worker already.")
-        self._large += 1
-        try:
-            async with self._one_large:
-                return await self._rank(request)
-        finally:
-            self._large -= 1
+        async with self._one_large:
+            return await self._rank(request)
 
     async def _rank(self, request: RankRequest) -> Ranking:
         user_key = optional_key_at("user_id", request.user_id)
@@ -110,22 +105,19 @@ class Engine:
         sent = request.history
         given = None if sent is None else keys_at("history", sent, max(0, len(sent) - MAX_HISTORY))[::-1]
         if model is None:
-            candidates = distinct(request.candidates)
+            await check_candidates(candidates := distinct(request.candidates))
             unranked = [Scored(id, None) for id in candidates.ids[: request.top_k]]
+            served = ServedList(range(len(unranked)), candidates.keys[: len(unranked)], unranked, None)
             ranking = Ranking(request_id, None, None, ["model"], [], [], unranked)
         else:
-            ranking, candidates = await self._score(request, request_id, model, user_key, given, at)
-        own = {candidates.keys[k]: features for k, features in candidates.inline.items()}
-        if own and len(ranking.items) < len(candidates.keys):  # what was not returned cannot be shown
-            own = {key: own[key] for item in ranking.items if (key := record_key(item.id)) in own}
-        user = (request.user or {}) | (request.context or {})
-        inline = Inline(ranking.model, ranking.version, ranking.degraded, user, given, own)
-        self.recorder.add(at, user_key, request_key, request.timestamp, inline)
+            ranking, candidates, served = await self._score(request, request_id, model, user_key, given, at)
+        entry = Entry("ranking", at, user_key, request_key, timestamp=request.timestamp)
+        self.recorder.add(entry, request, given, ranking, candidates, served)
         return ranking
 
     async def _score(
         self, request: RankRequest, id: str | int, model: ServedModel, key: str | None, given: list[str] | None, at: int
-    ) -> tuple[Ranking, Candidates]:
+    ) -> tuple[Ranking, Candidates, ServedList]:
         start, now = perf_counter(), at if request.timestamp is None else request.timestamp
         profile, histories, times, failed = await self._user(model, key, given)
         inline = {"user": request.user or {}, "context": request.context or {}}
@@ -133,11 +125,13 @@ class Engine:
         has_user = perf_counter()
         candidates, found = await look_up(request.candidates, model.items, list(chain.from_iterable(histories)))
         ranking = Ranking(id, model.name, model.bundle.version, [], *model.unmatched(inline, candidates), [])
+        served = ServedList([], [], [], None)
         if count := len(candidates.keys):
             ends, states = pairwise(accumulate([0, count, *map(len, histories)])), None
             items, *entries = [found.encoded.at(slice(*span)) for span in ends] if histories else [found.encoded]
             if candidates.inline:
-                model.override(items, candidates)
+                await check_candidates(candidates)
+                await model.override(items, candidates)
             if model.schema.counters:
                 states, stale = await self.counters.states(found.counters[:count])
                 failed |= stale
@@ -147,18 +141,24 @@ class Engine:
             its_turn, heads = perf_counter(), await model.heads(inputs, count, sum(map(len, histories)))
             seconds = has_user - start, has_items - has_user, perf_counter() - its_turn
             await asyncio.sleep(0)
-            self.on_score(Trace(model, user.rows[0], items.rows, heads, len(found.counters), found.misses, seconds))
-            order, ranking.items = model.ranked(candidates.ids, heads, request.top_k)
+            self.on_score(Trace(model, user, items, now, heads, len(found.counters), found.misses, seconds))
+            served = model.ranked(candidates, heads, request.top_k)
+            ranking.items = served.items
             if request.explain:
-                scored = Scoring(model, candidates, inputs, items.rows, states, next(iter(histories), []), now)
-                for item, explanation in zip(ranking.items, await scored.explain(order, self.store), strict=True):
+                rows = model.bundle.encoder.item.rows_at(items, now)
+                scored = Scoring(model, candidates, inputs, rows, states, next(iter(histories), []), now)
+                explanations = await scored.explain(list(served.indices), self.store)
+                for item, explanation in zip(served.items, explanations, strict=True):
                     item.explain = explanation
         if failed or found.failed:
             ranking.degraded.append("store")
+        if self.models.lacks_data(model):
+            ranking.degraded.append("data")
         if request.explain:
             past = {event: history[::-1] for event, history in zip(model.events, histories, strict=True)}
-            ranking.explain = Explanation(used(model.bundle.encoder.user, user.rows[0, 0], values), past)
-        return ranking, candidates
+            encoder = model.bundle.encoder.user
+            ranking.explain = Explanation(used(encoder, encoder.rows_at(user, now)[0, 0], values), past)
+        return ranking, candidates, served
 
     async def _user(
         self, model: ServedModel, key: str | None, given: list[str] | None

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from rankd.bundles.bundle import Bundle
-from rankd.bundles.manifest import BrokenBundle
+from rankd.bundles.manifest import MANIFEST, BrokenBundle
 from rankd.bundles.remote import open_models
 from rankd.bundles.traffic import Split, read_split
 from rankd.bundles.versions import default_model
@@ -26,6 +26,7 @@ from rankd.store.journal import Cursor
 log = logging.getLogger("rankd")
 
 _WARM_SECONDS, _WARM_CHUNK = 2.0, 32
+_PATIENCE = 1.0  # seconds
 _RETRY_SECONDS, _LISTING_SECONDS = 60.0, 1.0
 
 
@@ -48,6 +49,9 @@ class LiveModels:
         self._retired: list[ServedModel | None] = []
         self._warming: list[ServedModel] = []
         self._cursor: Cursor | None = None
+        self._filled: bool | None = None  # None until the store has been asked
+        self._reported_unfilled = False
+        self._remote_calls: dict[Callable[..., None], asyncio.Task[None]] = {}
 
     def get(self, name: str | None, key: str = "") -> ServedModel | None:
         """The named model, the one that the split gives this key, or the default one; None while there is none."""
@@ -62,10 +66,19 @@ class LiveModels:
         problem = "no such model" if name else 'it is needed, since no model is called "main"'
         raise InvalidRequest("model", f"{problem}; the models are: {', '.join(self.served) or 'none yet'}")
 
+    def lacks_data(self, model: ServedModel | None = None) -> bool:
+        """Whether this model, or any that is served, has learned from users and items that the store was not given."""
+        return self._filled is False and any(
+            one.bundle.manifest.needs_load for one in ([model] if model else self.served.values())
+        )
+
     async def follow_feed(self) -> None:
         before = self._cursor
         try:
-            self._cursor, changes = await self._store.changes(self._cursor)
+            filled = self._filled or await self._store.is_filled()  # first, so that the feed has all of that load
+            cursor, changes = await self._store.changes(before)
+            if emptied := before is not None and before.epoch != cursor.epoch:
+                filled = await self._store.is_filled()
         except StoreUnavailable as error:
             if self.store_answers:
                 log.warning("%s", error)
@@ -73,15 +86,24 @@ class LiveModels:
             return
         if not self.store_answers:
             log.info("The store answers again.")
-        self.store_answers = True
-        if before and before.epoch != self._cursor.epoch:
+        self.store_answers, self._cursor, self._filled = True, cursor, filled
+        if emptied:
             self.emptied += 1
-            log.error("The store has been emptied; `rankd load` puts the files' users and items back.")
+            log.error("The store has been emptied; `rankd restore` rebuilds it from the journal's files.")
+        self._report_data()
         if changes is None:
             self._counters.cache.drop(None)
             return self.forget(None)
         for change in changes:
             self._counters.follow(change) if change.ids else self.forget(change.items)
+
+    def _report_data(self) -> None:
+        if (lacking := self.lacks_data()) and not self._reported_unfilled:
+            remedy = "`rankd restore`" if self.emptied else "`rankd load`, or `rankd restore` if it has been emptied"
+            log.error("The store lacks the data that the model learned from, so rankings are worse. Run %s.", remedy)
+        elif self._reported_unfilled and not lacking:
+            log.info("The store has the model's data now.")
+        self._reported_unfilled = lacking
 
     def forget(self, items: list[str] | None) -> None:
         for model in [*self.served.values(), *self._warming]:
@@ -91,6 +113,7 @@ class LiveModels:
         """Serve each model's most preferred version that opens. A removed model goes, unless none would be left."""
         if self._retired:  # by now no request holds an old model
             await self._background.run(self._release)
+        await self._ask_models_store(self._list)
         wanted = await asyncio.to_thread(self._look)
         self.rejected = {key: why for key, why in self.rejected.items() if key[1] in wanted.get(key[0], ())}
         for name, versions in wanted.items():
@@ -98,7 +121,11 @@ class LiveModels:
                 current = self.served.get(name)
                 if current and current.bundle.version == version:
                     break
-                if bundle := await self._open(name, version):
+                absent = self.models_answer and not (self.versions.root / name / version / MANIFEST).exists()
+                if absent and not await self._ask_models_store(self._fetch, name, version):
+                    if current:  # it serves until this one has arrived
+                        break
+                elif bundle := await self._open(name, version):
                     build = partial(ServedModel, name, bundle, self._store, self._settings.item_cache_mb)
                     await self._swap(await self._background.run(build), current)
                     break
@@ -108,7 +135,18 @@ class LiveModels:
         self._retired.clear()
         release_memory()
 
-    def _look(self) -> dict[str, list[str]]:
+    async def _ask_models_store(self, call: Callable[..., None], *arguments: str) -> bool:
+        """Say whether the call has ended. Beside a local copy, S3 is not awaited for long, and the call goes on."""
+        if (task := self._remote_calls.get(call)) and not task.done():
+            return False
+        self._remote_calls[call] = task = asyncio.create_task(asyncio.to_thread(call, *arguments))
+        await asyncio.wait([task], timeout=_PATIENCE)
+        if not task.done() and (self.served or any(self.versions.root.glob(f"*/*/{MANIFEST}"))):
+            return False
+        await task
+        return True
+
+    def _list(self) -> None:
         try:
             self.versions.refresh(_LISTING_SECONDS)
             self.models_answer = True
@@ -116,14 +154,17 @@ class LiveModels:
             if self.models_answer:
                 log.warning("%s", error)
             self.models_answer = False
+
+    def _fetch(self, name: str, version: str) -> None:
+        with suppress(RankdError):  # it is then rejected for what it lacks
+            self.versions.path(name, version)
+
+    def _look(self) -> dict[str, list[str]]:
         self.split = read_split(self.versions)
         return {name: self.versions.preferred(name) for name in self.versions.names()}
 
     async def _open(self, name: str, version: str) -> Bundle | None:
         folder, settings = self.versions.root / name / version, self._settings
-        if self.models_answer:
-            with suppress(RankdError):  # it is then rejected for what it lacks
-                await asyncio.to_thread(self.versions.path, name, version)
         try:
             files = frozenset((p.name, p.stat().st_size, p.stat().st_ctime_ns) for p in folder.iterdir())
         except OSError:

@@ -132,8 +132,11 @@ def optional_key_at(field: str, value: object) -> str | None:
         raise InvalidRequest(field, str(error)) from None
 
 
-def validated[T](validate: Callable[[Any], T], data: Any) -> T:
-    """Call a pydantic validator, and make its error one that names the JSON field."""
+def validated[T](validate: Callable[[Any], T], data: Any, first: int = 0) -> T:
+    """Call a pydantic validator, and make its error one that names the JSON field.
+
+    If the data holds only a slice of a list, `first` is the index where that slice starts.
+    """
     try:
         return validate(data)
     except ValidationError as errors:
@@ -141,11 +144,14 @@ def validated[T](validate: Callable[[Any], T], data: Any) -> T:
     # A value that fits no member of a union gets an error from each; the deepest says most.
     paths = [[part for part in error["loc"] if not _names_a_type(part, error)] for error in found]
     path, error = max(zip(paths, found, strict=True), key=lambda pair: len(pair[0]))
+    fits_no_member = paths.count(path) > 1
+    if first and len(path) > 1 and isinstance(path[1], int):
+        path[1] += first
     field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
     message = error["msg"].removeprefix("Value error, ")
     if error["type"] == "extra_forbidden":
         message = "no such key"
-    elif paths.count(path) > 1:
+    elif fits_no_member:
         message = "expected an id: text or a number"
     raise InvalidRequest(field[:300] or "body", message)
 

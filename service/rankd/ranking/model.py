@@ -1,7 +1,9 @@
 """A model being served: its bundle, its item cache, and the steps from raw values to scores."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +15,32 @@ from rankd.features.encoder import Encoded, Inputs
 from rankd.features.parsing import BadValue, parse
 from rankd.ranking.candidates import Candidates
 from rankd.ranking.items import ItemSource
-from rankd.ranking.messages import Features, Id, Scored
+from rankd.ranking.messages import Features, Scored
+from rankd.ranking.slicing import give_way, slices
 from rankd.store.contract import Store
 
 Chosen = slice | list[int]
 CHUNK = 512  # candidates in one run of the graph, which bounds memory. More are scored on another thread.
+_PARSED_AT_ONCE = 16_000  # characters of inline values, which take a few milliseconds
 _PAIRS = 64_000  # of a candidate and a history's entry in one run; with more, attention waits for memory
+
+
+class ServedList(NamedTuple):
+    """The candidates that a ranking returns, best first."""
+
+    indices: Sequence[int]
+    keys: list[str]
+    items: list[Scored]
+    scores: bytes | None  # as the journal holds them
+
+
+def _picked(values: list[Any], indices: list[int]) -> list[Any]:
+    return list(itemgetter(*indices)(values)) if len(indices) > 1 else [values[k] for k in indices]
+
+
+def _parsing_costs(values: list[Any]) -> list[int]:
+    """In characters of text. An entry of a list costs about as much as a word."""
+    return [8 + (len(v) if type(v) is str else 8 * len(v) if type(v) is list else 0) for v in values]
 
 
 class ServedModel:
@@ -26,7 +48,7 @@ class ServedModel:
         self.name, self.bundle, self.schema = name, bundle, bundle.schema
         self._encoder = bundle.encoder
         self.items = ItemSource(self.schema, self._encoder.item, store, cache_megabytes)
-        self._user_names = {field.name for field in self.schema.per_request}
+        self._names = {side: {field.name for field in self.schema.side(side)} for side in ("user", "context")}
         self._item_names = {field.name for field in self.schema.per_candidate}
         self._profile_names = [field.name for field in self.schema.side("user")]
         self._context_names = [f.name for f in self.schema.side("context") if f.name != self.schema.user_id]
@@ -37,10 +59,11 @@ class ServedModel:
         self.reads_profile = any(name != self.schema.user_id for name in self._profile_names)
 
     def user_values(self, key: str | None, profile: Features, inline: dict[str, Features]) -> Features:
-        """`inline` holds the request's own values by the JSON field that they came in."""
+        """`inline` holds the request's own values by their side. Each side sets only its own fields."""
         values = {name: profile.get(name) for name in self._profile_names}
-        for features in inline.values():
-            values |= features
+        for side, features in inline.items():
+            for name in self._names[side].intersection(features):
+                values[name] = features[name]
         if key is not None:
             values[self.schema.user_id] = key
         return values
@@ -54,24 +77,28 @@ class ServedModel:
             return self._encoder.user.read([values], strict=False).at(None)
 
     def _check(self, inline: dict[str, Features]) -> None:
-        for where, features in inline.items():
-            for field in self._encoder.user.fields:
-                try:
-                    parse(field, [features.get(field.name)])
-                except BadValue as error:
-                    raise InvalidRequest(f"{where}.{field.name}", str(error)) from None
+        for field in self._encoder.user.fields:
+            try:
+                parse(field, [inline[field.side].get(field.name)])
+            except BadValue as error:
+                raise InvalidRequest(f"{field.side}.{field.name}", str(error)) from None
 
-    def override(self, items: Encoded, candidates: Candidates) -> None:
-        """Apply the candidates' inline features."""
+    async def override(self, items: Encoded, candidates: Candidates) -> None:
+        """Apply the candidates' inline features. Other requests get a turn between long stretches of them."""
         for k, field in enumerate(self._encoder.item.fields):
             indices, values = candidates.given(field.name)
-            if indices:
+            if not indices:
+                continue
+            quick = field.type == "category" and len(values) <= CHUNK
+            for span in [slice(0, None)] if quick else slices(_parsing_costs(values), _PARSED_AT_ONCE):
+                if span.start or len(values) > CHUNK:
+                    await give_way()
                 try:
-                    parsed = parse(field, values)
+                    parsed = parse(field, values[span])
                 except BadValue as error:
-                    where = f"candidates[{candidates.positions[indices[error.index]]}].features.{field.name}"
-                    raise InvalidRequest(where, str(error)) from None
-                self._encoder.item.overwrite(items, np.array(indices), k, parsed)
+                    position = candidates.positions[indices[span.start + error.index]]
+                    raise InvalidRequest(f"candidates[{position}].features.{field.name}", str(error)) from None
+                self._encoder.item.overwrite(items, np.array(indices[span]), k, parsed)
 
     def inputs(
         self,
@@ -113,22 +140,24 @@ class ServedModel:
             parts.append((await asyncio.to_thread(run, chunk) if count > CHUNK else run(chunk))[0, : count - start])
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def ranked(self, ids: list[Id], heads: NDArray[np.float32], top_k: int | None) -> tuple[list[int], list[Scored]]:
-        """The indices of the best, and their entries. Ties keep the request's order."""
+    def ranked(self, candidates: Candidates, heads: NDArray[np.float32], top_k: int | None) -> ServedList:
+        """Ties keep the request's order."""
         scores = self.bundle.formula(heads)
         order = (-scores).argsort(kind="stable")[:top_k]
-        ranked = list(
-            map(Scored, map(ids.__getitem__, indices := order.tolist()), scores.take(order).tolist(), strict=True)
-        )
+        indices, scores = order.tolist(), scores.take(order)
+        ids = _picked(candidates.ids, indices)
+        keys = ids if candidates.keys is candidates.ids else _picked(candidates.keys, indices)
+        ranked = list(map(Scored, ids, scores.tolist(), strict=True))
         if self.head_names:
             for item, own in zip(ranked, heads[order].tolist(), strict=True):
                 item.scores = dict(zip(self.head_names, own, strict=True))
-        return indices, ranked
+        return ServedList(indices, keys, ranked, scores.astype("<f4", copy=False).tobytes())
 
     def unmatched(self, inline: dict[str, Features], candidates: Candidates) -> tuple[list[str], list[str]]:
         """The features that the model does not know, and the context and candidate fields that the request lacks."""
-        user_side = inline["user"] | inline["context"]
-        ignored = (user_side.keys() - self._user_names) | (candidates.inline_names() - self._item_names)
-        missing = [name for name in self._context_names if name not in user_side]
+        ignored = candidates.inline_names() - self._item_names if candidates.inline else set()
+        for side, features in inline.items():
+            ignored.update(features.keys() - self._names[side])
+        missing = [name for name in self._context_names if name not in inline["context"]]
         missing += [name for name in self._candidate_names if len(candidates.given(name)[0]) < len(candidates.keys)]
         return sorted(ignored), missing
