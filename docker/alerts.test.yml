@@ -115,7 +115,7 @@ tests:
         eval_time: 325m
         exp_alerts:
           - exp_labels: { severity: page }
-            exp_annotations: { summary: "The journal is filling the store, and will drop entries." }
+            exp_annotations: { summary: "The journal or Redis's memory is filling up." }
   - interval: 1m
     input_series:
       - { series: 'rankd_journal_gaps_total', values: 0x300 1x240 }
@@ -147,3 +147,82 @@ tests:
         exp_alerts:
           - exp_labels: { model: main, severity: ticket }
             exp_annotations: { summary: "The scores of main are off by over 30%." }
+  - interval: 1m
+    input_series:
+      - { series: 'rankd_store_up{store="store",instance="a"}', values: 1x300 0x240 }
+      - { series: 'rankd_store_refuses_writes{instance="a"}', values: 0x300 1x240 }
+    alert_rule_test:
+      - { alertname: RankdStoreRefusesWrites, eval_time: 299m }
+      - alertname: RankdStoreRefusesWrites
+        eval_time: 325m
+        exp_alerts:
+          - exp_labels: { severity: page }
+            exp_annotations: { summary: "The store answers reads and refuses writes." }
+      - { alertname: RankdStoreAway, eval_time: 325m }
+  - interval: 1m
+    input_series:
+      - { series: 'rankd_store_lacks_data', values: 0x300 1x240 }
+    alert_rule_test:
+      - { alertname: RankdStoreLacksData, eval_time: 299m }
+      - alertname: RankdStoreLacksData
+        eval_time: 325m
+        exp_alerts:
+          - exp_labels: { severity: page }
+            exp_annotations: { summary: "The store lacks the data that the model learned from." }
+  # One event is enough, also where its series is first scraped at 1, and the alert ends by itself.
+  - interval: 1m
+    input_series:
+      - { series: 'rankd_requests_total{status="500"}', values: _x300 1x240 }
+    alert_rule_test:
+      - { alertname: RankdFailing, eval_time: 299m }
+      - alertname: RankdFailing
+        eval_time: 302m
+        exp_alerts:
+          - exp_labels: { severity: page }
+            exp_annotations: { summary: "Requests fail with a 500." }
+      - { alertname: RankdFailing, eval_time: 320m }
+  - interval: 1m
+    input_series:
+      - { series: 'rankd_requests_total{status="500"}', values: 0x300 1x240 }
+    alert_rule_test:
+      - { alertname: RankdFailing, eval_time: 299m }
+      - alertname: RankdFailing
+        eval_time: 302m
+        exp_alerts:
+          - exp_labels: { severity: page }
+            exp_annotations: { summary: "Requests fail with a 500." }
+      - { alertname: RankdFailing, eval_time: 320m }
+  - interval: 1m
+    input_series:
+      - { series: 'rankd_store_emptied_total', values: _x300 1x240 }
+    alert_rule_test:
+      - { alertname: RankdStoreEmptied, eval_time: 299m }
+      - alertname: RankdStoreEmptied
+        eval_time: 302m
+        exp_alerts:
+          - exp_labels: { severity: page }
+            exp_annotations: { summary: "The store has come back empty." }
+      - { alertname: RankdStoreEmptied, eval_time: 340m }
+  - interval: 1m
+    input_series:
+      - { series: 'rankd_model_loads_total{model="main",outcome="rejected"}', values: _x300 1x240 }
+    alert_rule_test:
+      - { alertname: RankdBundleRejected, eval_time: 299m }
+      - alertname: RankdBundleRejected
+        eval_time: 302m
+        exp_alerts:
+          - exp_labels: { model: main, severity: ticket }
+            exp_annotations: { summary: "A version of main was rejected." }
+      - { alertname: RankdBundleRejected, eval_time: 340m }
+  - interval: 1m
+    input_series:
+      - { series: 'rankd_journal_gaps_total{instance="a"}', values: _x300 1x240 }
+      - { series: 'rankd_journal_gaps_total{instance="new"}', values: _x450 1x90 }
+    alert_rule_test:
+      - { alertname: RankdJournalGap, eval_time: 299m }
+      - alertname: RankdJournalGap
+        eval_time: 302m
+        exp_alerts:
+          - exp_labels: { severity: ticket }
+            exp_annotations: { summary: "The journal has dropped entries." }
+      - { alertname: RankdJournalGap, eval_time: 460m }
