@@ -69,8 +69,10 @@ class SmallLane:
             # The loop accepts one connection a turn, so it gets empty turns until no request is left outside.
             self._pauses = self._pauses + 1 if arrived and self._pauses < _MOST_PAUSES else 0
             now = monotonic()
-            # The loop may not wait for the last group for long: other work makes turns long, and the store may be slow.
-            resting = (self._rest > 0 or self._running > self._size) and now < self._grouped + _GROUP_WORK
+            # Groups that pile up behind the store would all be late. The wait is short, since the store may be slow,
+            # and other work can make the turns long.
+            piling_up = self._running > self._size and len(self._queue) > _FEW_SMALL
+            resting = (self._rest > 0 or piling_up) and now < self._grouped + _GROUP_WORK
             if not (self._pauses or resting):
                 self._rest, self._grouped = _GROUP_TURNS, now
                 self._size = max(1, min(_GROUP_MOST, int(_GROUP_WORK / self._cost)))

@@ -44,7 +44,8 @@ def _is_large(data: bytearray, engine: Engine) -> bool:
     """This is all the work that a refused request gets, and counting is far quicker than validating."""
     if len(data) > LARGE:
         return True
-    if len(data) > 2 * CHUNK and data.count(b",") >= CHUNK:
+    most = min(CHUNK, engine.settings.max_candidates)
+    if len(data) > 2 * most and data.count(b",") >= most:
         with suppress(*UNREADABLE):
             engine.check_size(count := len(_candidates(data).candidates))
             return count > CHUNK

@@ -101,7 +101,8 @@ def _rows(encoder: Encoder, parts: Sequence[Encoded], moments: Sequence[int]) ->
     rows = np.concatenate([part.rows for part in parts])
     if parts[0].times.size:
         times = np.concatenate([part.times - now for part, now in zip(parts, moments, strict=True)])
-        rows = encoder.rows_at(Encoded(rows, times, parts[0].dense), 0)
+        for column, ages in encoder.ages(times, 0):
+            rows[..., column] = ages
     return rows[:, 0] if rows.ndim == 3 else rows
 
 

@@ -1,6 +1,6 @@
 """The one encoder: parsed values to embedding rows, and those to the network's inputs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, cycle, repeat
 from typing import Any, NamedTuple
@@ -148,21 +148,28 @@ class Encoder:
             found.append((field, count, count + int(np.count_nonzero(known[span]))))
         return found
 
-    def rows_at(self, encoded: Encoded, now: Any) -> NDArray[np.int32]:
-        """The records' rows, with those of their ages at the moments `now`. `encoded` stays as it is."""
-        rows = encoded.rows.copy() if self._clocks else encoded.rows
+    def ages(self, times: NDArray[np.float64], now: Any) -> Iterator[tuple[int, NDArray[np.int32]]]:
+        """For each time field, its column of `rows`, and the rows of the records' ages at the moments `now`."""
         for k in self._clocks:
-            ids, span = self._buckets[k].ids(now - encoded.times[..., self._times[k]]), self._rows[k]
+            ids, span = self._buckets[k].ids(now - times[..., self._times[k]]), self._rows[k]
             known = self._vocabulary.rows(ids, self._unknown[span])
-            rows[..., span] = np.where(ids == MISSING_ID, self._absent[span], known)
+            yield span.start, np.where(ids == MISSING_ID, self._absent[span], known)[..., 0]
+
+    def rows_at(self, encoded: Encoded, now: Any) -> NDArray[np.int32]:
+        """A copy of the records' rows, with those of their ages."""
+        rows = encoded.rows.copy()
+        for column, ages in self.ages(encoded.times, now):
+            rows[..., column] = ages
         return rows
 
     def inputs(self, group: str, encoded: Encoded, now: Any) -> Inputs:
         """The graph's inputs for records [B, n, …] at the moments `now`, a scalar or [B, 1, 1]."""
-        rows = self.rows_at(encoded, now)
+        rows = encoded.rows
         inputs: Inputs = {}
         if len(self._single):
-            inputs[f"{group}.rows"] = rows.take(self._single, 2) if self._lists else rows
+            single = inputs[f"{group}.rows"] = rows.take(self._single, 2) if self._lists or self._clocks else rows
+            for column, ages in self.ages(encoded.times, now):
+                single[..., self._single.searchsorted(column)] = ages
         for k, span in enumerate(self._lists):
             longest = max(1, np.count_nonzero(rows[..., span].any(axis=(0, 1))))
             inputs[f"{group}.list{k}"] = np.ascontiguousarray(rows[..., span][..., :longest])
