@@ -1,8 +1,7 @@
-PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/conda/bin
 
-.PHONY: help install demo test programs lint format bench quality replay family layers stress
+.PHONY: help install demo test programs lint format bench quality replay family layers stress FORCE
 
 help:  ## List the commands
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-8s %s\n", $$1, $$2}' Makefile
@@ -50,18 +49,20 @@ family: .venv/.with-bench  ## The family's tables, with the data sets in DATA=fo
 layers: .venv/.with-bench .tools/zoos  ## Our layers beside three model zoos', with the same weights
 	PYTHONPATH=.tools/zoos $(BIN)/python benchmarks/layers.py
 
-.tools/zoos: | $(BIN)/pip
+.tools/zoos: | .venv/pyvenv.cfg
 	$(BIN)/pip install --quiet --no-deps --target $@ deepctr-torch==0.3.0 fuxictr==2.3.10
 
+# Triton's Python backend has no build for 3.14, and the numpy 1 that it needs has none after 3.12.
+TRITON_PYTHON ?= 3.12
 .tools/triton: | .venv/.with-bench
-	$(PYTHON) -m venv $@.new
+	UV_SYSTEM_CERTS=1 $(BIN)/uv venv --no-project --clear --seed --python $(TRITON_PYTHON) $@.new
 	$@.new/bin/pip install --quiet nvidia-pytriton==0.7.0 $$($(BIN)/pip freeze | grep ^onnxruntime==)
 	mv $@.new $@
 
-$(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rankd needs Python 3.11 or later; set PYTHON.")'
-	$(PYTHON) -m venv .venv
+# The script always runs, but it changes this file only when it has to create .venv. PYTHON= names the interpreter.
+.venv/pyvenv.cfg: FORCE
+	@.ci/venv
 
-.venv/.with-%: pyproject.toml | $(BIN)/pip
+.venv/.with-%: pyproject.toml .venv/pyvenv.cfg
 	$(BIN)/pip install --quiet --no-compile --editable '.[train,$*]'
 	@touch $@

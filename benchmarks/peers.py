@@ -3,15 +3,15 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import numpy as np
 from harness import HERE, SERVICE_CORE, run, server
 from workload import REFERENCE, VALUES
 
-TRITON = Path(".tools/triton")  # an environment with nvidia-pytriton, which needs an older numpy
+TRITON = Path(".tools/triton")  # an environment with nvidia-pytriton, which needs an older Python and numpy
 TRITON_CONFIG = """backend: "python"
 input [{name: "user" data_type: TYPE_INT64 dims: [-1]}, {name: "items" data_type: TYPE_INT64 dims: [8, -1]}]
 output [{name: "scores" data_type: TYPE_FP32 dims: [-1]}]
@@ -39,17 +39,19 @@ def for_baseline(request):
 def triton(graph, scratch):
     """The server itself, without pytriton's proxy, on loopback and over HTTP alone."""
     (packages,) = TRITON.resolve().glob("lib/*/site-packages")
+    ask = "import sysconfig as s; print(s.get_python_version()); print(s.get_config_var('LIBDIR'))"
+    version, python_libraries = subprocess.check_output([TRITON / "bin/python", "-c", ask], text=True).splitlines()
     home, model = packages / "pytriton/tritonserver", scratch / "triton/ranker"
     (model / "1").mkdir(parents=True, exist_ok=True)
     (model / "config.pbtxt").write_text(TRITON_CONFIG)
     shutil.copy(HERE / "baseline/triton.py", model / "1/model.py")
     shutil.copy(
-        home / f"python_backend_stubs/{sysconfig.get_python_version()}/triton_python_backend_stub",
+        home / f"python_backend_stubs/{version}/triton_python_backend_stub",
         home / "backends/python",
     )
     command = [home / "bin/tritonserver", "--model-repository", model.parent, "--backend-directory", home / "backends"]
     command += ["--http-address=127.0.0.1", "--http-thread-count=1", "--allow-grpc=false", "--allow-metrics=false"]
-    libraries = f"{packages / 'nvidia_pytriton.libs'}:{sysconfig.get_config_var('LIBDIR')}"
+    libraries = f"{packages / 'nvidia_pytriton.libs'}:{python_libraries}"
     env = {"MODEL": graph, "LD_LIBRARY_PATH": libraries, "PATH": f"{TRITON.resolve() / 'bin'}:{os.environ['PATH']}"}
     return server(SERVICE_CORE, *command, "--log-info=false", "--log-warning=false", option="--http-port", **env)
 
