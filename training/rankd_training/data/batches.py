@@ -36,7 +36,7 @@ class _Distinct:
 
     def take(self, codes: Index) -> Encoded:
         self.prepare(codes)
-        return self._encoded.take(codes)
+        return self._encoded.take(codes.astype(np.intp, copy=False))
 
 
 class Batches:
@@ -110,7 +110,7 @@ class Batches:
 
 def _piece_width(sizes: Index, batch_size: int) -> int:
     values, counts = np.unique(sizes, return_counts=True)
-    widths = np.arange(1, max(1, min(_WIDEST, values[-1], batch_size // 8)) + 1)[:, None]
+    widths = np.arange(1, max(1, min(_WIDEST, int(values[-1]), batch_size // 8)) + 1)[:, None]
     padded = (-(-values // widths) * widths) @ counts
     # Padding costs what a candidate does; a piece's user side costs about as much again.
     return int(np.argmin(padded + padded / widths[:, 0]) + 1)

@@ -41,7 +41,7 @@ def histories(clicks: pl.DataFrame, ids: dict[Kind, pl.Series], requests: pl.Dat
     clicks = clicks.select("time", "arrival", **{kind: codes(clicks[kind], ids[kind]) for kind in ids})
     spelling = (ids["item"] + ITEM_END).rank("ordinal").gather(clicks["item"])
     clicks = clicks.sort("time", pl.lit(spelling)).with_row_index("place", 1)  # as the stores order them
-    items, times = np.append(0, clicks["item"]), np.append(0, clicks["time"])
+    items, times = (np.append(np.int64(0), clicks[name]) for name in ("item", "time"))
     clicks = clicks.sort("arrival", "place")
     owners, made = requests["user"].to_numpy().astype(np.intp), _out_of_order(clicks, requests, length)
     if "history" in requests.schema:

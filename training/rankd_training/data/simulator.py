@@ -107,8 +107,9 @@ class Site:
         time = np.sort(random.integers(self.start, self.end, requests))
         user = (random.random(requests) * self._joined.searchsorted(time, "right")).astype(int)
         phone = random.random(requests) < 0.6
-        shown = np.array([random.choice(self.live(at), SHOWN, replace=False) for at in time])
-        visits = zip(time, user, phone, ([self._logged[k] for k in row] for row in shown), strict=True)
+        shown = np.array([random.choice(np.asarray(self.live(at)), SHOWN, replace=False) for at in time.tolist()])
+        articles = ([self._logged[k] for k in row] for row in shown)
+        visits = zip(time.tolist(), user.tolist(), phone.tolist(), articles, strict=True)
         logits = np.array([self.logits(*visit) for visit in visits])
         events = {
             "request_id": _ids("r", np.arange(requests).repeat(SHOWN)),
@@ -141,7 +142,7 @@ class Site:
                 "title": "Exclusive: " * int(exclusive[k]) + " ".join(words[k]).capitalize(),
                 "published": _date(published),
             }
-            articles.append(Article(features, published, sections[k], quality[k] + 0.8 * exclusive[k]))
+            articles.append(Article(features, published, int(sections[k]), quality[k] + 0.8 * exclusive[k]))
         return articles
 
 

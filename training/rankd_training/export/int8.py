@@ -148,7 +148,7 @@ def _int8_product(node: onnx.NodeProto, layer: _Product, seen: Arrays, constants
 def _int8_fold(write: _Writer, fold: _Fold, units: NDArray[np.float32], seen: Arrays) -> str:
     """As a grouped convolution: its weights are packed once, where a stack of products packs them in every run."""
     stack, scale = fold.stack * units, _input_scale(seen[fold.shared], int(_MIDDLE))
-    (groups, inner, _), step = stack.shape, np.float32(max(np.abs(stack).max(), 1e-30) / WEIGHT_LIMIT)
+    (groups, inner, _), step = stack.shape, np.float32(np.abs(stack).max(initial=1e-30) / WEIGHT_LIMIT)
     shared = write("Transpose", write("QuantizeLinear", fold.shared, scale, _MIDDLE), perm=[1, 0, 2])
     weight = np.round(stack / step).astype(np.int8).transpose(0, 2, 1).reshape(-1, inner, 1)
     inputs = write("Reshape", shared, [1, -1, groups * inner]), scale, _MIDDLE, weight, step, np.int8(0), _ONE, _MIDDLE

@@ -44,7 +44,7 @@ class Lesson:
         self.share = 1.0 if self.keep is None else float(self.keep.mean())
         self._shift = 0.0 if heads[0].regression else -math.log(keep)
         unit = samples.weights[self._rows].mean() or 1
-        clicked = [head.weight * (head.name in only or not only) / unit for head in heads]
+        clicked = np.array([head.weight * (head.name in only or not only) / unit for head in heads])
         factors = [
             (0 if head.regression else 1) if head.after_click else 1 / keep if k or head.regression else 1
             for k, head in enumerate(heads)
