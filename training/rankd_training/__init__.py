@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+import rankd  # noqa: F401  (it switches onnxruntime's telemetry off, before any module here imports that)
+
 if TYPE_CHECKING:
     from rankd_training.jobs.frames import train_frames
 

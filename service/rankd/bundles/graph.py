@@ -12,7 +12,7 @@ from rankd.features.encoder import Inputs
 TABLE, SCORES = "table", "scores"
 EMBEDDED = "embedded."  # before the name of an input of rows: those rows of the table
 
-onnxruntime.disable_telemetry_events()
+onnxruntime.disable_telemetry_events()  # for a program that imported onnxruntime before rankd
 
 
 class Graph:
