@@ -2,9 +2,9 @@
 
 import argparse
 import hashlib
+import os
 import tomllib
 from pathlib import Path
-from time import process_time
 from types import SimpleNamespace
 
 import numpy as np
@@ -52,10 +52,15 @@ def result(data, kind, more="", label=None, **settings):
     return SimpleNamespace(**np.load(path))
 
 
+def cpu_seconds():
+    """Of this process and of LightGBM's."""
+    return sum(os.times()[:4])
+
+
 def fitted(config, model):
     log, config.models["main"] = read_log(config), model
     schema = model_schema(config, model and "main", log.events.roles.columns)
-    parts, start = split(samples := build_samples(FileFacts(log), schema, 0)), process_time()
+    parts, start = split(samples := build_samples(FileFacts(log), schema, 0)), cpu_seconds()
     if model:
         trainer, epochs = fit(samples, parts, schema, model, Progress(quiet=True))
         table = trainer.table
@@ -66,7 +71,7 @@ def fitted(config, model):
     rows, items = samples.rows_of(parts.test), samples.column("item")
     seen = np.bincount(items[samples.rows_of(parts.train)], minlength=items.max() + 1)[items[rows]]
     about = {"labels": samples.targets[rows], "users": samples.column("user")[rows], "seen": seen}
-    return found | about | {"seconds": process_time() - start}
+    return found | about | {"seconds": cpu_seconds() - start}
 
 
 def cell(run, base=None, head=0, base_head=None, rows=slice(None)):

@@ -2,21 +2,21 @@
 
 from typing import Any
 
-import lightgbm
 import numpy as np
 from numpy.typing import NDArray
 
 from rankd.features.encoder import Inputs
 from rankd.features.schema import Schema
 from rankd.features.vocabulary import Vocabulary
+from rankd_training.boosting import Dataset, boosted_scores
 from rankd_training.data.batches import Batches
 from rankd_training.data.columns import Index
 from rankd_training.data.samples import Samples
 from rankd_training.data.splits import Split
 from rankd_training.data.statistics import count_ids, fit_schema
 
-_SETTINGS = {"objective": "binary", "metric": "auc", "learning_rate": 0.1, "num_leaves": 255, "verbose": -1}
-_SETTINGS |= {"deterministic": True, "force_row_wise": True, "seed": 0}
+_SETTINGS = {"objective": "binary", "metric": "auc", "learning_rate": 0.1, "num_leaves": 255}
+_SETTINGS |= {"early_stopping_round": 50, "seed": 0}
 _LIST_VALUES = 4  # of tags and text, the first are one category each
 
 
@@ -29,19 +29,17 @@ def tree_scores(samples: Samples, split: Split, schema: Schema) -> NDArray[np.fl
         parts = [(_columns(batch.inputs), batch.mask) for batch in batches.of(groups, 4096)]
         return np.concatenate([found[mask] for (found, _), mask in parts]), parts[0][0][1]
 
-    def data(groups: Index) -> lightgbm.Dataset:
+    def data(groups: Index) -> Dataset:
         (features, categories), rows = table(groups), samples.rows_of(groups)
-        return lightgbm.Dataset(
-            features,
-            samples.targets[rows, 0],
+        return Dataset(
+            data=features,
+            label=samples.targets[rows, 0],
             weight=samples.weights[rows],
             categorical_feature=list(range(categories)),
         )
 
     task = {"objective": "l2", "metric": "l2"} if schema.heads[0].regression else {}
-    stop = lightgbm.early_stopping(50, verbose=False)
-    trees = lightgbm.train(_SETTINGS | task, data(split.train), 2000, [data(split.validation)], callbacks=[stop])
-    return np.asarray(trees.predict(table(split.test)[0]), np.float32)
+    return boosted_scores(_SETTINGS | task, 2000, data(split.train), data(split.validation), table(split.test)[0])
 
 
 def _columns(inputs: Inputs) -> tuple[NDArray[np.float32], int]:

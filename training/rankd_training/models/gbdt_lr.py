@@ -7,6 +7,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
+from rankd_training.boosting import Dataset, boosted_trees
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.pairs import tiled
 from rankd_training.layers.shapes import total
@@ -40,22 +41,20 @@ class GbdtLR(LR):
 
     def prepare(self, rows: int, batches: Iterable[tuple[Fields, Tensor, Tensor]], regression: bool) -> None:
         """Grow the trees, unless they have seen half as many rows. The leaves' weights start as the trees' own."""
-        import lightgbm
-
         if rows < 2 * self.grown_on:
             return
         real = ([x[weights > 0] for x in (*_features(fields), labels, weights)] for fields, labels, weights in batches)
         keys, numbers, labels, weights = map(torch.cat, zip(*real, strict=True))
         self.forest.learn_codes(keys)
         x, categories, config = self._coded(keys, numbers).numpy(), list(range(keys.shape[1])), self.config
-        data = lightgbm.Dataset(x, labels.numpy(), weight=weights.numpy(), categorical_feature=categories)
+        data = Dataset(data=x, label=labels.numpy(), weight=weights.numpy(), categorical_feature=categories)
         settings = {
             "objective": "l2" if regression else "binary",
             "num_leaves": config.leaves,
             "max_depth": config.depth,
+            "seed": config.seed % 2**31,
         }
-        settings |= {"deterministic": True, "force_row_wise": True, "seed": config.seed % 2**31, "verbose": -1}
-        self.leaf.copy_(self.forest.load(lightgbm.train(settings, data, config.trees).dump_model()["tree_info"]))
+        self.leaf.copy_(self.forest.load(boosted_trees(settings, config.trees, data)))
         self.grown_on.fill_(rows)
 
 
