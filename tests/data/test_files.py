@@ -128,7 +128,7 @@ def test_written_scores_keep_text_as_text(tmp_path):
     )
     write_scores(tmp_path / "out.csv", rows, scores)
     write_scores(tmp_path / "out.jsonl", rows, scores)
-    assert (tmp_path / "out.csv").read_text() == "id,n,score\n007,1,0.5\n'=1+1,-2,0.5\n-a,,0.5\n"
+    assert (tmp_path / "out.csv").read_text() == "id,n,score\n007,1,0.5\n'=1+1,-2,0.5\n'-a,,0.5\n"
     assert json.loads((tmp_path / "out.jsonl").read_text().splitlines()[1]) == {"id": "=1+1", "n": -2, "score": 0.5}
 
 

@@ -20,7 +20,8 @@ from rankd_training.data.log import Events
 from rankd_training.data.samples import Samples
 from rankd_training.data.shapes import WHEN
 
-_FORMULA = r"^(\s*=|\s*[-+@].*[(|!])"
+_FORMULA = r"^([\t\r]|[\s\p{C}]*[-+=@－＋＝＠])"  # some spreadsheets trim a cell first, or take full-width signs
+_NUMBER = r"^ *[-+]([.,]?[0-9][0-9.,]*([eE][-+]?[0-9]+)?%?)? *$"  # or a lone sign
 
 
 def check_output(path: Path, inputs: list[Path]) -> None:
@@ -68,9 +69,11 @@ def write_scores(path: Path, rows: pl.DataFrame, scores: pl.DataFrame) -> None:
 
 
 def _inert(column: pl.Series) -> pl.Series:
-    """A cell that a spreadsheet would run as a formula gets an apostrophe in front."""
-    if column.dtype == pl.String or column.dtype.is_nested() or column.dtype == pl.Duration:
-        return as_text(column).str.replace(_FORMULA, "'$1")
+    """A cell that a spreadsheet would run as a formula gets an apostrophe in front. A signed number stays as it is."""
+    if column.dtype in (pl.String, pl.Enum, pl.Duration) or column.dtype.is_nested():
+        text = as_text(column)
+        is_formula = (text.str.contains(_FORMULA) & ~text.str.contains(_NUMBER)).fill_null(False)
+        return ("'" + text).zip_with(is_formula, text).alias(column.name)
     return column
 
 
