@@ -3,6 +3,11 @@
 import ctypes
 import math
 import mmap
+import os
+import resource
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +15,31 @@ from numpy.typing import NDArray
 
 _LIBC = ctypes.CDLL(None)
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
+_PROCESS, _CGROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
+
+
+def free_memory() -> int:
+    """The bytes that this process may still take, under the limits of its machine, its container and `ulimit`."""
+    mapped = resident = data = 0
+    with suppress(OSError):  # only Linux has the file
+        pages = (_PROCESS / "statm").read_text().split()
+        mapped, resident, data = (int(pages[k]) * mmap.PAGESIZE for k in (0, 1, 5))
+    free = [limit - resident for limit in (os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, *_cgroup_limits())]
+    for kind, used in ((resource.RLIMIT_AS, mapped), (resource.RLIMIT_DATA, data)):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            free.append(limit - used)
+    return max(0, min(free))
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """The limits of this process's control group and of those above it, in both versions of cgroups."""
+    with suppress(OSError):
+        for line in (_PROCESS / "cgroup").read_text().splitlines():
+            _, controller, group = line.split(":", 2)
+            name = "memory.limit_in_bytes" if controller else "memory.max"
+            for folder in (own := Path(group.lstrip("/")), *own.parents):
+                with suppress(OSError, ValueError):  # a group without a limit has no such file, or says "max"
+                    yield int((_CGROUPS / controller / folder / name).read_text())
 
 
 def release_memory() -> None:

@@ -5,6 +5,8 @@ import gzip
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from io import BytesIO
 from itertools import islice
 from pathlib import Path
 from statistics import mode
@@ -13,10 +15,12 @@ from typing import IO, Any, NamedTuple
 import polars as pl
 
 from rankd.errors import RankdError
+from rankd_training.data.budget import CELL_BYTES, ROW_BYTES, MemoryBudget, frame_bytes
 
 _SEPARATORS, _ONE = (",", "\t", ";", "|", "::"), "\x1f"  # the readers take one character, which stands for "::"
 _HEADER_WITHIN = 30  # lines
-_PIECE_BYTES = 64_000_000
+_PIECE_BYTES, _PIECE_CELLS, _UNPACKED_AT_ONCE = 64_000_000, 2_000_000, 4_000_000
+MAX_LINE, MAX_COLUMNS = 10_000_000, 50_000  # a line's characters
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 csv.field_size_limit(2**31 - 1)
@@ -38,6 +42,32 @@ def open_file(path: Path, mode: str = "rt", encoding: str = "utf-8-sig") -> IO[A
     return file
 
 
+def unpacked(path: Path, budget: MemoryBudget, *, text: bool = True) -> bytes:
+    """The whole file. A gzipped one is refused as soon as it outgrows the budget, whatever size it claims to have."""
+    with open_file(path, "rb") as file:
+        if not isinstance(file, gzip.GzipFile):
+            budget.require(path, path.stat().st_size)
+        whole, lines = BytesIO(), 0
+        while chunk := file.read(_UNPACKED_AT_ONCE):
+            lines += chunk.count(b"\n" if b"\n" in chunk else b"\r") if text else 0
+            budget.require(path, max(whole.tell() + len(chunk), lines * ROW_BYTES))
+            whole.write(chunk)
+    return whole.getvalue()
+
+
+def text_lines(path: Path, file: IO[str]) -> Iterator[str]:
+    """A file without line breaks would otherwise be read as one line, and then copied many times."""
+    for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
+        if len(line) > MAX_LINE:
+            raise RankdError(f"{path}, line {number}: expected one row a line, of at most {MAX_LINE:,} characters.")
+        yield line
+
+
+def check_width(path: Path, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise RankdError(f"{path} has more than {MAX_COLUMNS:,} columns; keep only those that the config uses.")
+
+
 def loose(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().strip('"')).casefold()
 
@@ -49,7 +79,11 @@ def csv_layout(path: Path, names: Collection[str], given: Layout) -> Layout:
     """
     wanted = set() if given.columns else set(map(loose, names))
     with open_file(path, encoding=given.encoding) as file:
-        lines = list(islice(file, _HEADER_WITHIN))
+        lines: list[str] = []
+        for line in islice(text_lines(path, file), _HEADER_WITHIN):
+            lines.append(line)
+            if sum(map(len, lines)) > MAX_LINE:
+                break
     if not any(map(str.strip, lines)):
         return given
     cells = {
@@ -68,12 +102,12 @@ def csv_layout(path: Path, names: Collection[str], given: Layout) -> Layout:
 
     skip, separator = max(((k, s) for k in range(len(lines)) for s in _SEPARATORS), key=fit)
     layout = given._replace(skip=skip, separator=separator, by_line=separator == "::")
+    check_width(path, len(cells[separator][skip]))
     if separator != "\t":
         return layout
-    with open_file(
-        path, encoding=given.encoding
-    ) as file:  # most programs write TSV unquoted, so a title may start with "
-        return layout._replace(by_line=len({row.count("\t") for row in islice(file, skip, None) if row.strip()}) == 1)
+    with open_file(path, encoding=given.encoding) as file:  # TSV is mostly unquoted, so a cell may start with "
+        rows = islice(text_lines(path, file), skip, None)
+        return layout._replace(by_line=len({row.count("\t") for row in rows if row.strip()}) == 1)
 
 
 def csv_records(path: Path, layout: Layout, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
@@ -82,7 +116,7 @@ def csv_records(path: Path, layout: Layout, *, strict: bool = False) -> Iterator
         yield 0, list(layout.columns)
     with open_file(path, encoding=layout.encoding) as file:
         line, separator = layout.skip + 1, layout.separator
-        lines: Iterator[str] = islice(file, layout.skip, None)
+        lines: Iterator[str] = islice(text_lines(path, file), layout.skip, None)
         if separator == "::":
             lines, separator = (text.replace("::", _ONE) for text in lines), _ONE
         quoting: Any = csv.QUOTE_NONE if layout.by_line else csv.QUOTE_MINIMAL
@@ -99,12 +133,16 @@ def _unquoted(cell: str) -> str:
     return cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell
 
 
-def read_csv(path: Path, layout: Layout, joined: Callable[[Iterable[pl.DataFrame]], pl.DataFrame]) -> pl.DataFrame:
-    """All as text. `joined` makes one frame of its pieces, as they are read."""
+def read_csv(
+    path: Path,
+    data: bytes,
+    layout: Layout,
+    budget: MemoryBudget,
+    joined: Callable[[Iterable[pl.DataFrame]], pl.DataFrame],
+) -> pl.DataFrame:
+    """All as text, from the file's unpacked `data`. `joined` makes one frame of its pieces, as they are read."""
     separator = layout.separator
-    with open_file(path, "rb") as file:
-        data = file.read()
-    if not data.strip():
+    if not data or data.isspace():
         return pl.DataFrame()
     if layout.encoding != "utf-8-sig":
         data = data.decode(layout.encoding).encode()
@@ -112,16 +150,18 @@ def read_csv(path: Path, layout: Layout, joined: Callable[[Iterable[pl.DataFrame
         data, separator = data.replace(b"::", _ONE.encode()), _ONE
     if b'"' not in data and (b"\r" not in data or data.count(b"\r") == data.count(b"\r\n")):
         with suppress(pl.exceptions.PolarsError):  # the csv module will name the line
-            return joined(_pieces(data, separator, layout))
+            return joined(_pieces(path, data, separator, layout, budget))
     # polars is ten times as fast, but it lets a stray quote swallow the rows after it.
     records = csv_records(path, layout, strict=True)
     _, header = next(records)
+    cells_at_most = data.count(separator.encode()) + (lines := data.count(b"\n"))
+    budget.require(path, CELL_BYTES * min(cells_at_most, lines * len(header)))
     seen = [
         f"{name}_duplicated_{header[:k].count(name) - 1}" if name in header[:k] else name
         for k, name in enumerate(header)
     ]
-    parts = [pl.DataFrame(schema=dict.fromkeys(seen, pl.String))]
-    while chunk := list(islice(records, 100_000)):
+    parts, size = [pl.DataFrame(schema=dict.fromkeys(seen, pl.String))], 0
+    while chunk := list(islice(records, min(100_000, _PIECE_CELLS // max(1, len(header))))):
         for line, cells in chunk:
             if any(cells[len(header) :]):
                 raise RankdError(f"{path}, line {line}: {len(cells)} values, but the header names {len(header)}.")
@@ -129,15 +169,18 @@ def read_csv(path: Path, layout: Layout, joined: Callable[[Iterable[pl.DataFrame
         parts.append(
             pl.DataFrame(list(zip(*(cells for _, cells in chunk), strict=True)), parts[0].schema, orient="col")
         )
+        budget.require(path, size := size + frame_bytes(parts[-1]))
     return joined([pl.concat(parts).with_columns(pl.all().replace("", None))])
 
 
-def _pieces(data: bytes, separator: str, layout: Layout) -> Iterator[pl.DataFrame]:
+def _pieces(path: Path, data: bytes, separator: str, layout: Layout, budget: MemoryBudget) -> Iterator[pl.DataFrame]:
     """Of text without quotes."""
     start, skip, names = 0, layout.skip, layout.columns
+    width, step = len(next(csv_records(path, layout), (0, ()))[1]), min(_PIECE_BYTES, budget.limit // 32)
     while start < len(data):
-        end = data.find(b"\n", start + _PIECE_BYTES) + 1 or len(data)
+        end = data.find(b"\n", start + step) + 1 or len(data)
+        budget.require(path, 2 * (end - start) + CELL_BYTES * width * data.count(b"\n", start, end))
         options: dict[str, Any] = {"has_header": False, "schema": dict.fromkeys(names, pl.String)}
-        options = options if names else {"infer_schema": False}
-        yield (piece := pl.read_csv(data[start:end], separator=separator, skip_lines=skip, quote_char=None, **options))
+        options = (options if names else {"infer_schema": False}) | {"separator": separator}
+        yield (piece := pl.read_csv(data[start:end], skip_lines=skip, quote_char=None, **options))
         start, skip, names = end, 0, piece.columns

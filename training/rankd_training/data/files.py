@@ -9,7 +9,9 @@ import json
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import partial
+from io import BytesIO, TextIOWrapper
+from itertools import batched, islice
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +21,22 @@ import polars as pl
 from numpy.typing import NDArray
 
 from rankd.errors import RankdError, suggest
-from rankd_training.data.csv_files import Layout, csv_layout, csv_records, loose, open_file, read_csv
+from rankd_training.data.budget import CELL_BYTES, ROW_BYTES, MemoryBudget, frame_bytes
+from rankd_training.data.csv_files import (
+    Layout,
+    check_width,
+    csv_layout,
+    csv_records,
+    loose,
+    read_csv,
+    text_lines,
+    unpacked,
+)
 
 _FORMATS = dict.fromkeys([".csv", ".tsv", ".txt", ".dat"], "csv") | {".parquet": "parquet"}
 _FORMATS |= {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 COMPACT_FROM, _PIECE_ROWS = 200_000, 2_000_000
+_SAMPLE_ROWS, _JSON_ROWS = 100, 20_000
 
 
 @dataclass(frozen=True)
@@ -104,7 +117,8 @@ def read_table(
     `columns` and `encoding` are for a CSV file that has no header, or is not UTF-8.
     """
     paths, given = data_files(folder, pattern), Layout(0, ",", columns=columns, encoding=encoding or "utf-8-sig")
-    table = concatenate([_read_file(path, names, given) for path in paths])
+    budget = MemoryBudget()
+    table = concatenate([_read_file(path, names, given, budget) for path in paths])
     if not table.frame.width:
         raise RankdError(f"{folder / pattern} is empty.")
     return table
@@ -152,28 +166,32 @@ def as_text(column: pl.Series) -> pl.Series:
     return column.dt.to_string() if column.dtype == pl.Duration else column.cast(pl.String)
 
 
-def _read_file(path: Path, names: Collection[str], given: Layout) -> Table:
-    layout = None
+def _read_file(path: Path, names: Collection[str], given: Layout, budget: MemoryBudget) -> Table:
+    layout, compacted = None, partial(_compacted, path, budget)
     try:
         match file_format(path):
             case "parquet" if not path.stat().st_size:  # as some jobs leave for an hour without rows
                 frame = pl.DataFrame()
             case "parquet":
-                frame = _compacted(_parquet_pieces(path))
+                frame = compacted(_parquet_pieces(path, budget))
                 frame = frame.with_columns(_decoded(column) for column in frame if column.dtype == pl.Binary)
             case "jsonl":
-                frame = _compacted([_read_json_lines(path)])
+                frame = compacted([_read_json_lines(path, budget)])
             case "csv":
-                layout = csv_layout(path, names, given)
-                frame = read_csv(path, layout, _compacted)
+                data, layout = unpacked(path, budget), csv_layout(path, names, given)
+                frame = read_csv(path, data, layout, budget, compacted)
+                del data
             case _:
                 raise RankdError(f"{path}: expected a file that ends in {', '.join(_FORMATS)}, or one of them and .gz.")
+    except MemoryError:
+        raise budget.refusal(path) from None
     except UnicodeError:
         raise RankdError(
             f"{path} is not UTF-8 text; save it as UTF-8, or name its encoding in data.encoding."
         ) from None
     except (OSError, EOFError, zlib.error, csv.Error, pl.exceptions.PolarsError) as error:
         raise RankdError(f"{path} cannot be read: {str(error).splitlines()[0]}") from None
+    budget.take(path, frame)
     own, frame = frame.columns, _with_names(path, frame, names)
     filled = pl.repeat(False, len(frame), eager=True)
     for column in frame:
@@ -184,22 +202,26 @@ def _read_file(path: Path, names: Collection[str], given: Layout) -> Table:
     return Table(frame.filter(filled), [Source(path, frame.columns, filled.arg_true(), layout, spellings)])
 
 
-def _compacted(pieces: Iterable[pl.DataFrame]) -> pl.DataFrame:
+def _compacted(path: Path, budget: MemoryBudget, pieces: Iterable[pl.DataFrame]) -> pl.DataFrame:
     """In a large file, text that repeats becomes categories, in a quarter of the memory."""
-    found, repeating = [], None
+    found, repeating, size = [], None, 0
     for piece in pieces:
         if repeating is None:
             texts = piece.select(pl.selectors.string()).head(1_000_000) if len(piece) >= COMPACT_FROM else ()
             repeating = [column.name for column in texts if 2 * column.n_unique() <= len(column)]
         found.append(piece.with_columns(piece[name].cast(pl.Categorical) for name in repeating))
+        budget.require(path, size := size + frame_bytes(found[-1]))
     return pl.concat(found)
 
 
-def _parquet_pieces(path: Path) -> Iterator[pl.DataFrame]:
-    with open_file(path, "rb") as file:
-        rows = pl.scan_parquet(file.read())
-    for start in range(0, max(1, rows.select(pl.len()).collect().item()), _PIECE_ROWS):
-        frame = rows.slice(start, _PIECE_ROWS).collect()
+def _parquet_pieces(path: Path, budget: MemoryBudget) -> Iterator[pl.DataFrame]:
+    """A few bytes of Parquet can stand for any number of rows, so the first rows decide how many are read at once."""
+    rows = pl.scan_parquet(unpacked(path, budget, text=False))
+    budget.require(path, ROW_BYTES * (count := rows.select(pl.len()).collect().item()))
+    row_bytes = 1 + frame_bytes(sample := rows.head(_SAMPLE_ROWS).collect()) // max(1, len(sample))
+    step = max(1, min(_PIECE_ROWS, budget.limit // (2 * row_bytes)))
+    for start in range(0, max(1, count), step):
+        frame = rows.slice(start, step).collect()
         yield frame.with_columns(pl.selectors.by_dtype(pl.Categorical, pl.Enum).cast(pl.String))
 
 
@@ -230,13 +252,26 @@ def _cell(value: object) -> str | None:
     return str(value) if isinstance(value, str | float) else msgspec.json.encode(value).decode()
 
 
-def _read_json_lines(path: Path) -> pl.DataFrame:
-    rows: list[dict[str, Any]] = []
-    with open_file(path) as file:
-        for line in file:
-            try:
-                rows.append({**json.loads(line)} if line.strip() else {})  # unlike msgspec, it takes Python's NaN
-            except ValueError, TypeError, RecursionError:
-                raise RankdError(f"{path}, line {len(rows) + 1}: expected one whole JSON object a line.") from None
-    names = dict.fromkeys(name for row in rows for name in row)
-    return pl.DataFrame({name: pl.Series([_cell(row.get(name)) for row in rows], dtype=pl.String) for name in names})
+def _read_json_lines(path: Path, budget: MemoryBudget) -> pl.DataFrame:
+    data = unpacked(path, budget)
+    budget.require(path, CELL_BYTES * data.count(b'":'))
+    lines = enumerate(text_lines(path, TextIOWrapper(BytesIO(data), "utf-8-sig", newline="")), 1)
+    pieces: list[pl.DataFrame] = []
+    names: dict[str, None] = {}
+    text_bytes = 0
+    for batch in batched(lines, _JSON_ROWS, strict=False):
+        rows = [_json_object(path, number, line) for number, line in batch]
+        names |= dict.fromkeys(name for row in rows for name in row)
+        check_width(path, len(names))
+        budget.require(path, text_bytes + CELL_BYTES * len(names) * batch[-1][0])  # every row gets every column
+        cells = {name: pl.Series([_cell(row.get(name)) for row in rows], dtype=pl.String) for name in names}
+        pieces.append(pl.DataFrame(cells) if cells else pl.DataFrame(height=len(rows)))
+        text_bytes += int(pieces[-1].estimated_size())
+    return pl.concat(pieces, how="diagonal") if names else pl.DataFrame()
+
+
+def _json_object(path: Path, number: int, line: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(line)} if line.strip() else {}  # unlike msgspec, it takes Python's NaN
+    except ValueError, TypeError, RecursionError:
+        raise RankdError(f"{path}, line {number}: expected one whole JSON object a line.") from None
