@@ -9,11 +9,14 @@ import onnx
 import onnxruntime
 import torch
 from torch import Tensor, nn
+from torch.jit._trace import TracerWarning
 
 from rankd.bundles.graph import EMBEDDED, SCORES, TABLE
 from rankd.features.encoder import Inputs
 from rankd_training.layers.taps import Tap, listening, taps
 from rankd_training.models.scorer import Scorer
+
+type Axes = dict[str, dict[int, str]]  # the names of each tensor's free axes
 
 _SECOND_AXIS = {"user": {}, "item": {1: "N"}}  # a history's is named after it
 
@@ -44,21 +47,39 @@ def to_onnx(scorer: Scorer, example: Inputs) -> tuple[onnx.ModelProto, onnx.Mode
         torch.from_numpy(array).new_zeros([3 if k in axes[name] else size for k, size in enumerate(array.shape)])
         for name, array in example.items()
     ]
-    table, file = scorer.embedding.reserved_rows().detach(), io.BytesIO()
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")  # what tracing warns of, the check of every export would find
+    told, table = list(explained(scorer)), scorer.embedding.reserved_rows().detach()
+    outputs = {SCORES: {0: "B", 1: "N"}} | {name: {0: "B", 1: "N", 2: name} for name in told}
+    with torch.no_grad():
+        whole = _traced(
+            _Positional(scorer, list(example)).eval(), (table, *inputs), {TABLE: {0: "rows"}} | axes, outputs
+        )
+    return _part(whole, [SCORES]), _part(whole, told) if told else None
+
+
+def _traced(module: nn.Module, example: tuple[Tensor, ...], inputs: Axes, outputs: Axes) -> bytes:
+    """With the TorchScript exporter, although torch has deprecated it. benchmarks/exporters.py measures the other.
+
+    In torch 2.16, the torch.export exporter gives duet a graph that is as fast (119 nodes and 1.56 ms for 500
+    candidates with both), but it takes 11.5 s of CPU instead of 0.2 s; din takes 6 s and dien 19 s. Every published
+    version would pay that, and the tests publish hundreds. It also fails on FiBiNET, with an unhashable symbolic size.
+    """
+    file = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "You are using the legacy TorchScript-based ONNX export", DeprecationWarning)
+        warnings.filterwarnings("ignore", "The feature will be removed", DeprecationWarning, r"torch\.onnx|contextlib")
+        warnings.filterwarnings("ignore", "Constant folding - Only steps=1", UserWarning)  # onnxruntime folds them
+        warnings.simplefilter("ignore", TracerWarning)  # what it warns of, the check of every export would find
         torch.onnx.export(
-            _Positional(scorer, list(example)).eval(),
-            (table, *inputs),
+            module,
+            example,
             file,  # type: ignore[arg-type]
-            input_names=[TABLE, *example],
-            output_names=[SCORES, *(told := list(explained(scorer)))],
-            dynamic_axes={TABLE: {0: "rows"}, SCORES: {0: "B", 1: "N"}, **axes}
-            | {name: {0: "B", 1: "N", 2: name} for name in told},
+            input_names=list(inputs),
+            output_names=list(outputs),
+            dynamic_axes=inputs | outputs,
             opset_version=18,
             dynamo=False,
         )
-    return _part(file.getvalue(), [SCORES]), _part(file.getvalue(), told) if told else None
+    return file.getvalue()
 
 
 def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> tuple[list[onnx.NodeProto], set[str]]:
