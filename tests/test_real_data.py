@@ -17,7 +17,7 @@ from rankd_training.config import Config
 from tests.processes import rankd, service
 
 SHARED = Path(__file__).parents[2] / "shared"
-LEAST_AUC = {"movielens": 0.71, "frappe": 0.98, "ebnerd": 0.52}
+LEAST_AUC = {"movielens": 0.71, "frappe": 0.98, "ebnerd": 0.58}
 
 pytestmark = pytest.mark.skipif(not (SHARED / "get-data").exists(), reason="../shared is not here")
 
@@ -38,6 +38,7 @@ def trained(request, tmp_path_factory):
 def test_default_settings_reach_their_auc(trained):
     folder, result = trained
     assert result["test"]["all"]["auc"] >= LEAST_AUC[folder.name]
+    assert result["test"]["all"]["auc"] > result["test"]["popularity"]["auc"]
 
 
 def test_the_service_and_batch_scoring_agree(trained, new_store):

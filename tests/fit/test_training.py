@@ -12,7 +12,7 @@ from rankd_training.fit.calibration import calibrate, sigmoid
 from rankd_training.fit.table import EmbeddingTable
 from rankd_training.jobs.load import load
 from rankd_training.jobs.train import train
-from tests.sites import fitted, write_files, write_site
+from tests.sites import EVERY_TYPE, fitted, write_files, write_site
 
 FLAT = """
 [data]
@@ -53,6 +53,7 @@ def test_a_seeded_run_repeats(site):
 
 def test_changing_everything_after_a_moment_changes_no_earlier_prediction(tmp_path):
     write_site(tmp_path / "a", requests=600)
+    write_files(tmp_path / "a", EVERY_TYPE.replace("enabled = false", 'fields = ["section"]'))
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     events = pl.read_csv(tmp_path / "b/events.csv")
     later = events[5700:].with_columns(
