@@ -54,7 +54,7 @@ def visit(http, random, newest, now):
         "user_id": user,
         "candidates": [{"id": i, "features": f} for i, f in zip(ids, own, strict=False)] + ids[6:],
     }
-    request |= {"context": {"device": int(random.integers(2)), "query": "goal 足球"}, "top_k": 6}
+    request |= {"context": {"device": int(random.integers(2)), "query": "goal 足球", "age": 5}, "top_k": 6}
     for key, value in {"user": {"age": 99, "user_id": "u3"}, "history": ids[:3], "timestamp": now + HOUR}.items():
         request |= {key: value} if random.random() < 0.2 else {}
     ranking = http.post("/v1/rank", json=request).raise_for_status().json()

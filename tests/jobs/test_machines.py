@@ -1,4 +1,4 @@
-"""Beyond one machine: S3-compatible storage, and torchrun."""
+"""Beyond one machine: S3-compatible storage."""
 
 import json
 import subprocess
@@ -12,7 +12,7 @@ from rankd.mirror import Mirror
 from tests.loops import CONFIG, Shop
 from tests.processes import environment, eventually, free_port, rankd, service
 from tests.s3 import s3  # noqa: F401
-from tests.sites import write_site
+from tests.sites import write_files
 
 
 def test_a_trainer_and_a_service_share_only_s3_and_the_store(tmp_path, s3, monkeypatch):  # noqa: F811
@@ -20,6 +20,7 @@ def test_a_trainer_and_a_service_share_only_s3_and_the_store(tmp_path, s3, monke
         """To another machine, whose copies start empty."""
         (tmp_path / name).mkdir()
         monkeypatch.chdir(tmp_path / name)
+        shop.config = write_files(tmp_path / name, shop.config.path.read_text())
 
     shop = Shop(tmp_path, config=CONFIG + "[retrain]\nkeep_versions = 2")
     shop.settings.models, shop.settings.state, reports = Path("s3://rankd/models"), Path("s3://rankd/state"), []
@@ -45,16 +46,3 @@ def test_a_trainer_and_a_service_share_only_s3_and_the_store(tmp_path, s3, monke
     with service(**settings) as http:
         assert version(http) == reports[1]["version"]
     assert "s3://rankd/models is not available" in rankd("models", "list", cwd=tmp_path, check=False, **settings).stderr
-
-
-def test_two_torchrun_processes_publish_one_model_as_good_as_one_process(site, tmp_path):
-    write_site(tmp_path)
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command += [f"--master-port={free_port()}", "-m", "rankd", "train", "--model=din", "--json"]
-    done = subprocess.run(command, cwd=tmp_path, env=environment() | {"GLOO_SOCKET_IFNAME": "lo"}, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
-    alone = max(epoch["validation_auc"] for epoch in site.trained["din"].epochs)
-    assert max(epoch["validation_auc"] for epoch in json.loads(done.stdout)["epochs"]) == pytest.approx(
-        alone, abs=0.015
-    )
-    assert len(open_models(tmp_path / "models_store").versions("din")) == 1

@@ -168,5 +168,7 @@ def main() -> None:
         sys.exit(f"This command needs {error.name}; install rankd[{extra}], as in `pip install '.[{extra}]'`.")
     except RankdError as error:
         sys.exit(str(error))
+    except MemoryError:
+        sys.exit("rankd ran out of memory. Use fewer rows, or give it more; `rankd check` says what training needs.")
     except OSError as error:
         sys.exit(f"{error.filename or 'rankd'}: {error.strerror or error}.")

@@ -43,10 +43,11 @@ class Inline(msgspec.Struct, omit_defaults=True):
     model: str | None
     version: str | None
     degraded: list[str] = []
-    user: dict[str, object] = {}  # with the context
+    user: dict[str, object] = {}
     history: list[str] | None = None  # newest first
     candidates: dict[str, dict[str, object]] = {}
     named: bool = False  # the request asked for this model by name, so it is no part of a split
+    context: dict[str, object] | None = None  # None in older entries, whose `user` holds the context too
 
 
 class Cursor(NamedTuple):

@@ -89,7 +89,10 @@ class JournalFacts(Facts):
         owners, since, records = self._stored(kind, ids[kind])
         if field.side != kind:
             owners, since, records = owners[:0], since[:0], []
-        own, places = ([inline.user for inline in self._inline], self._which) if kind == "user" else self._candidates
+        own, places = self._candidates
+        if kind == "user":
+            own = [i.user if field.side == "user" or i.context is None else i.context for i in self._inline]
+            places = self._which
         given = [k for k, values in enumerate(own) if field.name in values]
         parsed, found = _parsed(field, [record.get(field.name) for record in (*records, *(own[k] for k in given))])
         own_codes = np.full(len(own), NOT_GIVEN, np.intp)
