@@ -103,7 +103,7 @@ def trained(folder, model, config="rankd"):
     """A models store that holds just this one."""
     if not (models := folder / f"{config}-{model}").exists():
         env = {"RANKD_MODELS": models, "RANKD_STATE": folder / f"{config}-state"}
-        run(*RANKD, "train", "--config", folder / f"{config}.toml", "--model", model, **env)
+        run(*RANKD, "train", "--no-load", "--config", folder / f"{config}.toml", "--model", model, **env)
     return models
 
 

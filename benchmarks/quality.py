@@ -33,7 +33,7 @@ def main():
                 runs = []
                 for seed in range(options.seeds):
                     config.models[name] = settings.model_copy(update={"seed": seed})
-                    runs.append(train(config, Path(scratch, "models"), name))
+                    runs.append(train(config, name=name, force=True, load=False))
                 results = [run["test"]["all"] for run in runs]
                 row = [example.stem, settings.type, *cells(results), " ".join(f"{r['auc']:.4f}" for r in results)]
                 costs = [run["int8"]["auc_cost"] for run in runs if run["int8"]]

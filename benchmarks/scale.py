@@ -149,7 +149,9 @@ def events(root, _, scratch):
     for requests in (250_000, 2_500_000):
         config = harness.files_of(Workload(requests=requests), root) / "counting.toml"
         env = {"RANKD_MODELS": scratch / "models", "RANKD_STATE": scratch / "state"}
-        output, seconds, megabytes = run(*RANKD, "train", "--json", "--config", config, "--model", "duet", **env)
+        output, seconds, megabytes = run(
+            *RANKD, "train", "--no-load", "--json", "--config", config, "--model", "duet", **env
+        )
         line(
             f"{requests * 20:,} events",
             round(seconds),

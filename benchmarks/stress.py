@@ -328,7 +328,7 @@ def torchrun(folder):
         (folder / "rankd.toml").write_text(f"{text}seed = {seed}\n")
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
         command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-        command += ["-m", "rankd", "train", "--model=din", "--json"]
+        command += ["-m", "rankd", "train", "--model=din", "--json", "--force", "--no-load"]
         output = subprocess.run(command, cwd=folder, env=env, capture_output=True, check=True).stdout
         return json.loads(output)["test"]["all"]["auc"]
 
@@ -411,7 +411,7 @@ if __name__ == "__main__":
             write_site(SITE)
             text = (SITE / "rankd.toml").read_text().replace("enabled = false", "enabled = true")
             (SITE / "rankd.toml").write_text(text.replace("hidden = [128, 128]\nepochs = 4", "epochs = 1"))
-            rankd("train", cwd=SITE)
+            rankd("train", "--no-load", cwd=SITE)
         raise_descriptor_limit()
         grow_descriptor_table(4000)
         gc.freeze()  # a full collection over torch's modules would hold back the arrivals, and then send them at once

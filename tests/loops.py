@@ -86,7 +86,7 @@ def service_on(clock, settings):
     """uvicorn in a thread, so that it can share the test's clock."""
     port = free_port()
     server = uvicorn.Server(uvicorn.Config(create_app(settings, clock), port=port, log_level="warning", ws="none"))
-    thread = threading.Thread(target=server.run)
+    thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     try:
         eventually(lambda: server.started)

@@ -33,7 +33,7 @@ EVENTS = "item_id,clicked\n" + "a,1\nb,0\n" * 20
 )
 def test_a_mistake_is_named_before_training(tmp_path, text, message):
     with pytest.raises(RankdError) as caught:
-        train(write_files(tmp_path, text, events=EVENTS), tmp_path / "models")
+        train(write_files(tmp_path, text, events=EVENTS))
     assert message in str(caught.value)
     assert not (tmp_path / "models").exists()
 
@@ -48,5 +48,5 @@ def test_a_snapshot_from_after_the_events_is_not_trained_on_as_blanks(tmp_path):
     items = "item_id,kind,updated_at\na,x,2024-05-18\nb,y,2024-05-18\n"
     timed = "item_id,clicked,timestamp\n" + "".join(f"a,{k % 2},{k}\n" for k in range(40))
     with pytest.raises(RankdError, match='no value of "kind" was known'):
-        train(write_files(tmp_path, text, events=timed, items=items), tmp_path / "models")
-    assert train(write_files(tmp_path, text, events=EVENTS, items=items), tmp_path / "models")["version"]
+        train(write_files(tmp_path, text, events=timed, items=items))
+    assert train(write_files(tmp_path, text, events=EVENTS, items=items))["version"]

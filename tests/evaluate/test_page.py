@@ -33,7 +33,7 @@ type = "lr"
 epochs = 3
 """
 JOBS = {
-    "train": lambda config, page: train(config, page.parent / "models", page=page),
+    "train": lambda config, page: train(config, page=page),
     "compare": lambda config, page: compare(config, page=page),
     "replay": lambda config, page: replay(config, DAY, page=page),
 }

@@ -60,7 +60,7 @@ def funnel():
 def test_each_head_finds_its_planted_rate_and_the_formula_ranks(tmp_path, after, model):
     more = f'[labels.purchase]\n{after}\n[labels.money]\ncolumn = "spent"\ntype = "regression"\n{after}'
     config = configured(tmp_path, funnel(), more, model + '\nscore = "purchase + click / 100"')
-    result = train(config, tmp_path / "models", predictions=tmp_path / "test.csv")
+    result = train(config, predictions=tmp_path / "test.csv")
     assert result["test"]["label.purchase"]["auc"] > 0.65
     assert result["test"]["label.money"]["calibration"] == pytest.approx(1, abs=0.2)
     items = ranked(tmp_path, [0, 1, 2])
@@ -82,7 +82,7 @@ def test_a_regression_predicts_in_the_labels_own_units(tmp_path, model):
     item = random.integers(3, size=ROWS)
     events = {"item_id": item, "seconds": random.normal(5000 + 1000 * item, 100), "timestamp": np.arange(ROWS) * 3}
     config = configured(tmp_path, events, '[labels.seconds]\ntype = "regression"', model, "seconds")
-    assert train(config, tmp_path / "models")["test"]["all"]["rmse"] < 130
+    assert train(config)["test"]["all"]["rmse"] < 130
     assert [item.score for item in ranked(tmp_path, [0, 1, 2])] == pytest.approx([7000, 6000, 5000], abs=120)
     assert replay(config, HOUR)["test"]["all"]["rmse"] < 400
 
@@ -114,7 +114,7 @@ def test_a_second_history_tells_what_clicks_cannot_and_is_served_as_trained(tmp_
     events = {"user_id": user, "item_id": item, "timestamp": 1_700_000_000 + np.arange(6000) * 100}
     events |= {"clicked": random.random(6000) < 0.5, "cart": user % 2 == item % 2}
     config = configured(tmp_path, events, '[labels.cart]\n[history]\nlength = 5\nevents = ["click", "cart"]')
-    result = train(config, tmp_path / "models")
+    result = train(config)
     assert result["test"]["label.cart"]["auc"] > 0.9
     load(config, str(tmp_path / "store.sqlite"))
     (tmp_path / "rows.csv").write_text("user_id,item_id\n7,3\n7,4\n")

@@ -28,7 +28,7 @@ hidden = [16]
 
 def trained_on(folder, events, data='label = "clicked"', more=""):
     config = write_files(folder, FLAT.format(data=data, more=more), events=pl.DataFrame(events).write_csv())
-    return train(config, folder / "models", predictions=folder / "scores.parquet")
+    return train(config, force=True, predictions=folder / "scores.parquet")
 
 
 def scores_of(folder, candidates, **request):
@@ -66,7 +66,7 @@ def test_changing_everything_after_a_moment_changes_no_earlier_prediction(tmp_pa
     pl.concat([events[:5700], later]).write_csv(tmp_path / "b/events.csv")
     scores = []
     for folder in (tmp_path / "a", tmp_path / "b"):
-        train(Config(folder / "rankd.toml"), folder / "models", predictions=folder / "scores.parquet")
+        train(Config(folder / "rankd.toml"), force=True, predictions=folder / "scores.parquet")
         scores.append(pl.read_parquet(folder / "scores.parquet")["score"].to_numpy())
     np.testing.assert_allclose(scores[0][:300], scores[1][:300], rtol=0, atol=1e-6)
     assert np.abs(scores[0][300:] - scores[1][300:]).mean() > 0.01
@@ -78,7 +78,7 @@ def test_the_history_alone_can_tell_a_users_taste(tmp_path, kind):
     user, item = np.arange(8000) // 20, random.integers(20, size=8000)
     events = {"user_id": user, "item_id": item, "timestamp": np.arange(8000) * 100, "clicked": user % 2 == item % 2}
     config = FLAT.format(data='label = "clicked"', more="") + f'type = "{kind}"\nepochs = 5'
-    result = train(write_files(tmp_path, config, events=pl.DataFrame(events).write_csv()), tmp_path / "models")
+    result = train(write_files(tmp_path, config, events=pl.DataFrame(events).write_csv()), force=True)
     assert result["test"]["unknown_users"]["auc"] > 0.9
 
 
@@ -132,10 +132,7 @@ def test_a_flat_table_with_gaps_and_outliers_needs_no_ids(tmp_path):
     events = pl.DataFrame({"x": np.where(x > 2.5, 1e30, np.where(x < -2.5, np.nan, x)), "c": "k", "clicked": x > 0})
     config = '[data]\nevents = "events.csv"\nlabel = "clicked"\n'
     config += '[features.context]\nc = "category"\n[features.item]\nx = "number"'
-    assert (
-        train(write_files(tmp_path, config, events=events.write_csv()), tmp_path / "models")["test"]["all"]["auc"]
-        > 0.97
-    )
+    assert train(write_files(tmp_path, config, events=events.write_csv()), force=True)["test"]["all"]["auc"] > 0.97
     assert list(scores_of(tmp_path, [{"id": k, "features": {"x": k}} for k in (-1, 1)])) == [1, -1]
 
 

@@ -1,16 +1,11 @@
 """Beyond one machine: S3-compatible storage."""
 
-import json
-import subprocess
-import sys
 from pathlib import Path
-
-import pytest
 
 from rankd.bundles.remote import open_models
 from rankd.mirror import Mirror
 from tests.loops import CONFIG, Shop
-from tests.processes import environment, eventually, free_port, rankd, service
+from tests.processes import eventually, rankd, service
 from tests.s3 import s3  # noqa: F401
 from tests.sites import write_files
 

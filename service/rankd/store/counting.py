@@ -4,7 +4,6 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -20,7 +19,7 @@ from rankd.store.backend import Swap
 from rankd.store.contract import Change, Store
 from rankd.store.corrections import CLOCK_TOLERANCE, held_events, move_histories, redate_histories
 from rankd.store.event_types import IMPRESSION, EventTypes
-from rankd.store.journal import ITEMS, USER_STREAMS, Cursor, Entry, decode_lines, encode_line, encode_lines
+from rankd.store.journal import ITEMS, USER_STREAMS, Cursor, Entry, decode_lines, encode_lines
 from rankd.store.records import encode
 
 _KEY = "counting"
@@ -120,17 +119,6 @@ class Counters:
 
         await self._store.update("state", {_KEY: step})
         return (await self.state()).fields
-
-    async def load(self, ids: Ids, states: States) -> int:
-        """Set what the files add to each counter, in place of what an earlier load added, and count the changes."""
-
-        def step(id: int, state: States, old: bytes | None) -> tuple[Swap, int]:
-            added = counters.add(state[None], counters.negated(np.frombuffer(old)[None]))[0] if old else state
-            line = encode_line(counts_entry(id, added, self._store.clock()))
-            return Swap(str(id), ITEMS, old, new := state.tobytes(), line, counters.LIFE), new != old
-
-        pairs = zip(ids.tolist(), states, strict=True)
-        return await self._store.update("loaded", {str(id): partial(step, id, state) for id, state in pairs})
 
     async def catch_up(self, fields: Collection[str] = (), *, share: bool = False, step: int = _BYTES_A_STREAM) -> None:
         """Count what the journal holds now, by these fields too. With `share`, leave it to a worker that is at it."""
