@@ -66,7 +66,7 @@ def hours(folder, scratch, store, options):
     env = {"RANKD_STORE": store, "RANKD_CLOCK": scratch / "clock.json"}
     env["RANKD_MODELS"] = shutil.copytree(harness.trained(folder, options.model, "counting"), scratch / "models")
     env["RANKD_STATE"] = shutil.copytree(folder / "counting-state", scratch / "state")
-    run(*RANKD, "load", "--config", folder / "counting.toml", RANKD_STORE=store)
+    run(*RANKD, "load", "--config", folder / "counting.toml", **env)
     line("hour", "rows", "outcome", "seconds of `rankd retrain`", "peak MB")
     first = (system_clock() // HOUR + 2) * HOUR
     for hour, start in enumerate(range(first, first + options.hours * HOUR, HOUR)):

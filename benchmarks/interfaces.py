@@ -115,10 +115,10 @@ def commands(root, redis, scratch):
     line("command", "rows", "seconds")
     for workload in (Workload(requests=500, users=300, items=10_000), REFERENCE):
         folder, rows = harness.files_of(workload, root), workload.requests * 20
-        env = {"RANKD_MODELS": scratch / "models", "RANKD_STATE": scratch / "state"}
+        env = {"RANKD_MODELS": scratch / "models", "RANKD_STATE": scratch / "state", "RANKD_STORE": redis}
         options = "--config", folder / "counting.toml", "--model", "duet"
         pl.read_parquet(folder / "events").write_csv(scratch / "rows.csv")
-        timed = [["train"], ["score", scratch / "rows.csv", "--output", scratch / "scores.csv"]]
+        timed = [["train", "--force", "--no-load"], ["score", scratch / "rows.csv", "--output", scratch / "scores.csv"]]
         for command in timed + [["replay", "--every", "1h"]] * (workload is REFERENCE):  # the other log is too short
             line(command[0], f"{rows:,}", f"{run(*RANKD, *command, *options, **env)[1]:.1f}")
         line("export", "", f"{export_seconds(folder, scratch):.1f}")

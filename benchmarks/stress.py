@@ -339,6 +339,17 @@ def torchrun(folder):
     )
 
 
+def left_alone(_):
+    """The long version of the stateful property test, on both stores at once."""
+    os.sched_setaffinity(0, CORES)
+    test = "tests/stress/test_left_alone.py::test_a_project_can_be_left_alone"
+    env = os.environ | {"LEFT_ALONE_SIZE": (size := "12x40"), "OMP_NUM_THREADS": "1"}
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q", "-n2", test], env=env, capture_output=True, text=True)
+    print(done.stdout * bool(done.returncode), end="")
+    figures = done.stdout.splitlines()[-1]
+    check(f"Cases x steps of everything in any order: {size}", figures, "passed", not done.returncode)
+
+
 def costs(folder):
     """What the sizing page is worked from."""
     with loaded(folder) as (url, _, server), serving(url) as http, redis.from_url(url) as client:
@@ -401,7 +412,10 @@ def costs(folder):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (overload, outages, swaps, kills, full_disk, bodies, torchrun, costs)}
+    parts = {
+        part.__name__: part
+        for part in (overload, outages, swaps, kills, full_disk, bodies, torchrun, left_alone, costs)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--site", type=Path, help="keep the trained site here, for the next run")

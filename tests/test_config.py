@@ -35,7 +35,7 @@ def test_a_mistake_is_named_before_training(tmp_path, text, message):
     with pytest.raises(RankdError) as caught:
         train(write_files(tmp_path, text, events=EVENTS))
     assert message in str(caught.value)
-    assert not (tmp_path / "models").exists()
+    assert not (tmp_path / "models_store").exists()
 
 
 @pytest.mark.parametrize("path", sorted((Path(__file__).parents[1] / "examples").glob("*.toml")), ids=lambda p: p.name)

@@ -55,7 +55,7 @@ def drained_until(state: Path) -> Cursor | None:
 
 def read_binding(state: Path) -> Binding | None:
     if not (path := state / _FILE).exists():
-        return Binding(None, cursor.epoch) if (cursor := drained_until(state)) else None
+        return Binding(None, cursor.epoch, cursor.epoch) if (cursor := drained_until(state)) else None
     try:
         return msgspec.json.decode(path.read_bytes(), type=Binding)
     except ValueError:

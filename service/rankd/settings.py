@@ -38,11 +38,12 @@ class Settings(BaseSettings):
     clock: Path | None = None
 
 
-def read_settings(config: str | Path | None = None, **overrides: Any) -> Settings:
+def read_settings(config: str | Path | None = None, *, environment: bool = True, **overrides: Any) -> Settings:
     """The overrides that are not None win over the environment, which wins over the config's [storage].
 
     Without `config`, the working directory's rankd.toml is used if there is one. Default and relative locations start
     from the config's folder, so that the working directory makes no difference. Overrides are taken as they are.
+    Without `environment`, its locations are ignored.
     """
     given = {name: value for name, value in overrides.items() if value is not None}
     try:
@@ -50,10 +51,10 @@ def read_settings(config: str | Path | None = None, **overrides: Any) -> Setting
     except ValidationError as error:
         first = error.errors()[0]
         raise RankdError(f"RANKD_{str(first['loc'][0]).upper()} is {first['input']!r}: {first['msg']}.") from None
-    path, unset = Path(config or "rankd.toml"), set(_STORAGE) - settings.model_fields_set
+    path, unset = Path(config or "rankd.toml"), set(_STORAGE) - (settings.model_fields_set if environment else set())
     storage = _read_storage(path) if config or (unset and path.exists()) else {}
     for name in (name for name in _STORAGE if name not in given):
-        location = storage[name] if name in unset and name in storage else getattr(settings, name)
+        location = storage.get(name, Settings.model_fields[name].default) if name in unset else getattr(settings, name)
         setattr(settings, name, _store_in(path.parent, location) if name == "store" else _in(path.parent, location))
     return settings
 

@@ -13,6 +13,7 @@ class StateFolder:
         """`project` is the config's folder."""
         self._mirror = mirror_in(project, location) if is_remote(location) else None
         self.folder = private_folder(self._mirror.folder) if self._mirror else (project / location).resolve()
+        self.name = self._mirror.url if self._mirror else str(self.folder)
 
     def pull(self, wanted: Callable[[str], bool] = lambda _: True) -> None:
         if self._mirror:

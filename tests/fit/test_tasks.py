@@ -39,7 +39,7 @@ def configured(folder, events, more="", model=SMALL, label="clicked", **files):
 
 
 def ranked(folder, candidates, **request):
-    with Ranker(folder / "models", folder / "store.sqlite", precision="float32") as ranker:
+    with Ranker(folder / "models_store", folder / "store.sqlite", precision="float32") as ranker:
         return ranker.rank(candidates, **request).items
 
 
@@ -69,7 +69,7 @@ def test_each_head_finds_its_planted_rate_and_the_formula_ranks(tmp_path, after,
     assert [item.scores["purchase"] for item in items] == pytest.approx([0.28, 0.1, 0.06], abs=0.04)
     assert [item.scores["money"] for item in items] == pytest.approx([80, 180, 60], abs=30)
     assert items[0].score == pytest.approx(items[0].scores["purchase"] + items[0].scores["click"] / 100)
-    settings = Settings(models=tmp_path / "models", precision="float32")
+    settings = Settings(models=tmp_path / "models_store", precision="float32")
     score(config, settings, tmp_path / "events.csv", tmp_path / "all.csv")
     for file in ("test.csv", "all.csv"):
         row = pl.read_csv(tmp_path / file).filter(item_id=1).row(0, named=True)
@@ -119,7 +119,10 @@ def test_a_second_history_tells_what_clicks_cannot_and_is_served_as_trained(tmp_
     load(config, str(tmp_path / "store.sqlite"))
     (tmp_path / "rows.csv").write_text("user_id,item_id\n7,3\n7,4\n")
     score(
-        config, Settings(models=tmp_path / "models", precision="float32"), tmp_path / "rows.csv", tmp_path / "out.csv"
+        config,
+        Settings(models=tmp_path / "models_store", precision="float32"),
+        tmp_path / "rows.csv",
+        tmp_path / "out.csv",
     )
     served = [item.scores["cart"] for item in sorted(ranked(tmp_path, [3, 4], user_id=7), key=lambda item: item.id)]
     assert served == pytest.approx(pl.read_csv(tmp_path / "out.csv")["score_cart"].to_list(), abs=1e-5)
@@ -147,7 +150,9 @@ def test_narrow_rows_fit_the_budget_and_score_as_in_torch(tmp_path, model):
     random = np.random.default_rng(0)
     item = random.zipf(1.2, 4000) % 2000
     events = {"item_id": item, "clicked": item % 2}
-    trained = fitted(configured(tmp_path, events, model=model + "embedding_mb = 0.02"), models=tmp_path / "models")
+    trained = fitted(
+        configured(tmp_path, events, model=model + "embedding_mb = 0.02"), models=tmp_path / "models_store"
+    )
     stored = sum(np.load(trained.path / name).nbytes for name in ("embeddings.npy", "row_starts.npy"))
     assert 0.01e6 < stored <= 0.02e6 < trained.trainer.whole_table().nbytes / 2
     table = trained.trainer.table

@@ -32,7 +32,7 @@ def trained_on(folder, events, data='label = "clicked"', more=""):
 
 
 def scores_of(folder, candidates, **request):
-    with Ranker(folder / "models", folder / "store.sqlite", precision="float32") as ranker:
+    with Ranker(folder / "models_store", folder / "store.sqlite", precision="float32") as ranker:
         return {item.id: item.score for item in ranker.rank(candidates, **request).items}
 
 
@@ -190,7 +190,7 @@ def test_a_gpu_is_used_or_its_lack_is_named(tmp_path):
     text = (tmp_path / "rankd.toml").read_text()
     config = write_files(tmp_path, text.replace("epochs = 4", 'epochs = 2\ndevice = "cuda"'))
     if torch.cuda.is_available():
-        losses = [epoch["loss"] for epoch in fitted(config, models=tmp_path / "models").epochs]
+        losses = [epoch["loss"] for epoch in fitted(config, models=tmp_path / "models_store").epochs]
         assert torch.cuda.max_memory_allocated() and losses[1] < losses[0]
     else:
         with pytest.raises(RankdError, match=r'device is "cuda", but torch .* finds no GPU'):

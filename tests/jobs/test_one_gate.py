@@ -14,7 +14,8 @@ from rankd.features.ids import feature_id
 from rankd.store.events import Event
 from rankd.store.journal import Entry
 from rankd.store.records import Write
-from rankd_training.jobs.train import Refused
+from rankd_training.jobs.project import Project
+from rankd_training.jobs.train import Refused, train
 from tests.loops import CONFIG, FILES, START, Shop, export
 
 
@@ -108,14 +109,45 @@ def test_train_on_old_files_catches_up_and_publishes_once(shop):
     assert shop.models.versions("main") == [*versions, result["version"]]
 
 
-def test_train_on_files_that_the_live_traffic_has_left_behind_is_refused(shop):
-    """Tastes have turned round, and the journal that told of it is gone but for one hour."""
-    for _ in range(6):
-        shop.hour(rates=(0.45, 0.05))
+@pytest.mark.parametrize("waiting", [0, 3])
+@pytest.mark.parametrize("stray_row", [0, 1])
+def test_old_files_are_refused_when_the_journal_that_followed_them_is_gone(shop, waiting, stray_row):
+    for _ in range(3):
+        shop.hour(30)
     shop.retrain()
     shutil.rmtree(shop.folder / ".rankd/journal")
-    with pytest.raises(Refused):
+    shop.hour(waiting)
+    pl.concat([export(), export(1, START + 365 * DAY)[:stray_row]]).write_csv(shop.folder / "events.csv")
+    with pytest.raises(Refused, match="rows end at"):
         shop.train()
+
+
+def test_a_doubted_refit_is_cleared_by_many_quiet_periods(shop):
+    for _ in range(3):
+        shop.hour(30)
+    shop.retrain()
+    for lost in ("journal", "models"):
+        shutil.rmtree(shop.folder / ".rankd" / lost)
+    assert shop.outcomes() == ["rejected"]
+    for _ in range(8):
+        shop.hour(16)
+    assert ((outcomes := shop.outcomes())[0], outcomes[-1]) == ("rejected", "published")
+
+
+def test_a_model_that_was_published_elsewhere_does_not_go_live_through_its_checkpoint(shop):
+    BROKEN["shuffled labels"](export()).write_csv(shop.folder / "events.csv")
+    train(shop.config, shop.settings.model_copy(update={"models": shop.folder / "stray"}), clock=lambda: START + 1)
+    shop.hour(10)
+    assert shop.outcomes() == ["published"]
+    assert lead_of_odd_items(shop) > 0.25
+
+
+def test_a_store_that_is_emptied_before_the_first_retrain_can_be_restored(shop):
+    history = shop.on_store(lambda store: store.backend.clicks("u7"))
+    (shop.folder / "events.csv").unlink()
+    shop.empty_store()
+    Project(shop.config, shop.settings, clock=shop.clock).restore()
+    assert shop.on_store(lambda store: store.backend.clicks("u7")) == history != []
 
 
 def test_a_long_backlog_does_not_prune_the_version_that_was_live(shop):
@@ -170,14 +202,14 @@ def test_after_a_rollback_learning_goes_on_from_the_good_version(shop, checkpoin
 
 def test_a_forced_model_can_be_rolled_back_and_pinning_it_undoes_that(shop):
     BROKEN["shuffled labels"](export()).write_csv(shop.folder / "events.csv")
+    shop.hour(30)
     bad = shop.train(force=True)["version"]
     good = shop.models.roll_back("main")
     shop.models.pin("main", bad)
     shop.models.unpin("main")
     assert shop.models.live("main") == bad
     assert shop.models.roll_back("main") == good
-    shop.hour(10)
-    assert shop.outcomes() == ["published"]
+    assert [report["rows"] for report in shop.retrain()] == [300]  # the files were at fault, not that hour
     shop.models.unpin("main")
     assert shop.models.live("main") not in (good, bad)
     assert lead_of_odd_items(shop) > 0.25

@@ -1,6 +1,7 @@
 """The working directory makes no difference, a state knows its store, and a store has one trainer."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -67,12 +68,36 @@ def test_another_store_is_refused_with_both_names_and_every_event_is_learned(tmp
     shop.hour(50)
     shop.retrain()
     shop.hour(50)
-    stray = shop.settings.model_copy(update={"store": str(tmp_path / "stray.sqlite")})
-    for command in (lambda: retrain(shop.config, stray, clock=shop.clock), Project(shop.config, stray).load):
+    stray = shop.settings.model_copy(update={"store": str(tmp_path / ".rankd/store.sqlite")})
+    project = Project(shop.config, stray, clock=shop.clock)
+    for command in (lambda: retrain(shop.config, stray, clock=shop.clock), project.load, project.restore):
         with pytest.raises(OtherStore, match=f"{shop.settings.store}.*{stray.store}"):
             command()
     assert not Path(stray.store).exists()
     assert rows(shop.retrain()) == [("published", 500)]
+
+
+def test_a_further_store_can_be_loaded_and_restore_moves_the_project_to_it(tmp_path, new_store):
+    shop = Shop(tmp_path)
+    shop.hour(50)
+    shop.retrain()
+    further = new_store()
+    Project(shop.config, shop.settings.model_copy(update={"store": further})).load()
+    assert shop.outcomes() == ["empty"]
+    shop.hour(50)  # it still waits in the first store
+    shop.settings.store = further
+    with pytest.raises(OtherStore):
+        shop.retrain()
+    Project(shop.config, shop.settings, clock=shop.clock).restore()
+    assert rows(shop.retrain()) == [("published", 500)]
+    assert "Restored 0 items" in rankd("restore", cwd=tmp_path, store=further).stdout
+
+
+def test_a_copy_of_the_state_is_a_second_trainer(tmp_path, new_store):
+    first = Shop(tmp_path / "first", location := new_store())
+    first.retrain()
+    with pytest.raises(OtherTrainer):
+        Shop(shutil.copytree(first.folder, tmp_path / "copy"), location).retrain()
 
 
 def test_a_password_is_neither_stored_nor_shown(tmp_path, redis_url):

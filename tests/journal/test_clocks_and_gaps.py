@@ -1,5 +1,8 @@
 """A wrong clock heals, and a stream that overflows costs only its own oldest entries."""
 
+import sqlite3
+from contextlib import closing
+
 import polars as pl
 import pytest
 
@@ -9,6 +12,7 @@ from rankd.errors import RankdError
 from rankd.features.times import parse_time
 from rankd.store.events import Event
 from rankd.store.journal import ITEMS, Entry, encode_lines
+from rankd.store.records import Write
 from rankd_training.jobs.retrain import retrain
 from rankd_training.journal.files import JournalFiles, read
 from tests.loops import START, Shop
@@ -81,3 +85,19 @@ def test_one_stream_that_overflows_takes_no_backlog_from_the_others(tmp_path, ne
         shop.on_store(lambda store: store.backend.append(ITEMS, flood), journal_mb=0.1)
     assert learned(shop.retrain()) == 800
     assert JournalFiles(tmp_path / ".rankd/journal").state.gaps == 1
+
+
+def test_events_that_follow_a_restored_backup_are_learned(tmp_path):
+    shop = Shop(tmp_path)
+    shop.on_store(lambda store: store.write("user", [Write("gone", {"name": "Ada"}, START)]))
+    shop.hour(20)
+    with closing(sqlite3.connect(shop.settings.store)) as database:
+        database.execute("VACUUM INTO ?", [str(tmp_path / "backup")])
+    shop.hour(200)
+    shop.on_store(lambda store: store.write("user", [Write("gone", {}, shop.clock(), "delete")]))
+    shop.clock.now += 1
+    assert learned(shop.retrain()) == 2200
+    (tmp_path / "backup").replace(shop.settings.store)
+    shop.hour(80)
+    assert learned(shop.retrain()) == 800
+    assert shop.on_store(lambda store: store.record("user", "gone")) is None

@@ -18,8 +18,8 @@ from rankd.api.problems import MEDIA_TYPE, Problem
 from rankd.errors import InvalidRequest, Overloaded, TooLarge, TooSlow
 from rankd.ranking.engine import Engine
 from rankd.ranking.messages import validated
-from rankd.ranking.slicing import give_way, slices
 from rankd.settings import Settings
+from rankd.slicing import give_way, slices
 
 _SMALL = 65_536  # bytes; a connection's own buffers are as large
 LARGE = 262_144  # bytes; validating more in one go would keep other requests waiting

@@ -1,6 +1,5 @@
 """POST /v1/events."""
 
-import asyncio
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
@@ -12,6 +11,7 @@ from rankd.clock import HOUR
 from rankd.errors import InvalidRequest, TooLarge
 from rankd.ranking.messages import STRICT, Id, Many, Moment, Name, key_at, keys_at, optional_key_at
 from rankd.replies import EventsReceipt
+from rankd.slicing import give_way
 from rankd.store import events as stored
 from rankd.store.journal import Entry
 from rankd.store.receiving import unread_types
@@ -57,7 +57,8 @@ async def add_events(request: Request) -> Response:
             raise InvalidRequest(f"events[{k}].{error.field}", error.message) from None
         future += event.timestamp is not None and event.timestamp > now + HOUR
         if (work := work + 3 + len(events[-1].entry.items)) > _SLICE:
-            work = await asyncio.sleep(0, 0)
+            work = 0
+            await give_way()
     added = await engine.store.add_events(events)
     for outcome, count in zip(("stored", "duplicates", "ignored", "future"), (*added, future), strict=True):
         EVENTS.labels(outcome).inc(count)

@@ -1,6 +1,5 @@
 """/v1/users and /v1/items."""
 
-import asyncio
 from collections import defaultdict
 from itertools import batched
 from typing import Literal
@@ -19,6 +18,7 @@ from rankd.features.times import format_time
 from rankd.ranking.engine import Engine
 from rankd.ranking.messages import STRICT, Features, Id, Many, Moment, key_at
 from rankd.replies import Item, User, WriteReceipt
+from rankd.slicing import give_way
 from rankd.store.records import Kind, RecordTooLarge, Write, encode, excess
 
 _SLICE = 500  # records that are checked before other requests get a turn
@@ -108,7 +108,7 @@ async def _write(request: Request, kind: Kind, changes: list[Change]) -> Respons
     fields, now = {f for model in engine.models.served.values() for f in model.schema.side(kind)}, engine.clock()
     for part in batched(changes, _SLICE, strict=False):
         if start := len(writes):
-            await asyncio.sleep(0)
+            await give_way()
         writes += [_checked(f"{kind}s[{k}]", change, mode, now) for k, change in enumerate(part, start)]
         for field in fields:
             try:

@@ -171,12 +171,20 @@ class ModelsStore:
         """Workers no longer serve these, and the trainer leaves out the periods that made them."""
         versions, withdrawn = self.versions(name), self.withdrawn(name)
         for version in (version for version in bad if version not in withdrawn):
-            earlier = (self._manifest(name, other) for other in reversed(versions[: versions.index(version)]))
-            before, own = next(filter(None, earlier), None), self._manifest(name, version)
-            withdrawn[version] = before.knows_until if before else 0, (own and own.learned_until) or 0
+            earlier = [other for other in versions[: versions.index(version)] if self.manifest(name, other)]
+            good = [other for other in earlier if other not in withdrawn]
+            own, before, origin = (
+                self.manifest(name, other[-1]) if other else None for other in ([version], earlier, good)
+            )
+            # A version that started from other files than the good one is bad for those, and its periods are sound.
+            if own is None or (origin and origin.file_fit != own.file_fit):
+                withdrawn[version] = 0, 0
+            else:
+                withdrawn[version] = before.knows_until if before else 0, own.learned_until or 0
         self.write_note(f"{name}/{_WITHDRAWN}", msgspec.json.encode(dict([*withdrawn.items()][-_WITHDRAWALS_KEPT:])))
 
-    def _manifest(self, name: str, version: str) -> Manifest | None:
+    def manifest(self, name: str, version: str) -> Manifest | None:
+        """None if it cannot be read."""
         with suppress(BrokenBundle):
             return read_manifest(self.path(name, version))
         return None

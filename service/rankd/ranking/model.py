@@ -16,7 +16,7 @@ from rankd.features.parsing import BadValue, parse
 from rankd.ranking.candidates import Candidates
 from rankd.ranking.items import ItemSource
 from rankd.ranking.messages import Features, Scored
-from rankd.ranking.slicing import give_way, slices
+from rankd.slicing import give_way, slices
 from rankd.store.contract import Store
 
 Chosen = slice | list[int]

@@ -10,7 +10,7 @@ from rankd.errors import StoreUnavailable, TooLarge
 from rankd.ranking.candidates import Candidates
 from rankd.ranking.messages import Ranking, RankRequest
 from rankd.ranking.model import ServedList
-from rankd.ranking.slicing import give_way
+from rankd.slicing import give_way
 from rankd.store.contract import Store
 from rankd.store.journal import RANKINGS, Entry, Inline
 

@@ -1,6 +1,5 @@
 """What every store does, whichever backend holds it."""
 
-import asyncio
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import batched, islice, repeat
@@ -9,6 +8,7 @@ from typing import Any
 import msgspec
 
 from rankd.clock import DAY, Clock
+from rankd.slicing import give_way
 from rankd.store import events, records
 from rankd.store.backend import Backend, Space, Swap
 from rankd.store.coverage import Coverage
@@ -82,7 +82,7 @@ class Store:
             for batch in batched({write.key for write in writes if write.mode == "patch"}, BATCH, strict=False):
                 for key, found in zip(batch, await self.deletions.find(kind, batch), strict=True):
                     edits[key](found.record())
-                await asyncio.sleep(0)
+                await give_way()
         for write in (write for write in writes if write.mode == "delete"):
             await self._prepare_delete(kind, write)
         return await self._edit(kind, edits, forget={write.key for write in writes if write.mode == "delete"})
@@ -293,7 +293,7 @@ class Store:
                 feed = _feed(kind, [swap.key for swap in swaps])
                 pending = list(await self.backend.swap(kind, swaps, feed)) if swaps else []
                 total += sum(counts.values()) - sum(counts[key] for key in pending)
-            await asyncio.sleep(0)  # SQLite is read on the event loop, so a batch that changes nothing never waits
+            await give_way()  # SQLite is read on the event loop, so a batch that changes nothing never waits
         return total
 
     def _swap(self, kind: Kind, key: str, old: bytes | None, record: Record, forget: bool) -> Swap:

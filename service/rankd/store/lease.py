@@ -8,7 +8,6 @@ import asyncio
 import os
 import socket
 import time
-from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -33,6 +32,7 @@ class Lease(msgspec.Struct):
     state_id: str  # it follows the state folder to another machine
     host: str
     folder: str
+    store: str
     pid: int
     every: int | None  # the length of a period, for a trainer that keeps running
     running: bool = True
@@ -41,13 +41,21 @@ class Lease(msgspec.Struct):
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host}, with its state in {self.folder}"
 
-    def likeness(self, other: Lease) -> int:
-        """2 for the same trainer; 1 for one that has moved or has lost its state; 0 for another."""
-        return (self.state_id == other.state_id) + ((self.host, self.folder) == (other.host, other.folder))
+    def is_same(self, other: Lease) -> bool:
+        return (self.state_id, self.host, self.folder) == (other.state_id, other.host, other.folder)
+
+    def continues_as(self, other: Lease) -> bool:
+        """Whether the other is this trainer's next run, and not a second trainer with a copy of its state.
+
+        A container has a new host name for each run. A project on SQLite can be moved or copied with its store.
+        """
+        if self.state_id != other.state_id:
+            return (self.host, self.folder) == (other.host, other.folder)
+        return self.folder == other.folder or ("://" not in other.store and self.store != other.store)
 
 
-def own_lease(state_id: str, folder: Path, every: int | None) -> Lease:
-    return Lease(state_id, socket.gethostname(), str(folder), os.getpid(), every)
+def own_lease(state_id: str, folder: str, store: str, every: int | None) -> Lease:
+    return Lease(state_id, socket.gethostname(), folder, store, os.getpid(), every)
 
 
 async def read_lease(store: Store) -> Lease | None:
@@ -58,13 +66,15 @@ async def acquire(store: Store, own: Lease, *, take_over: bool = False) -> Lease
     """Returns the lease as it was. `take_over` ends the claim of a trainer between two runs, never a running one's."""
     while True:
         found = await read_lease(store)
-        if found and found.running and found.likeness(own) < 2:
+        if found and found.running and not found.is_same(own):
             if (later := await _next_change(store, found)) != found:
                 if later and later.running:
                     raise OtherTrainer(f"Another trainer is running on this store: {later}. Run one trainer.")
                 continue
         elif (
-            found and not (found.likeness(own) or take_over) and abs(system_clock() - found.renewed_at) < _BETWEEN_RUNS
+            found
+            and not (found.continues_as(own) or take_over)
+            and abs(system_clock() - found.renewed_at) < _BETWEEN_RUNS
         ):
             raise OtherTrainer(
                 f"Another trainer drained this store at {format_time(found.renewed_at)}: {found}. Run one trainer."
@@ -77,7 +87,7 @@ async def acquire(store: Store, own: Lease, *, take_over: bool = False) -> Lease
 async def renew(store: Store, own: Lease) -> None:
     """It also takes the lease of a store that has been emptied."""
     while True:
-        if (found := await read_lease(store)) and found.likeness(own) < 2:
+        if (found := await read_lease(store)) and not found.is_same(own):
             raise OtherTrainer(f"Another trainer has taken over this store: {found}.")
         if await _replace(store, found, replace(own, renewed_at=system_clock())):
             return
@@ -85,7 +95,7 @@ async def renew(store: Store, own: Lease) -> None:
 
 async def release(store: Store, own: Lease, left: Lease | None) -> None:
     """Leave `left` in the place of the lease, unless another trainer has it by now."""
-    if (found := await read_lease(store)) and found.likeness(own) == 2:
+    if (found := await read_lease(store)) and found.is_same(own):
         await _replace(store, found, left)
 
 

@@ -1,6 +1,5 @@
 """Storing the events that a backend sends."""
 
-import asyncio
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from time import monotonic
@@ -11,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rankd.features.schema import CLICK
+from rankd.slicing import give_way
 from rankd.store import events
 from rankd.store.backend import Swap
 from rankd.store.event_types import (
@@ -66,7 +66,7 @@ async def receive(store: Store, sent: Sequence[events.Event]) -> Added:
     stored, deleted, aliases = 0, 0, []
     for number, part in enumerate(slices(sent)):
         if number:
-            await asyncio.sleep(0)
+            await give_way()
         kept = await _without_deleted(store, part)
         rules = await _rules(store, announcement, kept)
         steps = {key: partial(events.step, key, own, rules=rules) for key, own in events.scopes(kept).items()}
@@ -133,7 +133,7 @@ def _shared_roles(announcement: Announcement) -> set[str]:
 async def _own_roles(store: Store, user: str, wanted: list[str], shared: set[str]) -> set[str]:
     """The rare roles of which the user has a history, and as many of the wanted ones as there is room for."""
     own = {click.type for click in await store.backend.clicks(user)} - shared
-    await asyncio.sleep(0)  # SQLite reads on the event loop
+    await give_way()  # SQLite reads on the event loop
     new = [role for role in dict.fromkeys(wanted) if role not in own and role not in shared]
     return own.union(new[: max(0, OWN_TYPES - len(own))])
 

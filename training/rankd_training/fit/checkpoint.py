@@ -68,12 +68,16 @@ class Checkpoint:
         with replacing(self.path) as draft:
             np.savez(draft, about=np.frombuffer(about.model_dump_json().encode(), np.uint8), **arrays)
 
-    def archive(self, version: str, kept: Collection[str]) -> None:
-        """Keep the present checkpoint as this version's, and remove those of versions that are not `kept`."""
+    def archive(self, version: str, kept: Collection[str], published: Collection[str]) -> None:
+        """Keep the present checkpoint as this version's, and remove those of `published` versions that are not `kept`.
+
+        A few others stay, since they may be of versions in another models store.
+        """
         with replacing(self.path.with_name(f"{version}.npz")) as draft:
             shutil.copyfile(self.path, draft)
-        for path in self.path.parent.glob("*Z.npz"):
-            if path.stem not in kept:
+        others = sorted(path for path in self.path.parent.glob("*Z.npz") if path.stem not in kept)
+        for path in others:
+            if path.stem in published or path not in others[-2:]:
                 path.unlink()
 
     def place(self) -> Place:

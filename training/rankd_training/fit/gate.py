@@ -33,6 +33,25 @@ def can_tell(head: Head, labels: NDArray[Any]) -> bool:
     return bool(FEWEST_CLICKS <= labels.sum() <= len(labels) - FEWEST_CLICKS)
 
 
+class Evidence(NamedTuple):
+    """A candidate's losses less the live model's, summed over the gate rows of several periods."""
+
+    clicks: int = 0
+    excess: float = 0
+    variance: float = 0
+
+    def adding(self, samples: Samples, groups: Index, candidate: Scores, live: Scores) -> Evidence:
+        head, labels = samples.heads[0], samples.targets[samples.rows_of(groups), 0]
+        excess = np.nan_to_num(losses(head, labels, candidate[:, 0]) - losses(head, labels, live[:, 0]))
+        own = int(np.count_nonzero(labels)), float(excess.sum()), float(excess @ excess)
+        return Evidence(self.clicks + own[0], self.excess + own[1], self.variance + own[2])
+
+    @property
+    def clears(self) -> bool:
+        """Whether there is enough to tell, and the candidate is not worse."""
+        return bool(self.clicks >= FEWEST_CLICKS and self.excess <= self.variance**0.5)
+
+
 def hold_out(
     samples: Samples, groups: Index, since: Boundary | None, *, widen: bool
 ) -> tuple[NDArray[np.bool_], Boundary | None]:

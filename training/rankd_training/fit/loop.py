@@ -13,7 +13,17 @@ from rankd_training.data.samples import Samples
 from rankd_training.data.statistics import fit_schema, keep_numbers
 from rankd_training.evaluate.metrics import losses
 from rankd_training.fit.frozen import Frozen
-from rankd_training.fit.gate import Boundary, Scores, Verdict, can_tell, hold_out, judge, rate_is_absurd
+from rankd_training.fit.gate import (
+    FEWEST_CLICKS,
+    Boundary,
+    Evidence,
+    Scores,
+    Verdict,
+    can_tell,
+    hold_out,
+    judge,
+    rate_is_absurd,
+)
 from rankd_training.fit.states import restore_trainer, trainer_state
 from rankd_training.fit.trainer import Diverged, Trainer
 from rankd_training.fit.two_stages import Late, learn_late, learn_period, split_stages
@@ -74,7 +84,8 @@ class Standing(BaseModel):
     gate_from: Boundary | None = None  # where they begin
     file_fit: FileFit | None = None
     refit: bool = False  # it does not descend from the live model, and has not replaced it yet
-    doubt: str | None = None  # why a refit may be published only by gate rows that can tell
+    doubt: str | None = None  # why a refit may be published only on the evidence of gate rows
+    evidence: Evidence = Evidence()  # since enough last spoke against it
 
 
 class Loop:
@@ -127,7 +138,13 @@ class Loop:
             live = release.live(samples, gate)
             if live is not None and self.could_tell and labels.sum() > 0:
                 self.live_calibration = float(np.nansum(live[:, 0]) / labels.sum())
-            verdict = judge(samples, gate, release.candidate(trainer, period, gate), live)
+            verdict = judge(samples, gate, candidate := release.candidate(trainer, period, gate), live)
+            if standing.doubt and live is not None and verdict.outcome == "published":
+                if not (evidence := standing.evidence.adding(samples, gate, candidate, live)).clears:
+                    standing.evidence = evidence if evidence.clicks < FEWEST_CLICKS else Evidence()
+                    standing.carry = bool(len(gate))
+                    return Verdict("rejected", f"{standing.doubt}, and the live traffic has not cleared it yet")
+                standing.doubt = None
         except Diverged:
             verdict = Verdict("rejected", "training gave NaN")
         if verdict.outcome == "rejected" and (standing.rejected < _ROLLBACKS or "NaN" in verdict.reason):

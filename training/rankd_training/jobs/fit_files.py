@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rankd.bundles.bundle import Bundle
 from rankd.bundles.manifest import Manifest
-from rankd.clock import HOUR, Clock
+from rankd.clock import DAY, HOUR, Clock
 from rankd.errors import RankdError
 from rankd.features.schema import Field, Schema
 from rankd.features.times import format_time
@@ -23,6 +23,7 @@ from rankd_training.data.output import check_output, score_columns, write_predic
 from rankd_training.data.samples import Samples, build_samples
 from rankd_training.data.schemas import model_schema
 from rankd_training.data.splits import check_versions, split, untested_labels
+from rankd_training.data.timeline import Times
 from rankd_training.evaluate.page import run_of, write_page
 from rankd_training.evaluate.report import report, scored
 from rankd_training.export.bundle import write_bundle
@@ -34,6 +35,8 @@ from rankd_training.fit.loop import Loop
 from rankd_training.fit.run import catch_up, fit
 from rankd_training.fit.team import is_first, joining
 from rankd_training.progress import Progress
+
+_STRAY = 7 * DAY  # after nearly all other rows
 
 
 class Fitted(NamedTuple):
@@ -106,7 +109,7 @@ def fit_files(
         write_page(page, f"rankd train: {name} ({trainer.config.type})", [run])
     later = parts.later if is_first() else parts.later[:0]
     caught_up = catch_up(trainer, later, progress, live.manifest.knows_until if live else 0)
-    until = min(int(samples.times.max()), clock()) if samples.timed else 0
+    until = _end_of(samples.times, clock()) if samples.timed else 0
     loop, verdict = (
         Loop.after_fit(trainer, parts.test),
         Verdict("published", "there was no live model to compare it with"),
@@ -118,6 +121,12 @@ def fit_files(
         verdict = judge_fit(loop.standing.file_fit, Contest(samples, parts.test, heads, *theirs), live.manifest)
         loop.standing.refit = True
     return Fitted(loop, until, samples, parts.validation, metrics, verdict)
+
+
+def _end_of(times: Times, now: int) -> int:
+    """A few stray rows with late dates must not make an old export pass for a new one."""
+    plausible = times[times <= min(now, np.quantile(times, 0.995, method="lower") + _STRAY)]
+    return int(plausible.max()) if len(plausible) else now
 
 
 def _live_heads(live: Bundle | None, log: Log, schema: Schema, samples: Samples, test: Index, now: int) -> list[Scores]:

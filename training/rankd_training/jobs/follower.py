@@ -78,7 +78,7 @@ class Follower:
         models, name = self._models, self._name
         version, withdrawn = models.publish(draft), models.withdrawn(name)
         sound = [other for other in models.versions(name) if other not in withdrawn]
-        self._checkpoint.archive(version, [*sound[-_ARCHIVED:], *models.preferred(name)[:1]])
+        self._checkpoint.archive(version, [*sound[-_ARCHIVED:], *models.preferred(name)[:1]], models.versions(name))
         models.prune(name, self._project.config.retrain.keep_versions, self._live_at_start)
         return version
 
@@ -89,6 +89,8 @@ class Follower:
             loop = self._go_back(unseen)
         elif self.place.draft and (draft := self._models.root / self._name / self.place.draft).is_dir():
             self._release(draft)
+        if loop and (newest := self._newest_if_unrelated(loop)):
+            loop = self._go_on_from(newest)
         if loop is None:
             return self._refit()
         rewinds = self._files.state.rewinds
@@ -107,15 +109,24 @@ class Follower:
         first_bad = min((versions.index(version) for version in bad if version in versions), default=len(versions))
         models.withdraw(name, versions[first_bad:])  # also what was published from them while the rollback was made
         good = [version for version in versions if version not in models.withdrawn(name)]
-        loop, place = self._checkpoint.load(good[-1]) if good else (None, Place())
-        self._project.progress.say(
-            f"{name}: {', '.join(bad)} was rolled back, so the periods that made it are left out."
-        )
+        self._project.progress.say(f"{name}: {', '.join(bad)} was rolled back; learning goes on from before it.")
+        return self._go_on_from(good[-1]) if good else None
+
+    def _newest_if_unrelated(self, loop: Loop) -> str | None:
+        """The checkpoint may be of a `train` that published elsewhere, and so has never met this store's gate."""
+        withdrawn = self._models.withdrawn(self._name)
+        for version in [version for version in self._models.versions(self._name) if version not in withdrawn][-1:]:
+            manifest = self._models.manifest(self._name, version)
+            if manifest and manifest.file_fit != loop.standing.file_fit and not loop.standing.refit:
+                return version
+        return None
+
+    def _go_on_from(self, version: str) -> Loop | None:
+        loop, place = self._checkpoint.load(version)
         if loop:
             self.start_at(place.until)
-            self._save(
-                loop, self.place.model_copy(update={"carried_from": place.carried_from, "rewinds": place.rewinds})
-            )
+            own = {"carried_from": place.carried_from, "rewinds": place.rewinds}
+            self._save(loop, self.place.model_copy(update=own))
         return loop
 
     def _refit(self) -> tuple[Loop, Report | None]:
@@ -133,7 +144,7 @@ class Follower:
         fitted.forget(forgotten_ids(self._files))
         loop, verdict = fitted.loop, fitted.verdict
         self.start_at(fitted.until)
-        if live and self.next_span() is None:
+        if live and not self._periods.bridge(fitted.until, live.manifest):
             verdict = fitted.verdict_as_it_is(live.manifest)
         if verdict.outcome == "published" and not (live and self.next_span()):
             with self._models.draft(name) as draft:
@@ -156,8 +167,6 @@ class Follower:
                 facts = {"created_at": project.clock(), "learned_until": span.end}
                 release = AsBundles(LiveScores(live, found.samples_for, found.schema), loop, draft, facts)
                 verdict = loop.step(found.period, release, advance)
-            if verdict.outcome == "published" and loop.standing.doubt and not loop.could_tell:
-                verdict = Verdict("rejected", f"{loop.standing.doubt}, and the period has too few clicks to clear it")
             place = self.place.model_copy(
                 update={"until": span.end, "carried_from": span.start, "draft": None}, deep=True
             )

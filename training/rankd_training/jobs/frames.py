@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from rankd.settings import DEFAULT_STORE, read_settings
+from rankd.settings import read_settings
 from rankd_training.config import Config, Data
 from rankd_training.jobs.init import init
 from rankd_training.jobs.project import Project
@@ -45,8 +45,7 @@ def train_frames(
         _as_polars(frame).write_parquet(files[name])
     if not path.exists():
         init(path, files, data, clicks_only=clicks_only)
-    places = {"models": folder / "models_store", "store": str(folder / DEFAULT_STORE), "state": folder / ".rankd"}
-    config, settings = Config(path), read_settings(path, **places)
+    config, settings = Config(path), read_settings(path, environment=False)
     result = train(config, settings, force=force, load=False)
     Project(config, settings).load()
     return result

@@ -81,7 +81,11 @@ class Periods:
     def is_behind(self, span: Span, live: Manifest) -> bool:
         """Whether the live model has learned events from after this period."""
         dated_right = live.knows_until <= self._files.state.complete
-        return dated_right and self._files.first_event(span.end, live.knows_until) is not None
+        return dated_right and self.bridge(span.end, live)
+
+    def bridge(self, until: int, live: Manifest) -> bool:
+        """Whether the journal has events that the live model has learned and a fit ending at this moment has not."""
+        return self._files.first_event(until, live.knows_until) is not None
 
     def sized(self, field: Field) -> Field:
         """A vector with the length that the journal's values have."""

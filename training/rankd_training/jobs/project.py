@@ -10,21 +10,22 @@ from filelock import FileLock
 from msgspec.structs import replace
 from polars.exceptions import PolarsError
 
-from rankd.binding import Binding, bind, check_store, drained_until
+from rankd.binding import Binding, OtherStore, bind, check_store, read_binding, store_exists, store_name
 from rankd.bundles.remote import open_models
 from rankd.bundles.versions import ModelsStore
 from rankd.clock import Clock, read_clock, system_clock
 from rankd.durable import private_folder
 from rankd.errors import RankdError, StoreUnavailable
-from rankd.settings import Settings, read_settings
+from rankd.settings import DEFAULT_STORE, Settings, read_settings
 from rankd.state import StateFolder
 from rankd.store import lease, open_store
 from rankd.store.backlog import journal_fill
 from rankd.store.contract import Store
 from rankd_training.config import Config
 from rankd_training.jobs.load import load
-from rankd_training.jobs.restore import restore
+from rankd_training.jobs.restore import delete_again, restore
 from rankd_training.journal.announce import announce
+from rankd_training.journal.deletions import read_deletions
 from rankd_training.journal.drain import drain, trim
 from rankd_training.journal.files import JournalFiles
 from rankd_training.progress import Progress
@@ -59,26 +60,46 @@ class Project:
         return asyncio.run(run())
 
     def load(self) -> dict[str, int]:
-        """`rankd load`. It needs no lease, since it takes nothing out of the store."""
+        """`rankd load`. It needs no lease, since it takes nothing out of the store, and may fill a further store."""
         self.state.pull(lambda key: not key.startswith("models/"))
-        self._check_store()
-        settings = self.settings
+        settings, is_own = self.settings, self._is_own_store()
         counts = load(self.config, settings.store, self.progress, self.clock, settings.journal_mb, self.state.folder)
-        self._bind()
+        if is_own:
+            self._bind()
+        else:
+            self.progress.say(f"{store_name(settings.store)} is loaded, but the trainer learns from another store.")
         return counts
 
     def restore(self) -> dict[str, int]:
         """`rankd restore`. From then on the state belongs to this store, also if it belonged to another."""
         self.state.pull()
-        if drained_until(self.state.folder) is None:
+        if read_binding(self.state.folder) is None:
             raise RankdError(
                 f"{self.state.folder} holds no journal to restore from; `rankd load` fills a store from the files."
             )
+        if not self._is_own_store():
+            self._drain_former_store()
         with self.leased(moving=True), self.journal() as files:
             self.drain(files)
             counts = self.on_store(lambda store: restore(store, files, self.config, self.progress))
+            if not self.on_store(Store.is_filled):  # the journal's files held nothing of it
+                loaded = self.load()
+                counts |= {name: counts[name] + loaded[name] for name in counts if name in loaded}
             self.drain(files)
         return counts
+
+    def _drain_former_store(self) -> None:
+        """Before a move, so that the events and deletions that wait in it are not left behind."""
+        bound = read_binding(self.state.folder)
+        if bound and bound.store and store_exists(bound.store):
+            former = Project(
+                self.config, self.settings.model_copy(update={"store": bound.store}), self.progress, self.clock
+            )
+            try:
+                with former.leased(), former.journal() as files:
+                    former.drain(files, free_store=False)
+            except StoreUnavailable as error:
+                self.progress.say(f"What {bound.store} has received since its last drain is left behind. {error}")
 
     @contextmanager
     def leased(
@@ -90,9 +111,10 @@ class Project:
         """
         with self._lock():
             self.state.pull()
-            if not moving:
+            if not (bound := read_binding(self.state.folder)) or not moving:
                 self._check_store()
-            own = lease.own_lease(self._bind().state_id, self.state.folder, every)
+                bound = self._bind()
+            own = lease.own_lease(bound.state_id, self.state.name, store_name(self.settings.store), every)
         before = self.on_store(lambda store: lease.acquire(store, own, take_over=take_over))
         self._lease, stop = own, threading.Event()
         (renewing := threading.Thread(target=self._keep_lease, args=[stop], name="rankd-lease", daemon=True)).start()
@@ -102,7 +124,7 @@ class Project:
             stop.set()
             renewing.join()
             # `train` may have run beside this state's own `retrain`, whose claim then stands as it did.
-            left = before if before and before.likeness(own) and not every else None
+            left = before if before and before.continues_as(own) and not every else None
             left = replace(own, running=False, renewed_at=system_clock()) if until_next_run else left
             with suppress(StoreUnavailable):
                 self.on_store(lambda store: lease.release(store, own, left))
@@ -135,6 +157,8 @@ class Project:
         async def work(store: Store) -> None:
             await announce(store, config)
             await drain(store, files, config.counted(), namespaces)
+            if files.state.gaps > gaps:
+                await delete_again(store, read_deletions(files.folder))
             data = config.data
             if not (data.events or data.items or data.users or data.history or files.state.resets):
                 await store.mark_filled()  # there are no files to load, and it has lost nothing
@@ -165,6 +189,21 @@ class Project:
 
     def _check_store(self) -> None:
         asyncio.run(check_store(self.state.folder, self.settings.store, self._folder))
+
+    def _is_own_store(self) -> bool:
+        """Another store must have been named: the default one is what a forgotten setting gives."""
+        try:
+            self._check_store()
+        except OtherStore:
+            bound = read_binding(self.state.folder)
+            if (
+                bound
+                and bound.store
+                and store_name(self.settings.store) == store_name(str(self._folder / DEFAULT_STORE))
+            ):
+                raise
+            return False
+        return True
 
     def _bind(self) -> Binding:
         bound = self.on_store(lambda store: bind(self.state.folder, self.settings.store, store))

@@ -42,8 +42,7 @@ async def restore(store: Store, files: JournalFiles, config: Config, progress: P
     with progress.bar("Restoring"), without_collector():
         await store.mark_restoring()
         await announce(store, config)
-        await mark_deletions(store, deleted)
-        await _delete_again(store, deleted)
+        await delete_again(store, deleted)
         if lost:
             # The store can know a retry before it has its contents, and retries are on their way.
             await _remember_events(store, files, max(lost))
@@ -59,14 +58,16 @@ async def restore(store: Store, files: JournalFiles, config: Config, progress: P
         await drain(store, files, config.counted())
         if lost_files(files) != lost:
             raise RankdError("The store was emptied again while it was being restored; run `rankd restore` again.")
-    await store.mark_filled()
+    if lost:
+        await store.mark_filled()
     for path in lost.values():
         path.unlink()
     return counts
 
 
-async def _delete_again(store: Store, deleted: Deleted) -> None:
-    """While it was empty, the store took loads and replayed messages for those whose deletion it had forgotten."""
+async def delete_again(store: Store, deleted: Deleted) -> None:
+    """A store that was emptied or set back may hold data of those whose deletion it has forgotten."""
+    await mark_deletions(store, deleted)
     for kind in (kind for kind in KINDS if deleted[kind]):
         for pages in [store.backend.keys(kind), *([store.backend.keys("click")] if kind == "user" else [])]:
             async for keys in pages:

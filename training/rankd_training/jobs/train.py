@@ -104,8 +104,8 @@ def _obey(verdict: Verdict, name: str, *, force: bool) -> None:
 def _catch_up(fitted: Fitted, follower: Follower, periods: Periods, live: Bundle | None, progress: Progress) -> Verdict:
     """Learn the journal's periods that follow the files. The verdict is that of the last gate that could tell."""
     loop, verdict = fitted.loop, fitted.verdict
-    if live and follower.next_span() is None:
-        return fitted.verdict_as_it_is(live.manifest)
+    if live and not periods.bridge(fitted.until, live.manifest):
+        verdict = fitted.verdict_as_it_is(live.manifest)
     while span := follower.next_span():
         found = periods.attribute(span, loop, live.manifest if live else None)
         rival = live if live and not periods.is_behind(span, live.manifest) else None
@@ -124,4 +124,6 @@ def _fill_store(project: Project, files: JournalFiles) -> dict[str, int] | None:
     if (resets := files.state.resets) and files.first_event(0, resets[-1]) is not None:
         project.progress.say("The store has been emptied; `rankd restore` rebuilds it.")
         return None
-    return project.load()
+    counts = project.load()
+    project.drain(files, free_store=False)  # so that `rankd restore` knows of it
+    return counts

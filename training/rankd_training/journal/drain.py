@@ -50,12 +50,19 @@ async def trim(store: Store, files: JournalFiles) -> None:
 async def _copy_entries(store: Store, files: JournalFiles) -> None:
     """All that the store holds now. A stream that has dropped its oldest entries takes nothing from the others."""
     state, lines, emptied = files.state, bytearray(), False
-    cursor, types = state.cursor, (await Counters(store).state()).types
+    types, cursor = (await Counters(store).state()).types, await _after_setback(store, state.cursor)
+    drained_before = 0 if cursor == state.cursor else state.complete
+    if drained_before:
+        state.stale, state.gaps = True, state.gaps + 1
+
+    def drained() -> pl.DataFrame:
+        return with_roles(_frame(lines, files, store.clock(), drained_before), types)
+
     goal: Cursor | None = None
     while True:
         page = await store.read(STREAMS, cursor, _PAGE_BYTES)
         if page.emptied and goal:  # just now: what was read before belongs to the old contents
-            _add(files, with_roles(_frame(lines, files, store.clock()), types), cursor)
+            _add(files, drained(), cursor)
             lines, goal = bytearray(), None
         goal, emptied, cursor = goal or page.end, emptied or page.emptied, page.next
         state.gaps += bool(page.gaps)
@@ -64,13 +71,22 @@ async def _copy_entries(store: Store, files: JournalFiles) -> None:
         done = all(page.next.offsets[stream] >= goal.offsets[stream] for stream in STREAMS)
         if done or len(lines) > _BATCH_BYTES:
             state.complete += emptied  # the new contents must not share a moment with the old ones
-            frame = with_roles(_frame(lines, files, store.clock()), types)
+            frame = drained()
             if emptied:
                 state.resets.append(frame.select(pl.min("at")).item() or max(state.complete, store.clock()))
             _add(files, frame, cursor)
             lines, emptied = bytearray(), False
         if done:
             return
+
+
+async def _after_setback(store: Store, cursor: Cursor | None) -> Cursor | None:
+    """A stream that a backup or a failover has set back lacks the cursor's place, so it is read from its start."""
+    if cursor is None:
+        return None
+    epoch, chunks = await store.backend.chunks(cursor.offsets, 1)
+    set_back = [stream for stream, offset in cursor.offsets.items() if chunks[stream].start < offset]
+    return Cursor(epoch, cursor.offsets | dict.fromkeys(set_back, 0)) if epoch == cursor.epoch else cursor
 
 
 async def _copy_contents(store: Store, counters: Counters, files: JournalFiles, backlog_from: int | None) -> None:
@@ -102,11 +118,12 @@ async def _copy_contents(store: Store, counters: Counters, files: JournalFiles, 
     files.commit()
 
 
-def _frame(lines: bytearray, files: JournalFiles, now: int) -> pl.DataFrame:
+def _frame(lines: bytearray, files: JournalFiles, now: int, since: int = 0) -> pl.DataFrame:
     if not lines:
         return NOTHING
     counts = pl.col("kind") == "counts"
-    return in_order(pl.read_ndjson(bytes(lines), schema=COLUMNS), now).with_columns(
+    frame = pl.read_ndjson(bytes(lines), schema=COLUMNS).filter(pl.col("at") >= since)
+    return in_order(frame, now).with_columns(
         at=arrivals(now, files.state.complete),
         state=pl.when(counts).then("data").str.json_decode(COLUMNS["state"]),
         data=pl.when(~counts).then("data"),
