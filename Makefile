@@ -1,5 +1,7 @@
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/conda/bin
+# Without cached bytecode, each of the many processes that the tests start would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help install demo test programs lint format bench quality replay family layers stress FORCE
 

@@ -24,7 +24,8 @@ def test_train_load_and_score_agree_with_the_ranker(tmp_path):
     assert result["test"]["all"]["calibration"] == pytest.approx(
         predictions["score"].sum() / predictions["clicked"].sum()
     )
-    assert json.loads(rankd("load", "--json", cwd=tmp_path).stdout)["new_clicks"] == events["clicked"].sum()
+    assert result["loaded"]["new_clicks"] == events["clicked"].sum()
+    assert json.loads(rankd("load", "--json", cwd=tmp_path).stdout)["new_clicks"] == 0
 
     request = {"user_id": "u3", "timestamp": END + 10**7}
     context, items = {"device": "phone", "query": "derby"}, ["a190", "a3", "unseen"]

@@ -158,7 +158,7 @@ def test_json_lines_with_booleans_or_broken_text(tmp_path):
 
 def test_records_go_to_the_store_as_json_without_their_empty_values():
     values = {'.a"}': ['{"x\\\n标}', None], ".n": [2**60 + 1, None], ".f": [0.1, None], ".l": [["p", "q"], None]}
-    found = as_json(pl.DataFrame({"key": ["full", "empty"], "at": [1, 2], **values}))["features"]
+    found = as_json(pl.DataFrame({"key": ["full", "empty"], "at": [1, 2], "dated": False, **values}))["features"]
     assert list(map(json.loads, found)) == [{name[1:]: own[0] for name, own in values.items()}, {}]
 
 

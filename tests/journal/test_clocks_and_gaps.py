@@ -73,7 +73,7 @@ def test_a_write_that_was_dated_ahead_stays_before_the_next_one(tmp_path):
     shop.clock.now += HOUR
     shop.retrain()
     found = read(*JournalFiles(tmp_path / ".rankd/journal").paths()).filter(pl.col("kind") == "item").collect()
-    assert found.select("at", "data").rows() == [(START, '{"v":1}'), (START, '{"v":2}')]
+    assert found.select("at", "data").rows() == [(START - 1, '{"v":1}'), (START, '{"v":2}')]
 
 
 def test_one_stream_that_overflows_takes_no_backlog_from_the_others(tmp_path, new_store):

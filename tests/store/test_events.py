@@ -78,8 +78,9 @@ def test_a_large_batch_reaches_the_store_in_bounded_steps_between_which_others_r
         swap, steps, turns = store.backend.swap, [], []
 
         async def noting(space, swaps, feed=b""):
-            steps.append(sum(len(entry.items) for own in swaps for entry in decode_lines(own.lines)))
-            asyncio.get_running_loop().call_soon(turns.append, len(steps))
+            if space == "seen":
+                steps.append(sum(len(entry.items) for own in swaps for entry in decode_lines(own.lines)))
+                asyncio.get_running_loop().call_soon(turns.append, len(steps))
             return await swap(space, swaps, feed)
 
         store.backend.swap = noting

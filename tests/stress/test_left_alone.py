@@ -209,7 +209,8 @@ class LeftAlone(RuleBasedStateMachine):
 
     @rule(crash=crashes, noticed=st.booleans())
     def restore_an_emptied_store(self, crash, noticed):
-        self.retrain()
+        for _ in range(2):  # an event that was dated ahead waits for its label from the first drain on
+            self.retrain()
         now, version = self.shop.clock(), self.models.live("main")
         before = self.contents(now)
         self.shop.empty_store()

@@ -20,6 +20,7 @@ from rankd.clock import HOUR, system_clock
 from rankd.errors import StoreUnavailable
 from rankd.store import scripts
 from rankd.store.backend import Backend, Chunk, Health, Space, Swap, check_format, together, worth_keeping
+from rankd.store.deletions import is_mark
 from rankd.store.history import HISTORY_LIFE, Click
 from rankd.store.journal import FEED, ITEMS, STREAMS, stream_bytes, stream_of
 from rankd.store.node import Command, Refused
@@ -58,6 +59,11 @@ def _history(types: str, type: str) -> str:
 
 def _ends(streams: Iterable[str]) -> list[str]:
     return [f"{_STREAM[stream]}:end" for stream in set(streams)]
+
+
+def _is_urgent(space: Space, swaps: Sequence[Swap]) -> bool:
+    """Whether a full Redis must take them too: the trainer's state, and the steps of a deletion."""
+    return space == "state" or all(is_mark(swap.key) or _only_removes(swap) for swap in swaps)
 
 
 def _only_removes(swap: Swap) -> bool:
@@ -156,7 +162,7 @@ class RedisBackend(Backend):
     async def swap(self, space: Space, swaps: Sequence[Swap], feed: bytes = b"") -> dict[str, bytes | None]:
         async def step(tag: str, indices: list[int]) -> dict[str, bytes | None]:
             own = [part[k] for k in indices]
-            plain = space != "state" and not any(s.old or s.life or s.clicks or s.forget for s in own)
+            plain = not (_is_urgent(space, own) or any(s.old or s.life or s.clicks or s.forget for s in own))
             if plain and await self._create(tag, space, own, feed):
                 return {}
             lost: dict[str, bytes | None] = {}
@@ -191,7 +197,7 @@ class RedisBackend(Backend):
                 arguments += (name := _hex(click.type)), click.timestamp, click.entry
                 histories.add(_history(types, name))
         keys += *_ends([first, *[swap.stream for swap in swaps]]), *histories
-        needed = space == "state" or all(map(_only_removes, swaps))
+        needed = _is_urgent(space, swaps)
         lost, due = await self._script(
             tag, scripts.even_if_full(scripts.SWAP) if needed else scripts.SWAP, keys, arguments
         )
