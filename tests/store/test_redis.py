@@ -262,7 +262,8 @@ def test_a_server_that_enforces_slots_but_does_not_list_them_works(nodes):
     assert on(url, listed) == on(url_of(nodes), listed) == sorted(USERS)
     assert on(url, lambda store: store.backend.health()) == (None, None)
     deletions = [
-        Swap(u, stream_of(u), b'{"features":{"a":1},"replaced_at":1}', b"{}", user=u, forget=True) for u in USERS
+        Swap(u, stream_of(u), b'{"features":{"a":1},"replaced_at":1,"loaded":true}', b"{}", user=u, forget=True)
+        for u in USERS
     ]
     assert on(url, lambda store: store.backend.swap("user", deletions)) == {}
     assert [node.run("KEYS", "*:did:*") for node in nodes] == [[]] * 3
