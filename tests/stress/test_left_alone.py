@@ -29,7 +29,8 @@ from rankd_training.fit.checkpoint import Checkpoint
 from rankd_training.jobs.project import Project
 from rankd_training.jobs.retrain import retrain
 from rankd_training.jobs.train import Refused
-from tests.loops import FILES, Shop, export, service_on
+from rankd_training.journal.files import JournalFiles
+from tests.loops import FILES, START, Shop, export, service_on
 from tests.sites import write_files
 
 CASES, STEPS = map(int, os.environ.get("LEFT_ALONE_SIZE", "2x20").split("x"))
@@ -78,7 +79,7 @@ class LeftAlone(RuleBasedStateMachine):
         self.models, self.stack = ModelsStore(shop.settings.models), ExitStack()
         self.write_files()
         shop.train()
-        self.service_ahead = 0
+        self.service_ahead, self.refitted = 0, False
         self.http = self.stack.enter_context(service_on(lambda: shop.clock() + self.service_ahead, shop.settings))
         self.records = {(kind, id): dict(values) for kind, ids in IN_FILES.items() for id, values in ids.items()}
         self.deleted, self.rolled_back, self.batches = set(), set(), []
@@ -156,8 +157,17 @@ class LeftAlone(RuleBasedStateMachine):
 
     @rule(crash=crashes)
     def train(self, crash):
-        with crashing(crash):
-            self.shop.train()
+        before, self.refitted = self.models.versions("main"), True
+        try:
+            with crashing(crash):
+                self.shop.train()
+        except Refused as refusal:  # rightly, once the journal that followed the files has expired
+            assert "rows end at" in str(refusal) and self.expired_before() > START
+            assert self.models.versions("main") == before
+
+    def expired_before(self):
+        """No refit can learn what came before this moment."""
+        return JournalFiles(self.shop.folder / ".rankd/journal").state.start
 
     @rule()
     def train_on_a_broken_export(self):
@@ -195,6 +205,7 @@ class LeftAlone(RuleBasedStateMachine):
     @precondition(lambda self: len(set(self.models.preferred("main")) - self.rolled_back) > 1)
     @rule(unpin=st.booleans())
     def rollback(self, unpin):
+        self.refitted = True  # it is, if the good version's checkpoint is no longer kept
         good, versions = self.models.roll_back("main"), self.models.versions("main")
         self.rolled_back |= set(versions[versions.index(good) + 1 :])
         known = Bundle(self.models.path("main", good)).vocabulary.ids
@@ -262,7 +273,9 @@ class LeftAlone(RuleBasedStateMachine):
             self.shop.clock.now += HOUR
             self.events("u0", 1, 0)  # the gate's rows are learned with the next period
             self.retrain()
-        left_out = self.models.withdrawn("main").values()
+        left_out = list(self.models.withdrawn("main").values())
+        if self.refitted and (expired := self.expired_before()) > START:
+            left_out.append((START, expired))
         for own, count in self.times_learned().items():
             at = expected.get(own, (None, None))[1]
             excused = own in self.excused or any(at is None or start <= at < end for start, end in left_out)
