@@ -94,7 +94,7 @@ class Samples:
     @property
     def parts(self) -> NDArray[Any]:
         """Of each group."""
-        return self.column("part").take(self.starts[:-1])
+        return np.asarray(self.column("part").take(self.starts[:-1]))
 
     @cached_property
     def labels(self) -> NDArray[np.float32]:
