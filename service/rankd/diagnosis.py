@@ -126,7 +126,7 @@ class _Diagnosis:
             raise RankdError(
                 f"The store {store_name(settings.store)} does not exist. `rankd train` or `rankd load` makes it."
             )
-        store = open_store(settings.store, self._clock, settings.journal_mb)
+        store = open_store(settings.store, self._clock, settings.journal_mb, create=False)
         try:
             return await self._trainer(store, drained_until(state.folder)) | await self._store(store)
         finally:

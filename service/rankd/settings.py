@@ -70,9 +70,10 @@ def export_locations(config: Path | None) -> None:
         os.chdir(config.parent)
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path, text: str | None = None) -> dict[str, Any]:
+    """With `text`, as if the file held that."""
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig") if text is None else text)
     except OSError as error:
         advice = "name the config with --config, or write one with `rankd init`"
         raise RankdError(f"{path}: {error.strerror}; {advice}.") from None

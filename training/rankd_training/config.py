@@ -2,7 +2,6 @@
 
 import re
 import sys
-import tomllib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
@@ -23,6 +22,7 @@ from rankd.errors import RankdError, suggest
 from rankd.features.counters import LABEL
 from rankd.features.formula import Formula
 from rankd.features.schema import CLICK, HASHED, MAX_HISTORY, Field, FieldType, Head, Side
+from rankd.settings import read_toml
 from rankd.store.event_types import IMPRESSION, EventTypes
 from rankd.store.history import NOT_KEPT
 
@@ -185,14 +185,7 @@ class Config:
     def __init__(self, path: Path, text: str | None = None, *, models: bool = True) -> None:
         """With `text`, as if the file held that. Reading its `models` imports torch, which takes seconds."""
         self.path = path
-        try:
-            raw = tomllib.loads(path.read_text(encoding="utf-8-sig") if text is None else text)
-        except OSError as error:
-            raise RankdError(
-                f"{path}: {error.strerror}; name the config with --config, or write one with `rankd init`."
-            ) from None
-        except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-            raise RankdError(f"{path}: {error}.") from None
+        raw = read_toml(path, text)
         sections = self._section(_Sections, raw, "")
         self.data = self._section(Data, sections.data, "data")
         self.history = self._section(HistoryConfig, sections.history, "history")

@@ -15,7 +15,7 @@ from rankd.errors import StoreUnavailable
 from rankd.features.encoder import Encoded, Encoder
 from rankd.ranking.engine import STAGES, Engine, Trace
 from rankd.store.backend import Health
-from rankd.store.journal import STREAMS, stream_bytes
+from rankd.store.backlog import journal_fill
 
 _SCORES = (0.001, 0.003, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 3, 10, 30, 100, 1000)
 _MOST_ROWS = 5000  # that wait to be counted
@@ -74,9 +74,7 @@ class Watch:
 
     async def look_at_journal(self) -> None:
         with suppress(StoreUnavailable):
-            _, chunks = await self._engine.store.backend.chunks(dict.fromkeys(STREAMS, 0), 1)
-            limit = self._engine.settings.journal_mb
-            self._fill = max((c.end - c.start) / stream_bytes(stream, limit) for stream, c in chunks.items())
+            self._fill = await journal_fill(self._engine.store, self._engine.settings.journal_mb)
 
     def _count_traces(self) -> None:
         by_model, self._rows = defaultdict(list), 0

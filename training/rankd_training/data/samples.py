@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
 
 from rankd.features.parsing import parse
 from rankd.features.schema import Field, Head, Schema
@@ -22,7 +21,7 @@ from rankd_training.data.histories import Histories, histories
 from rankd_training.data.requests import by_request, in_order, request_names, runs_of, spread
 from rankd_training.data.timeline import Timeline, Times
 
-_HELD_ONE_IN, _AT_ONCE = 10, 2_000_000
+_AT_ONCE = 2_000_000
 
 Key = tuple[str, str]  # a field's side and name
 
@@ -130,10 +129,6 @@ class Samples:
         """NaN for a row without one."""
         return self.column("position").astype(np.float32) if "position" in self.rows else None
 
-    def held(self, groups: Index) -> NDArray[np.bool_]:
-        """Which of them are the gate's."""
-        return np.array([is_held(name) for name in self.names.gather(groups)], bool)
-
     def codes(self, field: Field, groups: Index) -> Index:
         """Of each row of the groups."""
         found = self.of(field).codes
@@ -152,10 +147,6 @@ class Samples:
 
     def rows_of(self, groups: Index) -> Index:
         return spread(self.starts[groups], self.sizes[groups])
-
-
-def is_held(request: str) -> bool:
-    return xxh3_64_intdigest(request.encode()) % _HELD_ONE_IN == 0
 
 
 def build_samples(facts: Facts, schema: Schema, negatives_a_click: int, now: int = 0) -> Samples:

@@ -61,7 +61,7 @@ def _traced(module: nn.Module, example: tuple[Tensor, ...], inputs: Axes, output
 
     In torch 2.16, the torch.export exporter gives duet a graph that is as fast (119 nodes and 1.56 ms for 500
     candidates with both), but it takes 11.5 s of CPU instead of 0.2 s; din takes 6 s and dien 19 s. Every published
-    version would pay that, and the tests publish hundreds. It also fails on FiBiNET, with an unhashable symbolic size.
+    version would pay that, and the tests publish hundreds. Nor can it export FiBiNET as it is written.
     """
     file = io.BytesIO()
     with warnings.catch_warnings():

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import polars as pl
+from xxhash import xxh3_64_intdigest
 
 from rankd.clock import HOUR
 from rankd.store.repeats import MOST_COUNTED
 from rankd_training.data.attribution import AMOUNT, attribute, first_showing, labels_of, nearest
-from rankd_training.data.samples import is_held
+from rankd_training.data.requests import from_boundary
 
 NEW, CARRIED, EARLIER = range(3)  # a row's part
 _STRAYS = 20  # fewer events than this say nothing about what a backend sends
@@ -150,9 +151,8 @@ def _in_gate(rows: pl.DataFrame, span: Span) -> pl.Expr:
     """Which rows of the period before were held back for its gate."""
     if span.gate_from is None:  # a checkpoint of format 1 held them back by a hash of the request
         before = rows.filter(pl.col("at").is_between(span.carried_from, span.start, "left"))["name"].unique()
-        return pl.col("name").is_in([name for name in before if is_held(name)])
-    time, request = span.gate_from
-    return (pl.col("time") > time) | ((pl.col("time") == time) & (pl.col("name") >= pl.lit(request)))
+        return pl.col("name").is_in([name for name in before if xxh3_64_intdigest(name.encode()) % 10 == 0])
+    return from_boundary(span.gate_from)
 
 
 def _finished(rows: pl.DataFrame, span: Span, keep_earlier: bool) -> pl.DataFrame:
