@@ -83,12 +83,12 @@ class Samples:
     @cached_property
     def times(self) -> Times:
         """A group sees what arrived before its time."""
-        return np.asarray(self.column("time")[self.starts[:-1]], np.int64)
+        return np.asarray(self.column("time").take(self.starts[:-1]), np.int64)
 
     @cached_property
     def moments(self) -> Times:
         """For ages."""
-        return np.asarray(self.column("now")[self.starts[:-1]], np.int64)
+        return np.asarray(self.column("now").take(self.starts[:-1]), np.int64)
 
     @property
     def parts(self) -> NDArray[Any]:
