@@ -1,4 +1,4 @@
-"""Overload, outages, swaps and kills, on real processes on loopback, with default settings. It takes ten minutes.
+"""Overload, outages, swaps and kills, on real processes on loopback, with default settings.
 
 The service has one core, and the callers and Redis the others. The model is FiBiNET with its defaults on the simulated
 site, and a request has 100 candidates.
