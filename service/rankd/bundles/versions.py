@@ -110,6 +110,11 @@ class ModelsStore:
     def withdrawn(self, name: str) -> Withdrawn:
         return self.read_note(f"{name}/{_WITHDRAWN}", Withdrawn) or {}
 
+    def not_withdrawn(self, name: str) -> list[str]:
+        """The versions that were not rolled back, oldest first."""
+        withdrawn = self.withdrawn(name)
+        return [version for version in self.versions(name) if version not in withdrawn]
+
     def preferred(self, name: str) -> list[str]:
         """The versions in the order that workers try them: the pinned one, else the newest, and then backwards.
 
@@ -194,8 +199,7 @@ class ModelsStore:
 
     def prune(self, name: str, keep: int, spare: Collection[str] = ()) -> list[str]:
         """Remove all but the newest `keep` versions, never the live, the pinned or a spare one, and day-old drafts."""
-        versions, withdrawn = self.versions(name), self.withdrawn(name)
-        after_unpin = [version for version in versions if version not in withdrawn][-1:]
+        versions, after_unpin = self.versions(name), self.not_withdrawn(name)[-1:]
         kept = {*versions[-keep:], *after_unpin, *spare, self.live(name), self.pinned(name)}
         removed = [version for version in versions if version not in kept]
         for version in removed:

@@ -76,8 +76,7 @@ class Follower:
 
     def _release(self, draft: Path) -> str:
         models, name = self._models, self._name
-        version, withdrawn = models.publish(draft), models.withdrawn(name)
-        sound = [other for other in models.versions(name) if other not in withdrawn]
+        version, sound = models.publish(draft), models.not_withdrawn(name)
         self._checkpoint.archive(version, [*sound[-_ARCHIVED:], *models.preferred(name)[:1]], models.versions(name))
         models.prune(name, self._project.config.retrain.keep_versions, self._live_at_start)
         return version
@@ -108,14 +107,13 @@ class Follower:
         versions = models.versions(name)
         first_bad = min((versions.index(version) for version in bad if version in versions), default=len(versions))
         models.withdraw(name, versions[first_bad:])  # also what was published from them while the rollback was made
-        good = [version for version in versions if version not in models.withdrawn(name)]
+        good = models.not_withdrawn(name)
         self._project.progress.say(f"{name}: {', '.join(bad)} was rolled back; learning goes on from before it.")
         return self._go_on_from(good[-1]) if good else None
 
     def _newest_if_unrelated(self, loop: Loop) -> str | None:
         """The checkpoint may be of a `train` that published elsewhere, and so has never met this store's gate."""
-        withdrawn = self._models.withdrawn(self._name)
-        for version in [version for version in self._models.versions(self._name) if version not in withdrawn][-1:]:
+        for version in self._models.not_withdrawn(self._name)[-1:]:
             manifest = self._models.manifest(self._name, version)
             if manifest and manifest.file_fit != loop.standing.file_fit and not loop.standing.refit:
                 return version
