@@ -12,17 +12,17 @@ from filelock import FileLock
 from harness import line
 
 from rankd_training.config import Config
-from rankd_training.data.file_facts import FileFacts
-from rankd_training.data.log import read_log
-from rankd_training.data.samples import build_samples
-from rankd_training.data.schemas import model_schema
-from rankd_training.data.splits import split
 from rankd_training.evaluate.lightgbm_reference import tree_scores
 from rankd_training.evaluate.metrics import auc, auc_interval
-from rankd_training.fit.run import fit
+from rankd_training.fit.epochs import fit
+from rankd_training.io.data_files import read_log
 from rankd_training.models import NETWORKS, network_of
 from rankd_training.models.network import FieldsConfig, SequenceConfig
 from rankd_training.progress import Progress
+from rankd_training.samples.dataset import build_samples
+from rankd_training.samples.file_source import FileSource
+from rankd_training.samples.schemas import model_schema
+from rankd_training.samples.splits import split
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SETS = "frappe", "movielens", "ebnerd"
@@ -60,7 +60,7 @@ def cpu_seconds():
 def fitted(config, model):
     log, config.models["main"] = read_log(config), model
     schema = model_schema(config, model and "main", log.events.roles.columns)
-    parts, start = split(samples := build_samples(FileFacts(log), schema, 0)), cpu_seconds()
+    parts, start = split(samples := build_samples(FileSource(log), schema, 0)), cpu_seconds()
     if model:
         trainer, epochs = fit(samples, parts, schema, model, Progress(quiet=True))
         table = trainer.table

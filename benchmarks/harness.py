@@ -112,14 +112,14 @@ def trainer_of(config, state, model):
     import torch
 
     from rankd_training.config import Config
-    from rankd_training.data.file_facts import FileFacts
-    from rankd_training.data.log import read_log
-    from rankd_training.data.samples import build_samples
-    from rankd_training.fit.checkpoint import Checkpoint
+    from rankd_training.io.data_files import read_log
+    from rankd_training.online.checkpoint import Checkpoint
+    from rankd_training.samples.dataset import build_samples
+    from rankd_training.samples.file_source import FileSource
 
     torch.set_num_threads(1)
     trainer = Checkpoint(state, config := Config(config), model).load()[0].trainer
-    trainer.use(samples := build_samples(FileFacts(read_log(config)), trainer.schema, 0))
+    trainer.use(samples := build_samples(FileSource(read_log(config)), trainer.schema, 0))
     return trainer, np.arange(len(samples))[-2000:]
 
 

@@ -13,9 +13,9 @@ from workload import REFERENCE, SHOWN
 
 from rankd.clock import HOUR, MINUTE, system_clock
 from rankd.store import open_store
-from rankd.store.counting import Counters
-from rankd.store.events import Event
-from rankd.store.journal import RANKINGS, Entry, encode_lines
+from rankd.store.counting import OnlineCounters
+from rankd.store.events import ValidEvent
+from rankd.store.journal import RANKINGS, JournalEntry, encode_lines
 
 BODIES = 4000
 
@@ -24,7 +24,7 @@ async def counted(location):
     """Waits for the worker's counters to reach the journal's end."""
     store = open_store(location)
     while True:
-        cursor = (await Counters(store).state()).cursor
+        cursor = (await OnlineCounters(store).state()).cursor
         if cursor and not (await store.read(list(cursor.offsets), cursor, 1)).lines:
             return await store.close()
         await asyncio.sleep(0.02)
@@ -53,12 +53,12 @@ async def journal_an_hour(location, folder, start, rows):
     for at, row in zip(times, requests.iter_rows(named=True), strict=True):
         about, context = (row["user_id"], f"r{at}"), {name: row[name] for name in REFERENCE.context}
         data = json.dumps({"model": "fibinet", "version": "", "user": context})
-        rankings.append(Entry("ranking", at, *about, data=data))
-        events.append(Event(Entry("event", at + 100, *about, "impression", row["item_id"])))
-        events += [Event(Entry("event", at + 9000, *about, "click", [item])) for item in row["clicks"]]
+        rankings.append(JournalEntry("ranking", at, *about, data=data))
+        events.append(ValidEvent(JournalEntry("event", at + 100, *about, "impression", row["item_id"])))
+        events += [ValidEvent(JournalEntry("event", at + 9000, *about, "click", [item])) for item in row["clicks"]]
     await store.backend.append(RANKINGS, encode_lines(rankings))
     await store.add_events(events)
-    await Counters(store).catch_up()
+    await OnlineCounters(store).catch_up()
     await store.close()
 
 

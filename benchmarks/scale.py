@@ -12,8 +12,8 @@ import psutil
 from harness import LOAD_CORE, RANKD, SERVICE_CORE, Turns, line, metric, run, write_requests, wrk
 from workload import REFERENCE, Workload
 
-from rankd.bundles.versions import ModelsStore
 from rankd.features.ids import feature_id
+from rankd.registry.versions import ModelRegistry
 from rankd_training.export.bundle import write_bundle
 
 LARGE = Workload(history=0, users=10_000_000, items=10_000_000, requests=50)
@@ -33,7 +33,7 @@ def with_rows(folder, model, rows):
 
 def large_bundle(folder):
     if not (models := folder / "large-fibinet").exists():
-        with (store := ModelsStore(models)).draft("main") as draft:
+        with (store := ModelRegistry(models)).draft("main") as draft:
             write_bundle(*with_rows(folder, "fibinet", ROWS), draft, harness.FACTS)
             store.publish(draft)
     return models
@@ -81,7 +81,7 @@ def catalogue(root, redis, scratch):
 def bundle(root, redis, scratch):
     folder = harness.files_of(REFERENCE, root)
     run(*RANKD, "load", "--config", folder / "rankd.toml", RANKD_STORE=redis)
-    store = ModelsStore(shutil.copytree(large_bundle(folder), scratch / "models"))
+    store = ModelRegistry(shutil.copytree(large_bundle(folder), scratch / "models"))
     first = store.path("main", store.versions("main")[0])
     with store.draft("main") as draft:
         shutil.copytree(first, draft, dirs_exist_ok=True)

@@ -23,7 +23,7 @@ import psutil
 import redis
 
 from rankd.api.connections import grow_descriptor_table, raise_descriptor_limit
-from rankd.bundles.versions import ModelsStore
+from rankd.registry.versions import ModelRegistry
 from rankd_training.config import Config
 from rankd_training.jobs.load import load
 from tests.bundles.damage import DAMAGE, republish
@@ -184,7 +184,7 @@ def outages(folder):
 
 def swaps(folder):
     subprocess.run(["cp", "-r", SITE / "models_store", models := folder / "models"], check=True)
-    store, versions = ModelsStore(models), [republish(models) for _ in range(100)]
+    store, versions = ModelRegistry(models), [republish(models) for _ in range(100)]
     store.pin("main", store.versions("main")[0])
     served = 'rankd_model_loads_total{model="main",outcome="served"}'
     with loaded(folder) as (url, _, _):

@@ -18,21 +18,21 @@ def fit_here(folder, model, epochs, bfloat16):
     import torch._dynamo  # noqa: F401  (an optimiser's first step imports it, and no import is timed)
 
     from rankd_training.config import Config
-    from rankd_training.data.file_facts import FileFacts
-    from rankd_training.data.log import read_log
-    from rankd_training.data.samples import build_samples
-    from rankd_training.data.schemas import model_schema
-    from rankd_training.data.splits import split
     from rankd_training.evaluate.metrics import auc
-    from rankd_training.fit.run import fit
+    from rankd_training.fit.epochs import fit
+    from rankd_training.io.data_files import read_log
     from rankd_training.progress import Progress
+    from rankd_training.samples.dataset import build_samples
+    from rankd_training.samples.file_source import FileSource
+    from rankd_training.samples.schemas import model_schema
+    from rankd_training.samples.splits import split
 
     start, config = perf_counter(), Config(folder / "rankd.toml")
     settings, schema = (
         config.models[model].model_copy(update={"epochs": epochs, "bfloat16": bfloat16}),
         model_schema(config, model),
     )
-    parts = split(samples := build_samples(FileFacts(read_log(config)), schema, 0))
+    parts = split(samples := build_samples(FileSource(read_log(config)), schema, 0))
     trainer, done = fit(samples, parts, schema, settings, Progress(quiet=True))
     rate = int(samples.sizes[parts.train].sum()) * len(done) / (perf_counter() - start)
     return {"rows/s": rate, "auc": auc(samples.labels[samples.rows_of(parts.test)], trainer.scores(parts.test))}

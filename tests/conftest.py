@@ -64,7 +64,7 @@ def models(site, tmp_path):
 @pytest.fixture(autouse=True)
 def no_settling(monkeypatch):
     """Tests that retrain in process wait for their own writes."""
-    monkeypatch.setattr("rankd_training.journal.drain.SETTLING", 0)
+    monkeypatch.setattr("rankd_training.online.journal.drain.SETTLING", 0)
     for name, value in processes.PATIENT.items():
         monkeypatch.setenv(f"RANKD_{name.upper()}", str(value))
 

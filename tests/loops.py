@@ -15,8 +15,8 @@ from rankd.api.app import create_app
 from rankd.clock import HOUR
 from rankd.settings import Settings
 from rankd.store import open_store
-from rankd.store.events import Event
-from rankd.store.journal import Entry
+from rankd.store.events import ValidEvent
+from rankd.store.journal import JournalEntry
 from rankd_training.jobs.retrain import retrain
 from rankd_training.jobs.train import train
 from tests.processes import eventually, free_port
@@ -121,7 +121,9 @@ class Shop:
             clicked = shown[self.random.random(10) < np.take(rates, shown % 2)]
             for kind, items, delay in (("impression", shown[: 10 * impressions], 0), ("click", clicked, 5000)):
                 if len(items):
-                    events.append(Event(Entry("event", at + delay, user, f"r{at}", kind, list(map(str, items)))))
+                    events.append(
+                        ValidEvent(JournalEntry("event", at + delay, user, f"r{at}", kind, list(map(str, items))))
+                    )
         self.on_store(lambda store: store.add_events(events), **options)
         self.clock.now = start + HOUR
         return events

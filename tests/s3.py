@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from rankd.errors import RankdError
-from rankd.mirror import Mirror
+from rankd.mirror import S3Mirror
 from tests.processes import eventually, free_port, running
 
 
@@ -39,7 +39,7 @@ def s3(tmp_path, monkeypatch):
 
         def writable():
             with suppress(RankdError):
-                return Mirror(Path("s3://rankd/probe")).put({"a": b"a" * 9999}) is None
+                return S3Mirror(Path("s3://rankd/probe")).put({"a": b"a" * 9999}) is None
 
         eventually(writable)
         yield process

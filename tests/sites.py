@@ -6,17 +6,17 @@ from types import SimpleNamespace
 import numpy as np
 import polars as pl
 
-from rankd.bundles.versions import ModelsStore
+from rankd.registry.versions import ModelRegistry
 from rankd_training.config import Config
-from rankd_training.data.file_facts import FileFacts
-from rankd_training.data.log import read_log
-from rankd_training.data.samples import build_samples
-from rankd_training.data.schemas import model_schema
-from rankd_training.data.simulator import Site
-from rankd_training.data.splits import split
+from rankd_training.demo.simulator import NewsSite
 from rankd_training.export.bundle import write_bundle
-from rankd_training.fit.run import fit
+from rankd_training.fit.epochs import fit
+from rankd_training.io.data_files import read_log
 from rankd_training.progress import Progress
+from rankd_training.samples.dataset import build_samples
+from rankd_training.samples.file_source import FileSource
+from rankd_training.samples.schemas import model_schema
+from rankd_training.samples.splits import split
 
 END = 1_700_000_000_000
 
@@ -68,7 +68,7 @@ epochs = 4
 
 def write_site(folder, requests=2500):
     """The simulated news site with a field of every type on every side, some values missing."""
-    Site(END, users=80, articles=200).write(folder, requests)
+    NewsSite(END, users=80, articles=200).write(folder, requests)
     random = np.random.default_rng(0)
     items, events = pl.read_csv(folder / "items.csv"), pl.read_csv(folder / "events.csv")
     pictures = [None if k % 7 == 0 else json.dumps(random.normal(size=3).tolist()) for k in range(len(items))]
@@ -92,7 +92,7 @@ def write_files(folder, config, **files):
 def samples_of(config, name="main"):
     log = read_log(config)
     schema = model_schema(config, name, log.events.roles.columns)
-    return log, schema, build_samples(FileFacts(log), schema, config.negatives.count)
+    return log, schema, build_samples(FileSource(log), schema, config.negatives.count)
 
 
 def fitted(config, name="main", models=None):
@@ -102,7 +102,7 @@ def fitted(config, name="main", models=None):
     trainer, epochs = fit(samples, parts, schema, config.models[name], Progress(quiet=True))
     result = SimpleNamespace(log=log, samples=samples, split=parts, trainer=trainer, epochs=epochs)
     if models:
-        result.version, result.manifest = publish(trainer, parts.validation, ModelsStore(models), name)
+        result.version, result.manifest = publish(trainer, parts.validation, ModelRegistry(models), name)
         result.path = models / name / result.version
     return result
 

@@ -10,16 +10,16 @@ import redis
 
 from rankd.clock import DAY, HOUR
 from rankd.features import counters
-from rankd.store.contract import aliases_in
-from rankd.store.counting import Counters
+from rankd.store.counting import OnlineCounters
 from rankd.store.deletions import is_mark
-from rankd.store.events import Event
-from rankd.store.journal import Entry
-from rankd.store.records import Write
+from rankd.store.events import ValidEvent
+from rankd.store.feature_store import aliases_in
+from rankd.store.journal import JournalEntry
+from rankd.store.records import RecordWrite
 from rankd_training.jobs.load import load
 from rankd_training.jobs.restore import restore
-from rankd_training.journal.drain import drain
-from rankd_training.journal.files import JournalFiles
+from rankd_training.online.journal.drain import drain
+from rankd_training.online.journal.files import JournalFiles
 from rankd_training.progress import Progress
 from tests.loops import START, Shop
 
@@ -77,7 +77,7 @@ def expire(location, space):
 
 async def contents(store):
     """Every record with its times, history, link and counter."""
-    found, backend, source = {}, store.backend, Counters(store)
+    found, backend, source = {}, store.backend, OnlineCounters(store)
     await source.catch_up()
     for kind in ("user", "item"):
         for key in [key async for keys in backend.keys(kind) for key in keys if not is_mark(key)]:
@@ -126,12 +126,14 @@ class Project(Shop):
         return load(self.config, self.settings.store, clock=self.clock, **self.options)
 
     def write(self, mode, kind, key, at=None, **features):
-        return self.step(lambda store: store.write(kind, [Write(key, features, at or self.clock(), mode)]))
+        return self.step(lambda store: store.write(kind, [RecordWrite(key, features, at or self.clock(), mode)]))
 
     def send(self, type, user, item=None, timestamp=None, request=None, alias=None):
         def work(store):
             items = [item] if item else []
-            return store.add_events([Event(Entry("event", self.clock(), user, request, type, items, timestamp, alias))])
+            return store.add_events(
+                [ValidEvent(JournalEntry("event", self.clock(), user, request, type, items, timestamp, alias))]
+            )
 
         return self.step(work)
 
@@ -165,8 +167,8 @@ class Project(Shop):
         """Its impressions and clicks of all time."""
 
         async def work(store):
-            await Counters(store).catch_up()
-            return await Counters(store).read(counters.item_counters([item]))
+            await OnlineCounters(store).catch_up()
+            return await OnlineCounters(store).read(counters.item_counters([item]))
 
         (state,) = self.step(work)
         return round(state[counters.SHOWN][-1], 6), round(state[counters.CLICKED][-1], 6)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from rankd.errors import RankdError
-from rankd_training.boosting import Dataset, boosted_trees
+from rankd_training.boosting import LightGbmDataset, boosted_trees
 from tests.sites import EVERY_TYPE, write_files, write_site
 
 COMPARE = """
@@ -30,6 +30,6 @@ def test_lightgbm_never_shares_a_process_with_torch(tmp_path):
 
 
 def test_a_failure_in_lightgbms_process_gives_its_reason():
-    data = Dataset(data=np.zeros((9, 1), np.float32), label=np.zeros(9), weight=None, categorical_feature=[])
+    data = LightGbmDataset(data=np.zeros((9, 1), np.float32), label=np.zeros(9), weight=None, categorical_feature=[])
     with pytest.raises(RankdError, match=r"LightGBM failed: .*Unknown objective"):
         boosted_trees({"objective": "nonsense"}, 1, data)

@@ -67,11 +67,11 @@ def commands(command, name="rankd"):
 
 
 SECTIONS = (
-    config.Data,
-    config.Feature,
+    config.DataConfig,
+    config.FeatureConfig,
     config.HistoryConfig,
-    config.Label,
-    config.Retrain,
+    config.LabelConfig,
+    config.RetrainConfig,
     *(n.Config for n in NETWORKS.values()),
 )
 NAMES = {

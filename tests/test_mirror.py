@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from rankd.errors import RankdError
-from rankd.mirror import Mirror
+from rankd.mirror import S3Mirror
 from tests.s3 import s3  # noqa: F401
 
 PLACE = Path("s3://rankd/p")
@@ -69,7 +69,7 @@ def test_folder_markers_and_keys_that_are_no_safe_path_are_ignored(bucket, tmp_p
     markers = ["p/", "p/main/", "p/empty/", "p/main/20240101T000000.000Z/", "p/main_$folder$"]
     others = ["p/main", "p/.index", "p/.lock", "p/" + "n" * 300]
     bucket.objects |= dict.fromkeys(markers, b"") | dict.fromkeys(others, b"junk") | {"p/main/PIN": b"1"}
-    mirror = Mirror(PLACE, tmp_path)
+    mirror = S3Mirror(PLACE, tmp_path)
     assert mirror.pull() == mirror.pull() == ["main/PIN"]
     assert (tmp_path / "rankd/p/main/PIN").read_bytes() == b"1"
     bucket.objects["p/a//b"] = b"junk"
@@ -79,13 +79,13 @@ def test_folder_markers_and_keys_that_are_no_safe_path_are_ignored(bucket, tmp_p
 
 def test_deleting_needs_no_bulk_delete(bucket, tmp_path):
     bucket.objects |= {"p/a": b"1", "p/b": b"2"}
-    Mirror(PLACE, tmp_path).delete(["a"])
+    S3Mirror(PLACE, tmp_path).delete(["a"])
     assert bucket.objects == {"p/b": b"2"}
 
 
 def test_a_slow_transfer_that_makes_progress_goes_on(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr("rankd.mirror._STALL", 2)
-    bucket.objects, bucket.pause, mirror = {"p/a": b"0123456789"}, 0.25, Mirror(PLACE, tmp_path)
+    bucket.objects, bucket.pause, mirror = {"p/a": b"0123456789"}, 0.25, S3Mirror(PLACE, tmp_path)
     sending = threading.Thread(target=mirror.put, args=[{"b": bytes(4_000_000)}])
     sending.start()
     mirror.pull(lambda key: key == "a")
@@ -96,18 +96,18 @@ def test_a_slow_transfer_that_makes_progress_goes_on(bucket, tmp_path, monkeypat
 
 def test_every_call_gives_up_on_an_s3_that_hangs_and_none_waits_for_the_lock(s3, tmp_path, monkeypatch):  # noqa: F811
     large = random.Random(0).randbytes(12_000_000)
-    Mirror(PLACE, tmp_path).put({"a": large})
-    Mirror(PLACE, tmp_path).pull()
+    S3Mirror(PLACE, tmp_path).put({"a": large})
+    S3Mirror(PLACE, tmp_path).pull()
     assert (tmp_path / "rankd/p/a").read_bytes() == large
     monkeypatch.setattr("rankd.mirror._STALL", 1)
-    free, blocked = Mirror(PLACE, tmp_path / "free"), Mirror(PLACE, tmp_path)
+    free, blocked = S3Mirror(PLACE, tmp_path / "free"), S3Mirror(PLACE, tmp_path)
 
     async def calls():
         steps = [free.pull, blocked.pull, lambda: free.delete(["a"]), lambda: free.put({"b": large})]
         async with asyncio.timeout(60):
             return await asyncio.gather(*map(asyncio.to_thread, steps), return_exceptions=True)
 
-    with Mirror(PLACE, tmp_path).lock:
+    with S3Mirror(PLACE, tmp_path).lock:
         os.kill(s3.pid, signal.SIGSTOP)
         errors = asyncio.run(calls())
     assert [str(error).split(": ")[0] for error in errors] == ["s3://rankd/p is not available"] * 4

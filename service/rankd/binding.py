@@ -12,17 +12,17 @@ from rankd.errors import RankdError
 from rankd.settings import DEFAULT_STORE
 from rankd.store import open_store
 from rankd.store.backlog import first_event_time
-from rankd.store.contract import Store
+from rankd.store.feature_store import FeatureStore
 from rankd.store.journal import USER_STREAMS, Cursor
 
 _FILE, _FORMAT = "store.json", 1
 
 
-class OtherStore(RankdError):
+class WrongStore(RankdError):
     """The store is not the one that the state belongs to."""
 
 
-class Binding(msgspec.Struct):
+class StoreBinding(msgspec.Struct):
     store: str | None  # its name; None for a state from before names were recorded
     epoch: str  # it changes when the store is emptied, and stays when the store is moved
     state_id: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))
@@ -41,7 +41,7 @@ def store_exists(location: str) -> bool:
     return "://" in (name := store_name(location)) or Path(name).exists()
 
 
-async def epoch_of(store: Store) -> str:
+async def epoch_of(store: FeatureStore) -> str:
     return (await store.read([], None, 0)).end.epoch
 
 
@@ -53,11 +53,11 @@ def drained_until(state: Path) -> Cursor | None:
         return None
 
 
-def read_binding(state: Path) -> Binding | None:
+def read_binding(state: Path) -> StoreBinding | None:
     if not (path := state / _FILE).exists():
-        return Binding(None, cursor.epoch, cursor.epoch) if (cursor := drained_until(state)) else None
+        return StoreBinding(None, cursor.epoch, cursor.epoch) if (cursor := drained_until(state)) else None
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Binding)
+        return msgspec.json.decode(path.read_bytes(), type=StoreBinding)
     except ValueError:
         raise RankdError(f"{path} is damaged; remove it, and it is written again.") from None
 
@@ -77,16 +77,16 @@ async def check_store(state: Path, location: str, project: Path) -> None:
     # `train` fills the default store. Until that has had an event, choosing a real one leaves nothing behind.
     if bound.store == store_name(str(project / DEFAULT_STORE)) and not await _has_had_events(bound.store):
         return
-    raise OtherStore(
+    raise WrongStore(
         f"The state in {state} belongs to the store {bound.store or f'whose epoch is {bound.epoch}'}, and this is"
         f" {name}. Set RANKD_STORE, or store under [storage], to the project's store. To move the project to this one,"
         " or if it was emptied, run `rankd restore`."
     )
 
 
-async def bind(state: Path, location: str, store: Store) -> Binding:
+async def bind(state: Path, location: str, store: FeatureStore) -> StoreBinding:
     before = read_binding(state)
-    bound = Binding(store_name(location), await epoch_of(store))
+    bound = StoreBinding(store_name(location), await epoch_of(store))
     bound.state_id = before.state_id if before else bound.state_id
     if bound != before:
         state.mkdir(parents=True, exist_ok=True)

@@ -4,22 +4,22 @@ import asyncio
 from pathlib import Path
 from typing import Any
 
-from rankd.binding import OtherStore, check_store, drained_until, store_exists, store_name
+from rankd.binding import WrongStore, check_store, drained_until, store_exists, store_name
 from rankd.bundles.bundle import Bundle
 from rankd.bundles.manifest import BrokenBundle
-from rankd.bundles.remote import open_models
-from rankd.bundles.training import Training, read_training
-from rankd.bundles.versions import ModelsStore
 from rankd.clock import HOUR, MINUTE, read_clock, system_clock
 from rankd.errors import RankdError
 from rankd.features.times import format_time
 from rankd.mirror import is_remote
+from rankd.registry.remote import open_registry
+from rankd.registry.training_status import TrainingStatus, read_training
+from rankd.registry.versions import ModelRegistry
 from rankd.settings import read_settings
 from rankd.state import StateFolder
 from rankd.store import open_store
 from rankd.store.announcing import unread_event_types
 from rankd.store.backlog import first_event_time, journal_fill
-from rankd.store.contract import Store
+from rankd.store.feature_store import FeatureStore
 from rankd.store.journal import Cursor
 from rankd.store.lease import read_lease
 
@@ -50,7 +50,7 @@ class _Diagnosis:
     def run(self) -> dict[str, Any]:
         settings, models, loop = self._settings, [], {}
         try:
-            models = self._models(open_models(settings.models, project=self._config.parent))
+            models = self._models(open_registry(settings.models, project=self._config.parent))
         except RankdError as error:
             self._problems.append(str(error))
         try:
@@ -72,7 +72,7 @@ class _Diagnosis:
             "notes": self._notes,
         }
 
-    def _models(self, models: ModelsStore) -> list[dict[str, Any]]:
+    def _models(self, models: ModelRegistry) -> list[dict[str, Any]]:
         if not (names := models.names()):
             self._problems.append(
                 f"{_shown(self._settings.models)} holds no model. Run `rankd train` or `rankd retrain`."
@@ -80,7 +80,7 @@ class _Diagnosis:
         training = read_training(models)
         return [self._model(models, name, training.get(name)) for name in sorted({*names, *training})]
 
-    def _model(self, models: ModelsStore, name: str, training: Training | None) -> dict[str, Any]:
+    def _model(self, models: ModelRegistry, name: str, training: TrainingStatus | None) -> dict[str, Any]:
         live, pinned = None, models.pinned(name)
         for version in models.preferred(name):
             try:
@@ -120,7 +120,7 @@ class _Diagnosis:
         (state := StateFolder(project, settings.state)).pull(lambda key: key.endswith(".json"))
         try:
             await check_store(state.folder, settings.store, project)
-        except OtherStore as error:
+        except WrongStore as error:
             self._problems.append(str(error))
         if not store_exists(settings.store):
             raise RankdError(
@@ -132,7 +132,7 @@ class _Diagnosis:
         finally:
             await store.close()
 
-    async def _store(self, store: Store) -> dict[str, Any]:
+    async def _store(self, store: FeatureStore) -> dict[str, Any]:
         health, fill = await store.backend.health(), await journal_fill(store, self._settings.journal_mb)
         if health.refusal:
             self._problems.append(f"The store refuses writes: {health.refusal}")
@@ -154,7 +154,7 @@ class _Diagnosis:
             self._notes.append(f"No label or history reads these event types of the last day: {types}.")
         return {"unread_types": unread, "journal_fill": round(fill, 4), "memory_fill": health.memory_fill}
 
-    async def _trainer(self, store: Store, drained: Cursor | None) -> dict[str, Any]:
+    async def _trainer(self, store: FeatureStore, drained: Cursor | None) -> dict[str, Any]:
         lease, oldest = await read_lease(store), await first_event_time(store, drained)
         waited = 0 if oldest is None else max(0, self._clock() - oldest)
         died = lease is not None and lease.running and system_clock() - lease.renewed_at > _SILENT

@@ -25,7 +25,7 @@ def is_remote(location: Path) -> bool:
     return location.parts[:1] == ("s3:",)
 
 
-class Mirror:
+class S3Mirror:
     """Files are replaced whole on both sides. An index holds each one's ETag, size and time as they were last equal."""
 
     def __init__(self, location: Path, copies: Path = Path(".rankd/s3")) -> None:

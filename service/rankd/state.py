@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from rankd.bundles.remote import mirror_in
 from rankd.durable import private_folder
 from rankd.mirror import is_remote
+from rankd.registry.remote import mirror_in
 
 
 class StateFolder:

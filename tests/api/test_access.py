@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from rankd.api.access import Access
+from rankd.api.access import AccessControl
 from rankd.settings import Settings
 from tests.processes import ROOT, rankd, service
 
@@ -52,7 +52,10 @@ def test_without_keys_pages_of_other_sites_and_other_machines_are_refused(header
         "client": (peer, 1),
         "headers": [(k.encode(), v.encode()) for k, v in headers.items()],
     }
-    assert [Access(Settings(no_auth=flag)).refusal(scope) is None for flag in (False, True)] == [keyless, no_auth]
+    assert [AccessControl(Settings(no_auth=flag)).refusal(scope) is None for flag in (False, True)] == [
+        keyless,
+        no_auth,
+    ]
 
 
 def test_ids_and_names_stay_inside_their_keys_and_folders(models, new_store, tmp_path):

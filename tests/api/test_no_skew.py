@@ -4,7 +4,7 @@ import pytest
 
 from rankd.clock import MINUTE
 from rankd.settings import Settings
-from rankd.store.counting import Counters
+from rankd.store.counting import OnlineCounters
 from tests.loops import Clock, on, service_on
 from tests.processes import eventually, service
 from tests.sites import EVERY_TYPE, fitted, write_files, write_site
@@ -78,7 +78,7 @@ def test_http_scores_equal_trainings_with_counters_too(counting, new_store):
     clock = Clock(events["at"][0] - 1)
 
     async def count(store):
-        await Counters(store).catch_up(["section"])
+        await OnlineCounters(store).catch_up(["section"])
         return (await store.changes(None))[0]
 
     with service_on(clock, Settings(models=folder / "models", store=store, precision="float32")) as http:

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import redis
 
-from rankd.bundles.versions import ModelsStore
+from rankd.registry.versions import ModelRegistry
 from rankd_training.jobs.load import load
 from tests.bundles.damage import DAMAGE, republish, truncated
 from tests.processes import eventually, free_port, metric, redis_server, service
@@ -28,7 +28,7 @@ def everywhere(http, key):
 
 
 def test_versions_swap_under_load_with_no_failed_request(models, new_store):
-    store, done = ModelsStore(models), threading.Event()
+    store, done = ModelRegistry(models), threading.Event()
     first = store.versions("main")[0]
     with service(2, models=models, store=new_store()) as http, ThreadPoolExecutor(3) as threads:
 
@@ -57,7 +57,7 @@ def test_versions_swap_under_load_with_no_failed_request(models, new_store):
 
 
 def test_day_one_keeps_the_order_until_a_whole_model_arrives(models, tmp_path):
-    version = ModelsStore(models).versions("main")[0]
+    version = ModelRegistry(models).versions("main")[0]
     whole = (models / "main" / version / "embeddings.npy").read_bytes()
     truncated(models / "main" / version)
     with service(models=tmp_path / "later", store=tmp_path / "store.sqlite") as http:

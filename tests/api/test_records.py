@@ -8,8 +8,8 @@ import pytest
 import rankd
 from rankd.clock import DAY, HOUR, MINUTE
 from rankd.settings import Settings
-from rankd.store.contract import BATCH
-from rankd.store.records import MAX_DEPTH, MAX_FEATURES, MAX_RECORD_BYTES, Write
+from rankd.store.feature_store import BATCH
+from rankd.store.records import MAX_DEPTH, MAX_FEATURES, MAX_RECORD_BYTES, RecordWrite
 from tests.loops import Clock, on, service_on
 
 
@@ -91,7 +91,7 @@ def test_patches_cannot_grow_a_record_past_the_limit(http, others):
 
 def test_a_record_stored_before_the_limit_can_be_read_replaced_and_deleted(http):
     large = {"text": "x" * 2 * MAX_RECORD_BYTES}
-    on(http.store, lambda store: store.write("user", [Write(key, large, 1) for key in "uv"]))
+    on(http.store, lambda store: store.write("user", [RecordWrite(key, large, 1) for key in "uv"]))
     assert http.get("/v1/users/u").json()["features"] == large
     assert write(http, "PUT", "u", a=1).json()["stored"] == 1
     assert [http.request(method, "/v1/users/v").status_code for method in ("DELETE", "GET")] == [204, 404]
@@ -99,7 +99,7 @@ def test_a_record_stored_before_the_limit_can_be_read_replaced_and_deleted(http)
 
 def test_a_large_write_lets_other_work_run_between_its_batches(tmp_path):
     async def work(store):
-        await store.write("item", writes := [Write(str(k), {}, 1) for k in range(5 * BATCH)])
+        await store.write("item", writes := [RecordWrite(str(k), {}, 1) for k in range(5 * BATCH)])
         again, turns = asyncio.create_task(store.write("item", writes)), 0
         while not again.done():
             await asyncio.sleep(0)

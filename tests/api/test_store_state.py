@@ -7,7 +7,7 @@ import socket
 import redis
 
 from rankd import Ranker
-from rankd.bundles.versions import ModelsStore
+from rankd.registry.versions import ModelRegistry
 from tests.bundles.damage import edit_manifest
 from tests.loops import on
 from tests.processes import eventually, free_port, metric, redis_server, service
@@ -27,7 +27,7 @@ def errors(capfd):
 
 
 def need_load(models, needed):
-    edit_manifest(ModelsStore(models).path("main", ModelsStore(models).versions("main")[0]), needs_load=needed)
+    edit_manifest(ModelRegistry(models).path("main", ModelRegistry(models).versions("main")[0]), needs_load=needed)
 
 
 def test_a_store_that_lacks_the_models_data_shows_until_it_is_filled(models, tmp_path, capfd):

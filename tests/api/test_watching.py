@@ -9,19 +9,19 @@ import numpy as np
 import pytest
 import yaml
 
-from rankd.bundles.traffic import BUCKETS, Split, Tally
-from rankd.bundles.versions import ModelsStore
 from rankd.clock import HOUR, system_clock
+from rankd.registry.traffic_split import BUCKETS, ClickTally, TrafficSplit
+from rankd.registry.versions import ModelRegistry
 from tests.bundles.damage import republish, truncated
 from tests.loops import CONFIG, Shop
 from tests.processes import ROOT, eventually, free_port, metric, rankd, running, service
 
 
 def test_a_growing_share_keeps_its_users_and_a_missing_model_loses_them():
-    small, large = ([Split({"a": 1 - b, "b": b}).choose(str(k), "ab") for k in range(5000)] for b in (0.1, 0.5))
+    small, large = ([TrafficSplit({"a": 1 - b, "b": b}).choose(str(k), "ab") for k in range(5000)] for b in (0.1, 0.5))
     assert (small.count("b"), large.count("b")) == pytest.approx((500, 2500), abs=100)
     assert ("b", "a") not in set(zip(small, large, strict=True))
-    assert Split({"a": 0.1, "b": 0.9}).choose("u", "a") == "a"
+    assert TrafficSplit({"a": 0.1, "b": 0.9}).choose("u", "a") == "a"
 
 
 def test_the_click_rates_interval_holds_the_truth_though_users_differ():
@@ -29,13 +29,13 @@ def test_the_click_rates_interval_holds_the_truth_though_users_differ():
     for _ in range(400):
         shown, bucket = random.integers(1, 100, 600), random.integers(BUCKETS, size=600)
         sums = [np.bincount(bucket, x, BUCKETS) for x in (shown, random.binomial(shown, random.beta(1, 4, 600)))]
-        low, high = Tally(buckets={"m": np.transpose(sums).astype(int).tolist()}).rates()["m"].interval
+        low, high = ClickTally(buckets={"m": np.transpose(sums).astype(int).tolist()}).rates()["m"].interval
         held += low < 0.2 < high
     assert 0.92 < held / 400 < 0.98
 
 
 def test_a_rollback_skips_a_broken_version_and_reaches_every_replica(models, tmp_path):
-    first, _, last = ModelsStore(models).versions("main")[0], republish(models, truncated), republish(models)
+    first, _, last = ModelRegistry(models).versions("main")[0], republish(models, truncated), republish(models)
     settings = {"models": models, "store": tmp_path / "store.sqlite"}
     with service(**settings) as one, service(**settings) as two:
 

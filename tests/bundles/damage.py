@@ -6,12 +6,12 @@ import shutil
 import numpy as np
 
 from rankd.bundles.manifest import file_hash
-from rankd.bundles.versions import ModelsStore
+from rankd.registry.versions import ModelRegistry
 
 
 def republish(models, change=None):
     """Publish the oldest version of "main" again, after a change to its files."""
-    store = ModelsStore(models)
+    store = ModelRegistry(models)
     with store.draft("main") as draft:
         shutil.copytree(store.path("main", store.versions("main")[0]), draft, dirs_exist_ok=True)
         if change:

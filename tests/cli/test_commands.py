@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from rankd import Ranker
-from rankd.store.records import Write
+from rankd.store.records import RecordWrite
 from rankd_training.jobs.load import load
 from tests.bundles.damage import republish
 from tests.loops import on
@@ -54,7 +54,7 @@ def test_a_repeated_load_undoes_no_later_write_and_a_failed_one_writes_nothing(t
     config = write_files(tmp_path, LOAD, items="item_id,zip\na,007\nb,008\n", users="user_id,age\nu,30\n")
     os.utime(tmp_path / "items.csv", (1, 1))
     load(config, location := new_store())
-    on(location, lambda store: store.write("item", [Write("a", {"zip": "new"}, 5000)]))
+    on(location, lambda store: store.write("item", [RecordWrite("a", {"zip": "new"}, 5000)]))
     assert load(config, location)["superseded"] == 1
     write_files(tmp_path, LOAD, items="item_id,zip\na,1\nb,2\n", users="user_id,age\nu,V\n")
     with pytest.raises(Exception, match=r'users\.csv, line 2: age is "V"'):

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from rankd.clock import DAY
-from rankd_training.data.simulator import Site
+from rankd_training.demo.simulator import NewsSite
 from rankd_training.jobs.compare import compare
 from rankd_training.jobs.replay import replay
 from rankd_training.jobs.train import train
@@ -41,7 +41,7 @@ JOBS = {
 
 @pytest.mark.parametrize("job", JOBS)
 def test_the_page_shows_its_charts_and_keeps_markup_as_text(tmp_path, job):
-    Site(END, users=40, articles=60).write(tmp_path, 600)
+    NewsSite(END, users=40, articles=60).write(tmp_path, 600)
     events = pl.read_csv(tmp_path / "events.csv").with_columns(item_id=ID + pl.col("item_id"))
     events = events.with_columns((pl.col("clicked") + pl.int_range(pl.len()) * 7 % 11 / 5).alias(FIELD))
     JOBS[job](write_files(tmp_path, CONFIG, events=events.write_csv()), page := tmp_path / "report.html")

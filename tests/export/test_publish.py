@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from rankd.bundles.bundle import Bundle
-from rankd.bundles.versions import ModelsStore
 from rankd.errors import RankdError
+from rankd.registry.versions import ModelRegistry
 from rankd.settings import Settings
 from rankd_training.export import bundle as publishing
 from rankd_training.fit.stage import tensors
@@ -52,13 +52,13 @@ def test_int8_is_served_close_to_float32_with_weights_that_cannot_saturate(site)
 def test_int8_that_costs_too_much_auc_is_left_out(site, tmp_path, monkeypatch):
     monkeypatch.setattr("rankd_training.export.int8.WEIGHT_LIMIT", 0.51)
     model = site.trained["main"]
-    version, manifest = publish(model.trainer, model.split.validation, ModelsStore(tmp_path), "main")
+    version, manifest = publish(model.trainer, model.split.validation, ModelRegistry(tmp_path), "main")
     assert manifest.metrics["int8"]["auc_cost"] > 0.0005
     assert Bundle(tmp_path / "main" / version).precision == "float32"
 
 
 def test_a_graph_that_differs_from_torch_is_not_published(site, models, monkeypatch):
-    model, store = site.trained["main"], ModelsStore(models)
+    model, store = site.trained["main"], ModelRegistry(models)
     monkeypatch.setattr(
         publishing, "tensors", lambda inputs: tensors(inputs | {"history.mask": inputs["history.mask"] * 0})
     )

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from rankd.features.encoder import Encoder
 from rankd.features.ids import feature_id
-from rankd.features.parsing import BadValue, parse, tokens
+from rankd.features.parsing import UnreadableValue, parse, tokens
 from rankd.features.schema import Field, Schema
 from rankd.features.times import format_time, parse_time
 from rankd.features.vocabulary import Vocabulary
@@ -82,7 +82,7 @@ def test_a_vector_is_scaled_and_bounded():
     [("number", "V"), ("number", "inf"), ("number", [1]), ("time", "soon"), ("vector", [1]), ("tags", [[1]])],
 )
 def test_a_bad_value_is_refused_with_its_position(kind, value):
-    with pytest.raises(BadValue) as caught:
+    with pytest.raises(UnreadableValue) as caught:
         parse(field_of(kind, size=2 * (kind == "vector")), [None, value])
     assert caught.value.index == 1
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from rankd.bundles.remote import open_models
+from rankd.registry.remote import open_registry
 from rankd_training.config import Config
-from rankd_training.fit.team import joining
+from rankd_training.fit.data_parallel import joining
 from tests.processes import ROOT, environment, free_port
 from tests.sites import EVERY_TYPE, fitted, write_files, write_site
 
@@ -50,7 +50,7 @@ def test_two_processes_publish_one_model_as_good_as_one_process(site, tmp_path):
     epochs = json.loads(torchrun(tmp_path, "-m", "rankd", "train", "--model=din", "--json"))["epochs"]
     together, alone = (max(epoch["validation_auc"] for epoch in run) for run in (epochs, site.trained["din"].epochs))
     assert together == pytest.approx(alone, abs=0.015)
-    assert len(open_models(tmp_path / "models_store").versions("din")) == 1
+    assert len(open_registry(tmp_path / "models_store").versions("din")) == 1
 
 
 if __name__ == "__main__":

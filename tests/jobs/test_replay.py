@@ -6,9 +6,9 @@ import pytest
 
 from rankd.clock import DAY, HOUR
 from rankd_training.config import Config
-from rankd_training.data.simulator import Site
-from rankd_training.fit import loop
+from rankd_training.demo.simulator import NewsSite
 from rankd_training.jobs.replay import replay
+from rankd_training.online import loop
 from tests.processes import rankd
 from tests.sites import END
 
@@ -17,7 +17,7 @@ EVERY = 12 * HOUR
 
 @pytest.fixture(scope="module")
 def logged(tmp_path_factory):
-    Site(END, users=60, articles=200).write(folder := tmp_path_factory.mktemp("log"), 1500)
+    NewsSite(END, users=60, articles=200).write(folder := tmp_path_factory.mktemp("log"), 1500)
     (folder / "rankd.toml").write_text((folder / "rankd.toml").read_text().replace("[128, 64]", "[32]\ndim = 8"))
     return folder, pl.read_csv(folder / "events.csv", try_parse_dates=True)
 

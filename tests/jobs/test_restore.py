@@ -4,10 +4,10 @@ import polars as pl
 import pytest
 
 from rankd.clock import DAY
-from rankd.store.contract import Store
+from rankd.store.feature_store import FeatureStore
 from rankd_training.jobs.restore import restore
-from rankd_training.journal.files import JournalFiles
-from rankd_training.journal.reader import expire
+from rankd_training.online.journal.files import JournalFiles
+from rankd_training.online.journal.reader import expire
 from rankd_training.progress import Progress
 from tests.released.projects import unpack
 from tests.released.test_328349e import assert_same_answers
@@ -121,7 +121,7 @@ def test_one_that_was_killed_can_be_repeated(project, monkeypatch, method, empti
     before = project.contents()
     project.empty()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Store, method, killed)
+        patch.setattr(FeatureStore, method, killed)
         project.restore()
     assert not project.step(lambda store: store.is_filled())
     if emptied_again:

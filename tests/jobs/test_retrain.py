@@ -10,18 +10,18 @@ from filelock import FileLock
 
 from rankd import Ranker
 from rankd.bundles.bundle import Bundle
-from rankd.bundles.training import read_training
-from rankd.bundles.versions import ModelsStore
 from rankd.clock import DAY, HOUR, MINUTE
 from rankd.errors import RankdError
 from rankd.features.ids import feature_id
-from rankd.store.events import Event
-from rankd.store.journal import RANKINGS, Entry, encode_lines
-from rankd.store.records import Write
-from rankd_training.fit import loop
-from rankd_training.fit.checkpoint import Checkpoint
-from rankd_training.jobs.project import Project
+from rankd.registry.training_status import read_training
+from rankd.registry.versions import ModelRegistry
+from rankd.store.events import ValidEvent
+from rankd.store.journal import RANKINGS, JournalEntry, encode_lines
+from rankd.store.records import RecordWrite
 from rankd_training.jobs.retrain import retrain
+from rankd_training.online import loop
+from rankd_training.online.checkpoint import Checkpoint
+from rankd_training.online.project import Project
 from tests.loops import CONFIG, START, Shop, service_on
 from tests.processes import environment, metric, rankd
 from tests.sites import END, write_site
@@ -37,7 +37,7 @@ def checkpoint(shop):
 
 
 def live(shop):
-    store = ModelsStore(shop.settings.models)
+    store = ModelRegistry(shop.settings.models)
     return Bundle(store.path("main", store.live("main")))
 
 
@@ -130,7 +130,7 @@ def test_a_version_that_could_not_be_published_is_published_by_the_next_run(shop
     before = live(shop).manifest.learned_until
     shop.hour()
     with monkeypatch.context() as patch:
-        patch.setattr(ModelsStore, "_add", away)
+        patch.setattr(ModelRegistry, "_add", away)
         assert shop.outcomes() == ["failed"]
     shop.retrain()
     assert live(shop).manifest.learned_until == before + HOUR
@@ -157,7 +157,7 @@ def test_a_backend_that_sends_only_clicks_gets_drawn_negatives(tmp_path):
 def test_a_feature_added_later_is_learned_from_the_journal(tmp_path):
     shop, text = Shop(tmp_path), CONFIG + "[counters]\nenabled = false"
     shop.configure(text)
-    items = [Write(str(k), {"odd": k % 2, "picture": [k % 2, 1, 0]}, START) for k in range(20)]
+    items = [RecordWrite(str(k), {"odd": k % 2, "picture": [k % 2, 1, 0]}, START) for k in range(20)]
     shop.on_store(lambda store: store.write("item", items))
     for _ in range(3):
         shop.hour()
@@ -171,7 +171,7 @@ def test_a_feature_added_later_is_learned_from_the_journal(tmp_path):
 
 
 def test_a_pin_outlasts_new_versions_and_pruning(shop):
-    store = ModelsStore(shop.settings.models)
+    store = ModelRegistry(shop.settings.models)
     store.pin("main", first := store.versions("main")[0])
     shop.configure(CONFIG + "[retrain]\nkeep_versions = 1")
     shop.hour()
@@ -190,21 +190,21 @@ def test_learning_goes_on_when_the_store_is_emptied_or_overflows(tmp_path, new_s
         shop.hour(journal_mb=0.1)
     assert 0 < sum(report["rows"] for report in shop.retrain()) < 9000  # what the streams still held
     shop.hour()
-    rankings = encode_lines([Entry("ranking", shop.clock(), data="x" * 30_000)])
+    rankings = encode_lines([JournalEntry("ranking", shop.clock(), data="x" * 30_000)])
     for _ in range(3):  # these overflow alone
         shop.on_store(lambda store: store.backend.append(RANKINGS, rankings), journal_mb=0.1)
     small = Project(shop.config, shop.settings.model_copy(update={"journal_mb": 0.1}))
     assert small.is_filling()
     assert [(report["outcome"], report["rows"]) for report in shop.retrain()] == [("published", 3000)]
     assert not small.is_filling()
-    assert read_training(ModelsStore(shop.settings.models))["main"].gaps == 2
+    assert read_training(ModelRegistry(shop.settings.models))["main"].gaps == 2
 
 
 def test_a_run_on_a_wrong_clock_and_an_unreadable_ranking_do_no_harm(shop):
     kept = set((shop.folder / ".rankd/journal").glob("2*.parquet"))
     retrain(shop.config, shop.settings, clock=lambda: shop.clock() + 365 * DAY)
     data = f'{{"model": null, "version": null, "user": {{"x": -{"9" * 4300}}}}}'
-    ranking = Entry("ranking", shop.clock(), None, f"r{shop.clock() + 1}", data=data)
+    ranking = JournalEntry("ranking", shop.clock(), None, f"r{shop.clock() + 1}", data=data)
     shop.on_store(lambda store: store.backend.append(RANKINGS, encode_lines([ranking])))
     shop.hour()
     assert [(r["outcome"], r["events"]["impression_joined"]) for r in shop.retrain()] == [("published", 10)]
@@ -255,7 +255,7 @@ KILLER = """
 import os, signal, sys, pathlib
 from rankd_training.config import Config
 from rankd_training.jobs.retrain import retrain
-from rankd_training.journal import drain
+from rankd_training.online.journal import drain
 from rankd.settings import Settings
 import torch
 torch.set_num_threads(1)
@@ -286,7 +286,7 @@ def test_kill_9_at_any_write_skips_and_repeats_no_hour(tmp_path):
         command = [sys.executable, "-c", KILLER, *map(str, [shop.clock(), *kills])]
         codes = subprocess.check_output(command, cwd=shop.folder, env=environment(store=shop.settings.store)).split()
         assert set(codes) <= {b"-9", b"0"} and codes.count(b"-9") >= len(kills) * 2 // 3
-        store = ModelsStore(shop.settings.models)
+        store = ModelRegistry(shop.settings.models)
         manifests = [Bundle(store.path("main", version)).manifest for version in store.versions("main")]
         results.append([(manifest.learned_until, manifest.files["embeddings.npy"]) for manifest in manifests])
     assert results[0] == results[1]
@@ -302,7 +302,9 @@ def test_a_late_label_is_learned_when_its_window_closes_and_leaves_the_click_alo
         clicks = [event.entry for event in sent if event.entry.type == "click"]
         bought = [(e, [item for item in e.items if int(item) < 10]) for e in clicks]
         events = [
-            Event(Entry("event", e.at + 2 * HOUR, e.user, e.request, "purchase", items)) for e, items in bought if items
+            ValidEvent(JournalEntry("event", e.at + 2 * HOUR, e.user, e.request, "purchase", items))
+            for e, items in bought
+            if items
         ]
         shop.on_store(lambda store, events=events: store.add_events(events))
         shop.clock.now = START + (hour + 1) * HOUR

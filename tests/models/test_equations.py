@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from rankd_training.boosting import Dataset, boosted_scores, boosted_trees
+from rankd_training.boosting import LightGbmDataset, boosted_scores, boosted_trees
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.hashed import HashedPairs
 from rankd_training.layers.pairs import FieldPairs, pooled_pairs, tiled
@@ -248,7 +248,7 @@ def test_the_forest_finds_the_leaves_that_lightgbm_does():
     x = np.column_stack([random.integers(40, size=(3000, 2)), random.normal(size=3000).round(1)]).astype(np.float32)
     y = (x[:, 0] % 3 == x[:, 1] % 3) ^ (x[:, 2] > 0.3)
     settings = {"objective": "binary", "num_leaves": 15, "max_depth": 6}
-    data = Dataset(data=x.copy(), label=y, weight=None, categorical_feature=[0, 1])
+    data = LightGbmDataset(data=x.copy(), label=y, weight=None, categorical_feature=[0, 1])
     forest = Forest(12, 15, 6, 2)
     values = forest.load(boosted_trees(settings, 10, data))
     x[::7, 0] = 999  # a category that it has not seen

@@ -12,7 +12,7 @@ from rankd import InvalidRequest, Ranker
 from rankd.ranking.engine import Engine
 from rankd.ranking.messages import RankRequest
 from rankd.settings import Settings
-from rankd.store.records import Write
+from rankd.store.records import RecordWrite
 from rankd_training.jobs.load import load
 from tests.processes import eventually
 from tests.sites import END
@@ -124,7 +124,7 @@ def test_a_write_during_a_read_does_not_leave_the_old_value_cached(site, new_sto
 
         async def overtaken(keys, **_):
             old = await read(keys)
-            await engine.store.write("item", [Write("a1", {"section": "sport"}, 1)])
+            await engine.store.write("item", [RecordWrite("a1", {"section": "sport"}, 1)])
             await engine.models.follow_feed()
             engine.store.items = read
             return old
@@ -150,8 +150,8 @@ def test_a_gap_in_the_feed_clears_the_cache(site, new_store):
 def test_a_stored_value_that_the_model_cannot_read_is_missing(site, new_store):
     async def work(engine, score):
         before = await score()
-        await engine.store.write("item", [Write("a1", {"words": "many", "picture": [1], "section": [[]]}, 1)])
-        await engine.store.write("user", [Write("u7", {"age": "old"}, 1)])
+        await engine.store.write("item", [RecordWrite("a1", {"words": "many", "picture": [1], "section": [[]]}, 1)])
+        await engine.store.write("user", [RecordWrite("u7", {"age": "old"}, 1)])
         await engine.models.follow_feed()
         assert await score() == before
 

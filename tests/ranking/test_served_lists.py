@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from rankd import Ranker
-from rankd.store.journal import RANKINGS, Inline, decode_lines
-from rankd.store.records import Write
+from rankd.store.journal import RANKINGS, RankingLog, decode_lines
+from rankd.store.records import RecordWrite
 from tests.loops import on
 from tests.sites import END
 
@@ -16,7 +16,7 @@ def journalled(models, location, *requests):
     with Ranker(models, location) as ranker:
         rankings = [ranker.rank(**request) for request in requests]
     entries = decode_lines(on(location, lambda store: store.read([RANKINGS], None, 10**8)).lines)
-    inline = [msgspec.json.decode(entry.data, type=Inline) for entry in entries]
+    inline = [msgspec.json.decode(entry.data, type=RankingLog) for entry in entries]
     return list(zip(rankings, entries, inline, strict=True))
 
 
@@ -50,7 +50,10 @@ def test_only_the_head_of_a_huge_list_has_its_inline_features_journalled(site, t
 
 
 def test_a_value_on_the_wrong_side_is_ignored_and_journalled_on_its_own_side(site, tmp_path):
-    on(location := str(tmp_path / "store.sqlite"), lambda store: store.write("user", [Write("u7", {"age": 77}, 1)]))
+    on(
+        location := str(tmp_path / "store.sqlite"),
+        lambda store: store.write("user", [RecordWrite("u7", {"age": 77}, 1)]),
+    )
     base = {"candidates": ["a1"], "user_id": "u7", "timestamp": END}
     sides = [{}, {"context": {"age": 17}}, {"context": {"age": "old"}}, {"user": {"device": "phone"}}]
     found = journalled(site.models, location, *(base | own for own in [*sides, {"user": {"age": 17}}]))

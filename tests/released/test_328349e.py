@@ -3,7 +3,7 @@
 import pytest
 
 from rankd.bundles.bundle import Bundle
-from rankd.bundles.versions import ModelsStore
+from rankd.registry.versions import ModelRegistry
 from tests.loops import service_on
 from tests.released.projects import unpack
 
@@ -26,13 +26,13 @@ def assert_same_answers(shop, expected):
 
 def test_its_bundles_and_store_give_the_same_scores_and_records(released):
     shop, expected = released
-    assert [row["broken"] for row in ModelsStore(shop.settings.models).summaries("main")] == [None] * 3
+    assert [row["broken"] for row in ModelRegistry(shop.settings.models).summaries("main")] == [None] * 3
     assert_same_answers(shop, expected)
 
 
 def test_its_waiting_events_are_learned_from_its_checkpoint(released):
     shop, expected = released
-    models = ModelsStore(shop.settings.models)
+    models = ModelRegistry(shop.settings.models)
     before = Bundle(models.path("main", models.live("main"))).manifest
     (report,) = shop.retrain()
     assert (report["outcome"], report["rows"]) == ("published", expected["waiting_rows"])

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from rankd.errors import RankdError, StoreUnavailable
 from rankd.features.schema import MAX_HISTORY
 from rankd.store import open_store
-from rankd.store.backend import Health, Swap
+from rankd.store.backend import BackendHealth, CompareAndSwap
 from rankd.store.history import click
 from rankd.store.journal import FEED_BYTES, ITEMS, STREAMS, decode_lines, stream_of
-from rankd.store.records import Write
+from rankd.store.records import RecordWrite
 from tests.loops import on, user_of
 from tests.processes import free_port
 
@@ -31,7 +31,7 @@ def with_store(test):
 async def test_values_come_back_as_they_were_written(store):
     features = {"id": 10**25 + 1, "zip": "007", "tags": ["a", 2], "标题": "'; DROP TABLE records; --"}
     keys = ["a", "{x}:y z", "用户\n*", "A"]
-    await store.write("item", [Write(key, features | {"key": key}, 1) for key in keys])
+    await store.write("item", [RecordWrite(key, features | {"key": key}, 1) for key in keys])
     assert await store.items([*keys, "absent"]) == [features | {"key": key} for key in keys] + [{}]
     assert await user_of(store, "a", 5) == ({}, [])
 
@@ -40,7 +40,7 @@ async def test_values_come_back_as_they_were_written(store):
 async def test_a_bulk_put_is_a_put_whether_its_keys_are_new_repeated_newer_or_deleted(store):
     for kind in ("user", "item"):
         assert await store.put_encoded(kind, ["same", "older", "newer", "gone"], ['{"a":1}'] * 4, [5] * 4) == 4
-        await store.write(kind, [Write("newer", {"b": 9}, 9), Write("gone", {}, 9, "delete")])
+        await store.write(kind, [RecordWrite("newer", {"b": 9}, 9), RecordWrite("gone", {}, 9, "delete")])
         keys, features = ["new", "same", "older", "newer", "gone"], ['{"a":1}'] * 2 + ['{"a":2}'] * 3
         assert await store.put_encoded(kind, keys, features, [5, 5, 7, 7, 7]) == 3
         records = [await store.record(kind, key) for key in keys]
@@ -54,11 +54,11 @@ async def test_a_bulk_put_is_a_put_whether_its_keys_are_new_repeated_newer_or_de
 
 @with_store
 async def test_put_replaces_and_patch_changes_named_features(store):
-    await store.write("user", [Write("u", {"a": 1, "b": 1}, 1), Write("u", {"b": 2}, 2, "patch")])
+    await store.write("user", [RecordWrite("u", {"a": 1, "b": 1}, 1), RecordWrite("u", {"b": 2}, 2, "patch")])
     assert (await user_of(store, "u", 0))[0] == {"a": 1, "b": 2}
-    await store.write("user", [Write("u", {"c": 3}, 3)])
+    await store.write("user", [RecordWrite("u", {"c": 3}, 3)])
     assert (await user_of(store, "u", 0))[0] == {"c": 3}
-    assert await store.write("user", [Write("u", {"late": 1}, 2)]) == 0
+    assert await store.write("user", [RecordWrite("u", {"late": 1}, 2)]) == 0
 
 
 @with_store
@@ -66,9 +66,11 @@ async def test_a_swap_is_done_only_if_the_value_is_still_the_old_one(store):
     stored = {"absent": None, "empty": b"", "same": b"1", "other": b"2"}
     for old in (None, b"1"):
         keys = {f"{name}{old}": value for name, value in stored.items()}
-        await store.backend.swap("state", [Swap(k, ITEMS, None, v) for k, v in keys.items() if v is not None])
+        await store.backend.swap("state", [CompareAndSwap(k, ITEMS, None, v) for k, v in keys.items() if v is not None])
         before = (await store.read([ITEMS], None, 0)).end
-        lost = await store.backend.swap("state", [Swap(k, ITEMS, old, b"new", f"{k}\n".encode()) for k in keys])
+        lost = await store.backend.swap(
+            "state", [CompareAndSwap(k, ITEMS, old, b"new", f"{k}\n".encode()) for k in keys]
+        )
         assert lost == {key: value for key, value in keys.items() if (value or None) != old}
         assert await store.backend.read("state", list(keys)) == [lost.get(key, b"new") for key in keys]
         assert sorted((await store.read([ITEMS], before, 999)).lines.decode().split()) == sorted(keys - lost.keys())
@@ -76,13 +78,15 @@ async def test_a_swap_is_done_only_if_the_value_is_still_the_old_one(store):
 
 @with_store
 async def test_an_expired_value_is_absent(store):
-    await store.backend.swap("state", [Swap("a", ITEMS, None, b"1", life=1), Swap("b", ITEMS, None, b"1", life=10**7)])
-    await store.backend.swap("user", [Swap("u", stream_of("u"), None, b"1", life=1)])
+    await store.backend.swap(
+        "state", [CompareAndSwap("a", ITEMS, None, b"1", life=1), CompareAndSwap("b", ITEMS, None, b"1", life=10**7)]
+    )
+    await store.backend.swap("user", [CompareAndSwap("u", stream_of("u"), None, b"1", life=1)])
     await asyncio.sleep(0.02)
     assert await store.backend.read("state", ["a", "b"]) == [None, b"1"]
     assert await store.backend.read_user("u", [], 0, False) == (None, [], [])
     assert [key async for keys in store.backend.keys("state") for key in keys] == ["b"]
-    assert await store.backend.swap("state", [Swap("a", ITEMS, b"1", b"2")]) == {"a": None}
+    assert await store.backend.swap("state", [CompareAndSwap("a", ITEMS, b"1", b"2")]) == {"a": None}
 
 
 @with_store
@@ -92,7 +96,9 @@ async def test_a_batch_may_be_of_any_size(store):
     assert await store.items(keys) == [{"a": 1}] * 9000
     assert await store.backend.add_clicks([click("u", key, int(key)) for key in keys], [b"line\n"] * 9000) == 9000
     many = [click("v", key, int(key)) for key in keys]
-    assert await store.backend.swap("seen", [Swap("s", stream_of("v"), None, b"1", user="v", clicks=many)]) == {}
+    assert (
+        await store.backend.swap("seen", [CompareAndSwap("s", stream_of("v"), None, b"1", user="v", clicks=many)]) == {}
+    )
     for user in "uv":
         assert (await user_of(store, user, 9000))[1] == keys[: -MAX_HISTORY - 1 : -1]
 
@@ -100,7 +106,7 @@ async def test_a_batch_may_be_of_any_size(store):
 @with_store
 async def test_a_sound_store_reports_no_refusal_and_is_left_as_it_was(store):
     before = await store.read(STREAMS, None, 999)
-    assert await store.backend.health() == Health(None, None)
+    assert await store.backend.health() == BackendHealth(None, None)
     assert await store.read(STREAMS, None, 999) == before
 
 
@@ -113,7 +119,7 @@ def test_the_order_of_arrival_does_not_matter(new_store, changes, random):
     expected = {}
     for features, mode in changes:
         expected = features if mode == "put" else expected | features
-    arrivals = [Write("i", features, at, mode) for at, (features, mode) in enumerate(changes, 1)]
+    arrivals = [RecordWrite("i", features, at, mode) for at, (features, mode) in enumerate(changes, 1)]
     random.shuffle(arrivals)
 
     async def work(store):
@@ -129,7 +135,7 @@ def test_patches_from_many_workers_at_once_all_count(new_store):
 
     async def work(store):
         workers = [open_store(location) for _ in range(4)]
-        patches = (workers[k % 4].write("item", [Write("i", {str(k): k}, 5, "patch")]) for k in range(40))
+        patches = (workers[k % 4].write("item", [RecordWrite("i", {str(k): k}, 5, "patch")]) for k in range(40))
         assert await asyncio.gather(*patches) == [1] * 40
         await asyncio.gather(*(worker.close() for worker in workers))
         return await store.items(["i"])
@@ -139,14 +145,14 @@ def test_patches_from_many_workers_at_once_all_count(new_store):
 
 @with_store
 async def test_a_deleted_user_is_not_brought_back_by_older_writes(store):
-    await store.write("user", [Write("u", {"a": 1}, 10)])
+    await store.write("user", [RecordWrite("u", {"a": 1}, 10)])
     await store.add_clicks([click("u", "i", 10)])
-    await store.write("user", [Write("u", {}, 20, "delete")])
-    await store.write("user", [Write("u", {"a": 1}, 10)])
+    await store.write("user", [RecordWrite("u", {}, 20, "delete")])
+    await store.write("user", [RecordWrite("u", {"a": 1}, 10)])
     await store.add_clicks([click("u", "i", 10)])
     assert await store.record("user", "u") is None
     assert await user_of(store, "u", 5) == ({}, [])
-    await store.write("user", [Write("u", {"b": 2}, 20)])
+    await store.write("user", [RecordWrite("u", {"b": 2}, 20)])
     await store.add_clicks([click("u", "j", 30)])
     assert (await store.record("user", "u")).features == {"b": 2}
     assert await user_of(store, "u", 5) == ({"b": 2}, ["j"])
@@ -173,12 +179,12 @@ async def test_a_history_keeps_its_latest_entries_whenever_they_arrive(store):
 async def test_the_feed_names_each_changed_item_once(store):
     cursor, changed = await store.changes(None)
     assert changed is None
-    await store.write("item", [Write("a", {"x": 1}, 1), Write("b", {}, 1)])
-    await store.write("user", [Write("u", {}, 1)])
-    await store.write("item", [Write("a", {}, 2, "delete")])
+    await store.write("item", [RecordWrite("a", {"x": 1}, 1), RecordWrite("b", {}, 1)])
+    await store.write("user", [RecordWrite("u", {}, 1)])
+    await store.write("item", [RecordWrite("a", {}, 2, "delete")])
     cursor, changed = await store.changes(cursor)
     assert [change.items for change in changed] == [["a", "b"], ["a"]]
-    await store.write("item", [Write("b", {}, 1)])
+    await store.write("item", [RecordWrite("b", {}, 1)])
     assert await store.changes(cursor) == (cursor, [])
 
 
@@ -186,7 +192,7 @@ async def test_the_feed_names_each_changed_item_once(store):
 async def test_a_reader_that_fell_behind_the_bounded_feed_is_told(store):
     cursor, _ = await store.changes(None)
     for at in range(10):
-        await store.write("item", [Write("a" * (FEED_BYTES // 8), {}, at + 1)])
+        await store.write("item", [RecordWrite("a" * (FEED_BYTES // 8), {}, at + 1)])
     cursor, changed = await store.changes(cursor)
     assert changed is None
     assert (await store.changes(cursor))[1] == []
@@ -199,7 +205,7 @@ def test_an_emptied_store_is_a_gap_in_the_feed(new_store):
 
 @with_store
 async def test_a_cancelled_read_does_not_hand_its_reply_to_the_next(store):
-    await store.write("user", [Write(str(k), {"k": k}, 1) for k in range(300)])
+    await store.write("user", [RecordWrite(str(k), {"k": k}, 1) for k in range(300)])
     for turns in range(6):
         reads = [asyncio.create_task(user_of(store, str(k), 5)) for k in range(300)]
         for _ in range(turns):
@@ -232,7 +238,7 @@ def test_a_write_after_the_sqlite_file_was_removed_is_not_lost(tmp_path):
     async def work(store):
         cursor, _ = await store.changes(None)
         shutil.rmtree(tmp_path / "state")
-        await store.write("item", [Write("a", {"x": 1}, 1)])
+        await store.write("item", [RecordWrite("a", {"x": 1}, 1)])
         assert (await store.changes(cursor))[1] is None
 
     on(location := str(tmp_path / "state/store.sqlite"), work)

@@ -13,7 +13,7 @@ import httpx
 import polars as pl
 import psutil
 
-from rankd.bundles.versions import ModelsStore
+from rankd.registry.versions import ModelRegistry
 from tests.loops import CONFIG
 from tests.processes import environment, eventually, free_port, rankd
 
@@ -104,7 +104,7 @@ class Crashing:
         rankd("retrain", cwd=self._folder, store=self._store)
         journal = pl.read_parquet(sorted((self._folder / ".rankd/journal").glob("2*.parquet")))
         found = Counter(journal.filter(kind="event").select("type", "request").iter_rows())
-        bundles = list(ModelsStore(self._folder / "models_store").summaries("main"))
+        bundles = list(ModelRegistry(self._folder / "models_store").summaries("main"))
         lost, broken = sum(event not in found for event in self.acknowledged), sum(bool(b["broken"]) for b in bundles)
         return lost, found.total() - len(found), broken, len(bundles)
 

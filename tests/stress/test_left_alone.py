@@ -18,18 +18,18 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from rankd.bundles.bundle import Bundle
-from rankd.bundles.versions import ModelsStore
 from rankd.clock import DAY, HOUR, MINUTE
 from rankd.features.ids import feature_id
-from rankd.store.counting import Counters
-from rankd.store.redis import RedisBackend
-from rankd.store.sqlite import SqliteBackend
-from rankd_training.fit import loop
-from rankd_training.fit.checkpoint import Checkpoint
-from rankd_training.jobs.project import Project
+from rankd.registry.versions import ModelRegistry
+from rankd.store.counting import OnlineCounters
+from rankd.store.redis.backend import RedisBackend
+from rankd.store.sqlite.backend import SqliteBackend
 from rankd_training.jobs.retrain import retrain
-from rankd_training.jobs.train import Refused
-from rankd_training.journal.files import JournalFiles
+from rankd_training.jobs.train import GateRefusal
+from rankd_training.online import loop
+from rankd_training.online.checkpoint import Checkpoint
+from rankd_training.online.journal.files import JournalFiles
+from rankd_training.online.project import Project
 from tests.loops import FILES, START, Shop, export, service_on
 from tests.sites import write_files
 
@@ -76,7 +76,7 @@ class LeftAlone(RuleBasedStateMachine):
     def __init__(self, folder, store):
         super().__init__()
         self.shop = shop = Shop(folder, store, CONFIG)
-        self.models, self.stack = ModelsStore(shop.settings.models), ExitStack()
+        self.models, self.stack = ModelRegistry(shop.settings.models), ExitStack()
         self.write_files()
         shop.train()
         self.service_ahead, self.refitted = 0, False
@@ -161,7 +161,7 @@ class LeftAlone(RuleBasedStateMachine):
         try:
             with crashing(crash):
                 self.shop.train()
-        except Refused as refusal:  # rightly, once the journal that followed the files has expired
+        except GateRefusal as refusal:  # rightly, once the journal that followed the files has expired
             assert "rows end at" in str(refusal) and self.expired_before() > START
             assert self.models.versions("main") == before
 
@@ -173,7 +173,7 @@ class LeftAlone(RuleBasedStateMachine):
     def train_on_a_broken_export(self):
         self.write_files(shuffled=True)
         before = self.models.versions("main")
-        with pytest.raises(Refused):
+        with pytest.raises(GateRefusal):
             self.shop.train()
         assert self.models.versions("main") == before
         self.write_files()
@@ -239,7 +239,7 @@ class LeftAlone(RuleBasedStateMachine):
 
     def contents(self, now):
         """The users' histories, and the live model's scores."""
-        self.shop.on_store(lambda store: Counters(store).catch_up())
+        self.shop.on_store(lambda store: OnlineCounters(store).catch_up())
         with service_on(self.shop.clock, self.shop.settings) as http:
             histories = [http.get(f"/v1/users/{user}").json().get("history") for user in IN_FILES["users"]]
             reply = http.post("/v1/rank", json={"candidates": list(range(20)), "timestamp": now}).json()

@@ -20,7 +20,7 @@ from rankd.errors import RankdError
 _REPEATABLE = {"deterministic": True, "force_row_wise": True, "verbose": -1}
 
 
-class Dataset(TypedDict):
+class LightGbmDataset(TypedDict):
     """The arguments of `lightgbm.Dataset`."""
 
     data: NDArray[np.float32]
@@ -29,13 +29,17 @@ class Dataset(TypedDict):
     categorical_feature: list[int]
 
 
-def boosted_trees(settings: dict[str, Any], rounds: int, train: Dataset) -> list[dict[str, Any]]:
+def boosted_trees(settings: dict[str, Any], rounds: int, train: LightGbmDataset) -> list[dict[str, Any]]:
     """The trees, as LightGBM dumps them."""
     return list(_run(settings=settings | _REPEATABLE, rounds=rounds, train=train))
 
 
 def boosted_scores(
-    settings: dict[str, Any], rounds: int, train: Dataset, validation: Dataset, test: NDArray[np.float32]
+    settings: dict[str, Any],
+    rounds: int,
+    train: LightGbmDataset,
+    validation: LightGbmDataset,
+    test: NDArray[np.float32],
 ) -> NDArray[np.float32]:
     """The predictions for the test rows."""
     scores = _run(settings=settings | _REPEATABLE, rounds=rounds, train=train, validation=validation, test=test)

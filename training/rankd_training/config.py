@@ -16,12 +16,12 @@ from pydantic import (
 )
 from pydantic import Field as Constraint
 
-from rankd.bundles.versions import check_name, default_model
 from rankd.clock import DAY, HOUR, MINUTE
 from rankd.errors import RankdError, suggest
 from rankd.features.counters import LABEL
 from rankd.features.formula import Formula
 from rankd.features.schema import CLICK, HASHED, MAX_HISTORY, Field, FieldType, Head, Side
+from rankd.registry.versions import check_name, default_model
 from rankd.settings import read_toml
 from rankd.store.event_types import IMPRESSION, EventTypes
 from rankd.store.history import NOT_KEPT
@@ -60,7 +60,7 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class Data(_Strict):
+class DataConfig(_Strict):
     events: str | None = None
     items: str | None = None
     users: str | None = None
@@ -115,7 +115,7 @@ class Data(_Strict):
         return self.label_delay if self.label_delay is not None else MINUTE if self.label else 0
 
 
-class Feature(_Strict):
+class FeatureConfig(_Strict):
     type: FieldType
     share: str | None = None
     separator: Annotated[str, Constraint(min_length=1)] | None = None
@@ -139,7 +139,7 @@ class HistoryConfig(_Strict):
     events: Annotated[tuple[EventType, ...], Constraint(min_length=1, max_length=8)] = (CLICK,)
 
 
-class Label(_Strict):
+class LabelConfig(_Strict):
     column: str | None = None
     type: Literal["binary", "regression"] = "binary"
     window: Duration | None = None
@@ -148,16 +148,16 @@ class Label(_Strict):
     weight: Annotated[float, Constraint(gt=0, allow_inf_nan=False)] = 1
 
 
-class Negatives(_Strict):
+class NegativesConfig(_Strict):
     count: Annotated[int, Constraint(ge=1, le=100)] = 4
 
 
-class Counters(_Strict):
+class CountersConfig(_Strict):
     enabled: bool = True
     fields: tuple[str, ...] = ()
 
 
-class Retrain(_Strict):
+class RetrainConfig(_Strict):
     keep_versions: Annotated[int, Constraint(ge=1)] = 24
     keep_journal: Duration = 30 * DAY
 
@@ -187,12 +187,12 @@ class Config:
         self.path = path
         raw = read_toml(path, text)
         sections = self._section(_Sections, raw, "")
-        self.data = self._section(Data, sections.data, "data")
+        self.data = self._section(DataConfig, sections.data, "data")
         self.history = self._section(HistoryConfig, sections.history, "history")
         self._read_labels(sections.labels)
-        self.negatives = self._section(Negatives, sections.negatives, "negatives")
-        self.counters = self._section(Counters, sections.counters, "counters")
-        self.retrain = self._section(Retrain, sections.retrain, "retrain")
+        self.negatives = self._section(NegativesConfig, sections.negatives, "negatives")
+        self.counters = self._section(CountersConfig, sections.counters, "counters")
+        self.retrain = self._section(RetrainConfig, sections.retrain, "retrain")
         sides = self._section(_Sides, sections.features, "features")
         self.fields = tuple(
             self._field(side, name, spec) for side in get_args(Side) for name, spec in getattr(sides, side).items()
@@ -225,9 +225,9 @@ class Config:
     def _read_labels(self, sections: dict[str, dict[str, Any]]) -> None:
         """`labels` are the further ones, with every default filled in. The main one's section can only set its type."""
         data, main = self.data, Head()
-        self.labels: dict[str, Label] = {}
+        self.labels: dict[str, LabelConfig] = {}
         for name, values in sections.items():
-            label = self._section(Label, values, f"labels.{name}")
+            label = self._section(LabelConfig, values, f"labels.{name}")
             if name == CLICK or (label.column or name) == data.label:
                 if label.model_fields_set - {"type", "column"}:
                     raise self.error(f"labels.{name} is the main label, whose window and delay are set under [data].")
@@ -278,7 +278,7 @@ class Config:
 
     def _field(self, side: Side, name: str, spec: Any) -> Field:
         spec = spec if isinstance(spec, dict) else {"type": spec}
-        return Field(name=name, side=side, **self._section(Feature, spec, f"features.{side}.{name}").model_dump())
+        return Field(name=name, side=side, **self._section(FeatureConfig, spec, f"features.{side}.{name}").model_dump())
 
     def _model(self, name: str, spec: dict[str, Any]) -> NetworkConfig:
         from rankd_training.models import network_of

@@ -29,7 +29,7 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()  # a look-up by hash takes no longer for a key that is nearly right
 
 
-class Access:
+class AccessControl:
     def __init__(self, settings: Settings) -> None:
         """RANKD_API_KEYS is `key:scope+scope,key:scope`. A key without scopes has all."""
         self._no_auth, self._keys = settings.no_auth, dict[bytes, set[str]]()

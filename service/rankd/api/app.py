@@ -14,13 +14,13 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from rankd.api import events, metrics, records, status
-from rankd.api.access import Access
+from rankd.api.access import AccessControl
 from rankd.api.admission import LargeLane, SmallLane
-from rankd.api.bodies import Intake, components, documented
+from rankd.api.bodies import BodyReader, components, documented
 from rankd.api.connections import IdleConnections
+from rankd.api.monitoring import RankingMonitor
 from rankd.api.problems import on_error
 from rankd.api.rank import rank, rank_directly
-from rankd.api.watch import Watch
 from rankd.clock import Clock
 from rankd.errors import RankdError
 from rankd.ranking.engine import Engine, Job
@@ -31,13 +31,13 @@ _RANK = "/v1/rank"
 
 
 class _App(FastAPI):
-    _rank = metrics.Measured(rank_directly, _RANK)
+    _rank = metrics.MetricsMiddleware(rank_directly, _RANK)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Ranking skips FastAPI's dozen layers, which cost as much as scoring ten candidates."""
         if scope["type"] == "http":
             if refusal := scope["state"]["access"].refusal(scope):
-                return await metrics.Measured(refusal, "refused")(scope, receive, send)
+                return await metrics.MetricsMiddleware(refusal, "refused")(scope, receive, send)
             if scope["path"] == _RANK and scope["method"] == "POST":
                 return await self._rank(scope, receive, send)
         return await super().__call__(scope, receive, send)
@@ -59,9 +59,9 @@ def create_app(settings: Settings | None = None, clock: Clock | None = None) -> 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Any]]:
         engine = Engine(chosen := settings or read_settings(), clock)
-        engine.models.on_load, watch, intake = metrics.count_load, Watch(engine), Intake(chosen)
+        engine.models.on_load, watch, intake = metrics.count_load, RankingMonitor(engine), BodyReader(chosen)
         connections, target = IdleConnections(chosen), chosen.queue_ms / 1000
-        guards = {"access": Access(chosen), "connections": connections}
+        guards = {"access": AccessControl(chosen), "connections": connections}
         lanes = {"small_lane": SmallLane(target), "large_lane": LargeLane(target)}
         jobs: dict[Job, float] = {
             watch.count: 0.5,
@@ -85,5 +85,5 @@ def create_app(settings: Settings | None = None, clock: Clock | None = None) -> 
         app.include_router(module.router)
     for kind in (RankdError, HTTPException, Exception):
         app.add_exception_handler(kind, on_error)
-    app.add_middleware(metrics.Measured)
+    app.add_middleware(metrics.MetricsMiddleware)
     return app

@@ -96,7 +96,7 @@ def _replaced(text: bytes, pairs: Iterable[tuple[bytes, bytes]]) -> bytes:
     return text
 
 
-class Intake:
+class BodyReader:
     """Reads a worker's bodies, within a size and a time each. Large ones share some memory until their requests end."""
 
     def __init__(self, settings: Settings) -> None:

@@ -13,7 +13,7 @@ from rankd.ranking.messages import STRICT, Id, Many, Moment, Name, key_at, keys_
 from rankd.replies import EventsReceipt
 from rankd.slicing import give_way
 from rankd.store import events as stored
-from rankd.store.journal import Entry
+from rankd.store.journal import JournalEntry
 from rankd.store.receiving import unread_types
 
 router = APIRouter()
@@ -78,11 +78,11 @@ def _check_sizes(sent: list[Event]) -> None:
         raise TooLarge("events", problem)
 
 
-def _checked(event: Event, now: int) -> stored.Event:
+def _checked(event: Event, now: int) -> stored.ValidEvent:
     kind, id = event.type.strip().lower(), optional_key_at("event_id", event.event_id)
     user, anonymous = optional_key_at("user_id", event.user_id), optional_key_at("anonymous_id", event.anonymous_id)
     request = optional_key_at("request_id", event.request_id)
-    entry = Entry("event", now, user or anonymous, request, kind, timestamp=event.timestamp, value=event.value)
+    entry = JournalEntry("event", now, user or anonymous, request, kind, timestamp=event.timestamp, value=event.value)
     if kind == "identify":
         entry.user, entry.data = key_at("user_id", user), key_at("anonymous_id", anonymous)
     else:
@@ -91,8 +91,8 @@ def _checked(event: Event, now: int) -> stored.Event:
         # From a clock that is far ahead, it would stay the newest entry of a history for ever.
         entry.timestamp = None
         id = id or (None if request else f"{event.timestamp} {entry.items}")
-        return stored.Event(entry, id, event.timestamp)
-    return stored.Event(entry, id)
+        return stored.ValidEvent(entry, id, event.timestamp)
+    return stored.ValidEvent(entry, id)
 
 
 def _items(event: Event) -> tuple[list[str], list[int] | None]:

@@ -11,7 +11,7 @@ from rankd.features.times import format_time
 log = logging.getLogger("rankd")
 
 
-class Formatter(logging.Formatter):
+class LogFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         about = getattr(record, "about", {})
         if sys.stderr.isatty():
@@ -35,7 +35,7 @@ CONFIG: dict[str, Any] = {
 }
 
 
-class Sparing:
+class RateLimitedLog:
     """Each message at most once a second, so that a fault does not flood the log as well."""
 
     def __init__(self) -> None:

@@ -13,11 +13,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rankd.bundles.traffic import read_tally
-from rankd.bundles.training import OUTCOMES, read_training
-from rankd.bundles.versions import ModelsStore
 from rankd.ranking.messages import Ranking
 from rankd.ranking.model import ServedModel
+from rankd.registry.traffic_split import read_tally
+from rankd.registry.training_status import OUTCOMES, read_training
+from rankd.registry.versions import ModelRegistry
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 SECONDS = (0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1, 5)
@@ -61,8 +61,8 @@ def count_load(name: str, model: ServedModel | None) -> None:
         CREATED.labels(name).set(model.bundle.manifest.created_at / 1000)
 
 
-class _Trainer(Collector):
-    def __init__(self, models: ModelsStore, now: int) -> None:
+class _TrainerCollector(Collector):
+    def __init__(self, models: ModelRegistry, now: int) -> None:
         self._models, self._now = models, now
 
     def collect(self) -> Iterable[Metric]:
@@ -94,9 +94,9 @@ class _Trainer(Collector):
         return periods, events, last, ran, gaps, lag, calibration, rates
 
 
-def exposition(models: ModelsStore, now: int) -> bytes:
+def exposition(models: ModelRegistry, now: int) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_Trainer(models, now))
+    registry.register(_TrainerCollector(models, now))
     if not (folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR")):
         return generate_latest(REGISTRY) + generate_latest(registry)
     for file in Path(folder).glob("gauge_live*.db"):  # a killed worker cannot mark itself dead
@@ -109,7 +109,7 @@ def exposition(models: ModelsStore, now: int) -> bytes:
     return generate_latest(registry)
 
 
-class Measured:
+class MetricsMiddleware:
     """Middleware that counts and times every request under its route's template.
 
     It counts before the answer leaves, so whatever a client has got is counted, even if the worker is killed next.

@@ -10,9 +10,9 @@ from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from rankd.api import metrics
-from rankd.api.access import Access
+from rankd.api.access import AccessControl
 from rankd.api.bodies import LARGE, UNREADABLE, Outline, engine_of, reply, validate
-from rankd.api.logs import Sparing, log
+from rankd.api.logs import RateLimitedLog, log
 from rankd.api.problems import on_error
 from rankd.errors import Overloaded, RankdError
 from rankd.ranking.engine import Engine
@@ -21,7 +21,7 @@ from rankd.ranking.model import CHUNK
 from rankd.ranking.recorder import check_inline
 
 _SLOW = 0.25  # seconds
-_sparing = Sparing()
+_sparing = RateLimitedLog()
 
 
 class _Candidates(msgspec.Struct):
@@ -69,7 +69,7 @@ async def _answer(request: Request, data: bytearray, arrival: float) -> Response
     state["watch"].waits.append(perf_counter() - arrival)
     body = await validate(RankRequest, data, partial(_check_outline, engine))
     state["request_id"] = body.request_id
-    access: Access = state["access"]
+    access: AccessControl = state["access"]
     if body.explain and (refusal := access.refusal(request.scope, "admin")):  # it shows a user's data
         return refusal
     ranking = await engine.rank(body)

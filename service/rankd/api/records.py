@@ -12,14 +12,14 @@ from starlette.convertors import PathConvertor, register_url_convertor
 from rankd.api.bodies import documented, engine_of, read, reply
 from rankd.clock import HOUR
 from rankd.errors import InvalidRequest, NotFound, TooLarge
-from rankd.features.parsing import BadValue, parse
+from rankd.features.parsing import UnreadableValue, parse
 from rankd.features.schema import CLICK
 from rankd.features.times import format_time
 from rankd.ranking.engine import Engine
 from rankd.ranking.messages import STRICT, Features, Id, Many, Moment, key_at
 from rankd.replies import Item, User, WriteReceipt
 from rankd.slicing import give_way
-from rankd.store.records import Kind, RecordTooLarge, Write, encode, excess
+from rankd.store.records import Kind, RecordTooLarge, RecordWrite, encode, excess
 
 _SLICE = 500  # records that are checked before other requests get a turn
 
@@ -99,11 +99,11 @@ async def delete_user(id: str, request: Request) -> None:
 
 
 async def _delete(engine: Engine, kind: Kind, id: str) -> None:
-    await _store(engine, kind, [Write(key_at("id", id), {}, engine.clock(), "delete")])
+    await _store(engine, kind, [RecordWrite(key_at("id", id), {}, engine.clock(), "delete")])
 
 
 async def _write(request: Request, kind: Kind, changes: list[Change]) -> Response:
-    engine, writes = engine_of(request), list[Write]()
+    engine, writes = engine_of(request), list[RecordWrite]()
     mode: Literal["put", "patch"] = "put" if request.method == "PUT" else "patch"
     fields, now = {f for model in engine.models.served.values() for f in model.schema.side(kind)}, engine.clock()
     for part in batched(changes, _SLICE, strict=False):
@@ -113,7 +113,7 @@ async def _write(request: Request, kind: Kind, changes: list[Change]) -> Respons
         for field in fields:
             try:
                 parse(field, [change.features.get(field.name) for change in part])
-            except BadValue as error:
+            except UnreadableValue as error:
                 raise InvalidRequest(f"{kind}s[{start + error.index}].features.{field.name}", str(error)) from None
     try:
         stored = await _store(engine, kind, writes)
@@ -122,7 +122,7 @@ async def _write(request: Request, kind: Kind, changes: list[Change]) -> Respons
     return reply(WriteReceipt(stored, len(writes) - stored))
 
 
-def _checked(field: str, change: Change, mode: Literal["put", "patch"], now: int) -> Write:
+def _checked(field: str, change: Change, mode: Literal["put", "patch"], now: int) -> RecordWrite:
     at = now if change.updated_at is None else change.updated_at
     if at > now + HOUR:
         raise InvalidRequest(f"{field}.updated_at", "it is in the future, and would block every later write")
@@ -132,10 +132,10 @@ def _checked(field: str, change: Change, mode: Literal["put", "patch"], now: int
         msgspec.json.decode(text)  # what is stored must be readable
     except ValueError, msgspec.MsgspecError:
         raise InvalidRequest(f"{field}.features", "a number has too many digits") from None
-    return Write(key_at(f"{field}.id", change.id), change.features, min(at, now), mode)
+    return RecordWrite(key_at(f"{field}.id", change.id), change.features, min(at, now), mode)
 
 
-async def _store(engine: Engine, kind: Kind, writes: list[Write]) -> int:
+async def _store(engine: Engine, kind: Kind, writes: list[RecordWrite]) -> int:
     stored = await engine.store.write(kind, writes)
     if kind == "item":  # this worker need not wait for the feed
         engine.models.forget([write.key for write in writes])

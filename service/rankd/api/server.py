@@ -15,11 +15,11 @@ from tempfile import TemporaryDirectory, gettempdir
 import uvicorn
 
 from rankd.api import logs
-from rankd.api.access import Access
+from rankd.api.access import AccessControl
 from rankd.api.connections import Connection, raise_descriptor_limit
-from rankd.bundles.remote import open_models
 from rankd.clock import read_clock
 from rankd.errors import RankdError, StoreUnavailable
+from rankd.registry.remote import open_registry
 from rankd.settings import read_settings
 from rankd.store import open_store
 
@@ -31,8 +31,8 @@ def serve(host: str, port: int, workers: int, *, no_auth: bool = False) -> None:
     if no_auth:
         os.environ["RANKD_NO_AUTH"] = "1"
     read_clock((settings := read_settings()).clock)
-    Access(settings).check_address(host)
-    open_models(settings.models, refresh=False)
+    AccessControl(settings).check_address(host)
+    open_registry(settings.models, refresh=False)
     asyncio.run(_check_store(settings.store))
     check_port(host, port)
     raise_descriptor_limit()

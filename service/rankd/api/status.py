@@ -8,9 +8,9 @@ from fastapi import APIRouter, Request, Response
 from rankd.api import metrics
 from rankd.api.bodies import documented, engine_of, reply
 from rankd.api.problems import problem
-from rankd.bundles.traffic import Rate, read_tally
-from rankd.bundles.training import Training, read_training
 from rankd.features.times import format_time
+from rankd.registry.traffic_split import ClickRate, read_tally
+from rankd.registry.training_status import TrainingStatus, read_training
 
 router = APIRouter()
 
@@ -37,9 +37,9 @@ class Rejected(msgspec.Struct):
 class Models(msgspec.Struct):
     models: list[Model]
     rejected: list[Rejected]
-    training: dict[str, Training]
+    training: dict[str, TrainingStatus]
     split: dict[str, float]
-    click_rates: dict[str, Rate]
+    click_rates: dict[str, ClickRate]
 
 
 class Health(msgspec.Struct):

@@ -74,7 +74,7 @@ def retrain(
 def restore(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
     """Rebuild an emptied or a new store from the journal's files. Safe to repeat."""
     from rankd_training.config import Config
-    from rankd_training.jobs.project import Project
+    from rankd_training.online.project import Project
     from rankd_training.progress import Progress
 
     (print_json if json else print_restore)(Project(Config(config, models=False), progress=Progress()).restore())

@@ -90,7 +90,7 @@ def compare(
 def load(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
     """Put users, items, histories and counters in the store. Safe to repeat."""
     from rankd_training.config import Config
-    from rankd_training.jobs.project import Project
+    from rankd_training.online.project import Project
     from rankd_training.progress import Progress
 
     (print_json if json else print_load)(Project(Config(config, models=False), progress=Progress()).load())

@@ -10,22 +10,22 @@ from rankd.cli.output import print_json, print_quality, print_table
 from rankd.errors import RankdError
 
 if TYPE_CHECKING:
-    from rankd.bundles.versions import ModelsStore
+    from rankd.registry.versions import ModelRegistry
 
 app = Typer(help="The published versions, and which of them answer.", no_args_is_help=True)
 
 
-def _store(config: Path | None, *, may_be_empty: bool = False) -> ModelsStore:
-    from rankd.bundles.remote import open_models
+def _store(config: Path | None, *, may_be_empty: bool = False) -> ModelRegistry:
+    from rankd.registry.remote import open_registry
     from rankd.settings import read_settings
 
-    store = open_models(read_settings(config).models, project=config.parent if config else Path())
+    store = open_registry(read_settings(config).models, project=config.parent if config else Path())
     if not may_be_empty:
         store.require_models()
     return store
 
 
-def _target(config: Path | None, words: list[str] | None, model: str | None) -> tuple[ModelsStore, str, str | None]:
+def _target(config: Path | None, words: list[str] | None, model: str | None) -> tuple[ModelRegistry, str, str | None]:
     """From `[MODEL] [VERSION]`."""
     store, words = _store(config), list(words or [])
     if len(words) > 1 or (words and words[0] in store.names()):
@@ -112,8 +112,8 @@ def split(
     """Share users among models, as in `main=90 din=10`. It shows the shares, and each model's click rate since."""
     from msgspec import to_builtins
 
-    from rankd.bundles.traffic import read_split, read_tally, write_split
     from rankd.clock import read_clock
+    from rankd.registry.traffic_split import read_split, read_tally, write_split
     from rankd.settings import read_settings
 
     store = _store(config)

@@ -41,12 +41,12 @@ def init(
 ) -> None:
     """Write a rankd.toml from the files. Options settle what the files cannot tell."""
     given = {name: value for name, value in locals().items() if value is not None}
-    from rankd_training.config import Data
+    from rankd_training.config import DataConfig
     from rankd_training.jobs.init import init
 
     kinds = "events", "items", "users", "history", "validation", "test"
     files: dict[str, str] = {key: given.pop(key) for key in kinds if key in given}
-    settings = {key: value for key, value in given.items() if key in Data.model_fields}
+    settings = {key: value for key, value in given.items() if key in DataConfig.model_fields}
     result = init(config, files, settings, clicks_only=clicks_only, force=force)
     print_json(result) if json else print(f"{result['text']}\nWrote {config}. Next: `rankd check`, or `rankd train`.")
 

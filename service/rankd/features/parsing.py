@@ -25,7 +25,7 @@ _NUMPY_LIST = re.compile(rf"\[\s*+(?:(?:{_NUMPY_ENTRY.pattern})\s*+)+\]")
 _CHARACTERS_PER_TOKEN = 64  # text past max_values times this is not read
 
 
-class BadValue(ValueError):
+class UnreadableValue(ValueError):
     def __init__(self, index: int, message: str) -> None:
         super().__init__(message)
         self.index = index
@@ -47,7 +47,7 @@ def parse(field: Field, values: Sequence[object], *, strict: bool = True) -> NDA
             rows.append(read(field, value))
         except ValueError as error:
             if strict:
-                raise BadValue(len(rows), str(error)) from None
+                raise UnreadableValue(len(rows), str(error)) from None
             rows.append(())
     hashed = field.type in HASHED
     width = max(field.size, 1, max(map(len, rows), default=0))

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 _NICENESS = 12  # about a fifteenth of a busy core
 
 
-class Background:
+class BackgroundThread:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "rankd-background", _give_way)
 

@@ -14,7 +14,7 @@ Slots = NDArray[np.intp]
 _WAYS = 8  # a set's keys fill one line of the processor's cache
 
 
-class Cache:
+class LruCache:
     """A key can sit in any slot of one set. In a full set, it replaces the one that was used longest ago."""
 
     def __init__(self, like: Sequence[NDArray[Any]], megabytes: float, overhead: int = 0) -> None:

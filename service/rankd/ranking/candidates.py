@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from rankd.features.ids import record_keys
-from rankd.ranking.items import Items, ItemSource, OtherSpelling
+from rankd.ranking.items import EncodedItems, ItemSource, OtherSpelling
 from rankd.ranking.messages import Features, Id, key_at
 
 
@@ -28,7 +28,7 @@ class Candidates(NamedTuple):
             return indices, [self.inline[k][name] for k in indices]
 
 
-async def look_up(sent: list[Any], source: ItemSource, history: list[str]) -> tuple[Candidates, Items]:
+async def look_up(sent: list[Any], source: ItemSource, history: list[str]) -> tuple[Candidates, EncodedItems]:
     """The candidates, and their items followed by the history's. Plain ids are first tried as they are spelled."""
     if (types := set(map(type, sent))) == {str} or types == {int}:
         ids = list(dict.fromkeys(sent))

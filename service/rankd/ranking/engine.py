@@ -22,11 +22,11 @@ from rankd.ranking.live_counters import LiveCounters
 from rankd.ranking.live_models import LiveModels
 from rankd.ranking.messages import Explanation, Features, Ranking, RankRequest, Scored, keys_at, optional_key_at
 from rankd.ranking.model import CHUNK, ServedList, ServedModel
-from rankd.ranking.recorder import Recorder, check_candidates, check_features
+from rankd.ranking.recorder import RankingLogger, check_candidates, check_features
 from rankd.settings import Settings
 from rankd.store import open_store
-from rankd.store.counting import Counters
-from rankd.store.journal import Entry
+from rankd.store.counting import OnlineCounters
+from rankd.store.journal import JournalEntry
 
 log = logging.getLogger("rankd")
 
@@ -55,9 +55,9 @@ class Engine:
     def __init__(self, settings: Settings, clock: Clock | None = None) -> None:
         self.settings, self.clock = settings, clock or read_clock(settings.clock)
         self.store = open_store(settings.store, self.clock, settings.journal_mb, settings.store_timeout_ms)
-        self.counters = LiveCounters(Counters(self.store), settings.counter_cache_mb)
+        self.counters = LiveCounters(OnlineCounters(self.store), settings.counter_cache_mb)
         self.models = LiveModels(settings, self.store, self.counters)
-        self.recorder = Recorder(self.store)
+        self.recorder = RankingLogger(self.store)
         self.on_score: Callable[[Trace], None] = lambda trace: None
         self._one_large = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
@@ -111,7 +111,7 @@ class Engine:
             ranking = Ranking(request_id, None, None, ["model"], [], [], unranked)
         else:
             ranking, candidates, served = await self._score(request, request_id, model, user_key, given, at)
-        entry = Entry("ranking", at, user_key, request_key, timestamp=request.timestamp)
+        entry = JournalEntry("ranking", at, user_key, request_key, timestamp=request.timestamp)
         self.recorder.add(entry, request, given, ranking, candidates, served)
         return ranking
 

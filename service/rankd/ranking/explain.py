@@ -14,7 +14,7 @@ from rankd.features.ids import is_missing
 from rankd.ranking.candidates import Candidates
 from rankd.ranking.messages import Attended, Features, ItemExplanation, Used
 from rankd.ranking.model import Chosen, ServedModel
-from rankd.store.contract import Store
+from rankd.store.feature_store import FeatureStore
 
 
 def used(encoder: Encoder, rows: NDArray[np.int32], values: Features) -> dict[str, Used]:
@@ -41,7 +41,7 @@ class Scoring(NamedTuple):
     history: list[str]  # newest first
     now: int
 
-    async def explain(self, chosen: list[int], store: Store) -> list[ItemExplanation]:
+    async def explain(self, chosen: list[int], store: FeatureStore) -> list[ItemExplanation]:
         bundle, schema, records = self.model.bundle, self.model.schema, await self._records(chosen, store)
         found = [ItemExplanation(used(bundle.encoder.item, *x)) for x in zip(self.rows[chosen], records, strict=True)]
         names = bundle.manifest.explains
@@ -62,7 +62,7 @@ class Scoring(NamedTuple):
                 }
         return found
 
-    async def _records(self, chosen: list[int], store: Store) -> list[Features]:
+    async def _records(self, chosen: list[int], store: FeatureStore) -> list[Features]:
         """The raw values. The cache holds only encoded ones."""
         keys, schema = [self.candidates.keys[k] for k in chosen], self.model.schema
         own = self.candidates.inline

@@ -12,9 +12,9 @@ from rankd.features.counters import Ids, item_counters
 from rankd.features.encoder import Encoded, Encoder
 from rankd.features.ids import record_keys
 from rankd.features.schema import Schema
-from rankd.ranking.cache import Cache, Keys, Slots
-from rankd.store.contract import Store
+from rankd.ranking.cache import Keys, LruCache, Slots
 from rankd.store.counting import field_counters
+from rankd.store.feature_store import FeatureStore
 
 _BYTES_PER_ID = 64
 _AT_ONCE, _ENCODED_AT_ONCE = 600, 128
@@ -24,7 +24,7 @@ class OtherSpelling(Exception):
     pass
 
 
-class Items(NamedTuple):
+class EncodedItems(NamedTuple):
     encoded: Encoded
     counters: Ids  # [n, counters]
     failed: bool = False  # the store was needed and did not answer
@@ -36,10 +36,10 @@ def cache_keys(keys: Sequence[str]) -> Keys:
 
 
 class ItemSource:
-    def __init__(self, schema: Schema, encoder: Encoder, store: Store, megabytes: float) -> None:
+    def __init__(self, schema: Schema, encoder: Encoder, store: FeatureStore, megabytes: float) -> None:
         self._schema, self._encoder, self._store = schema, encoder, store
         like: list[NDArray[Any]] = [*encoder.empty(1), np.zeros((1, schema.counters), np.uint64), np.zeros(1, object)]
-        self.cache = Cache(like, megabytes, _BYTES_PER_ID)
+        self.cache = LruCache(like, megabytes, _BYTES_PER_ID)
         self._stored = [field.name for field in schema.side("item") if field.name != schema.item_id]
         self._never_stored = [field.name for field in schema.side("candidate")]
 
@@ -47,7 +47,7 @@ class ItemSource:
         """Another thread may ask, and then misses what is being cached just now."""
         return list(filter(None, self.cache.arrays[-1][self.cache.most_recent()]))
 
-    async def get(self, keys: Sequence[str]) -> Items:
+    async def get(self, keys: Sequence[str]) -> EncodedItems:
         """Many are taken in parts, and other requests get a turn in between.
 
         Raises OtherSpelling for a key that is not a valid id in its canonical spelling. A cached one is known to be.
@@ -61,7 +61,7 @@ class ItemSource:
         arrays = _joined([(*part.encoded, part.counters) for part in parts])
         return _items(arrays, any(part.failed for part in parts), sum(part.misses for part in parts))
 
-    async def _get(self, keys: Sequence[str]) -> Items:
+    async def _get(self, keys: Sequence[str]) -> EncodedItems:
         held, slots = self.cache.find(cache_keys(keys))
         cached = self._take(slots)
         if len(held) == len(keys):
@@ -110,5 +110,5 @@ def _joined(parts: Sequence[Sequence[NDArray[Any]]]) -> list[NDArray[Any]]:
     return [np.concatenate(column) for column in zip(*parts, strict=True)]
 
 
-def _items(arrays: list[NDArray[Any]], failed: bool = False, misses: int = 0) -> Items:
-    return Items(Encoded(*arrays[:3]), arrays[3], failed, misses)
+def _items(arrays: list[NDArray[Any]], failed: bool = False, misses: int = 0) -> EncodedItems:
+    return EncodedItems(Encoded(*arrays[:3]), arrays[3], failed, misses)

@@ -4,16 +4,16 @@ import numpy as np
 
 from rankd.errors import StoreUnavailable
 from rankd.features.counters import EMPTY, WIDTH, Ids, States
-from rankd.ranking.cache import Cache
-from rankd.store.contract import Change
-from rankd.store.counting import Counters
+from rankd.ranking.cache import LruCache
+from rankd.store.counting import OnlineCounters
+from rankd.store.feature_store import FeedChange
 
 
 class LiveCounters:
-    def __init__(self, source: Counters, megabytes: float) -> None:
-        self.source, self.cache = source, Cache([EMPTY[None]], megabytes)
+    def __init__(self, source: OnlineCounters, megabytes: float) -> None:
+        self.source, self.cache = source, LruCache([EMPTY[None]], megabytes)
 
-    def follow(self, change: Change) -> None:
+    def follow(self, change: FeedChange) -> None:
         self.cache.put(np.frombuffer(change.ids, np.int64), [np.frombuffer(change.states).reshape(-1, WIDTH)])
 
     async def states(self, ids: Ids) -> tuple[States, bool]:

@@ -10,17 +10,17 @@ from typing import NamedTuple
 
 from rankd.bundles.bundle import Bundle
 from rankd.bundles.manifest import MANIFEST, BrokenBundle
-from rankd.bundles.remote import open_models
-from rankd.bundles.traffic import Split, read_split
-from rankd.bundles.versions import default_model
 from rankd.errors import InvalidRequest, RankdError, StoreUnavailable
 from rankd.memory import release_memory
-from rankd.ranking.background import Background
+from rankd.ranking.background import BackgroundThread
 from rankd.ranking.items import cache_keys
 from rankd.ranking.live_counters import LiveCounters
 from rankd.ranking.model import ServedModel
+from rankd.registry.remote import open_registry
+from rankd.registry.traffic_split import TrafficSplit, read_split
+from rankd.registry.versions import default_model
 from rankd.settings import Settings
-from rankd.store.contract import Store
+from rankd.store.feature_store import FeatureStore
 from rankd.store.journal import Cursor
 
 log = logging.getLogger("rankd")
@@ -37,15 +37,15 @@ class Rejection(NamedTuple):
 
 
 class LiveModels:
-    def __init__(self, settings: Settings, store: Store, counters: LiveCounters) -> None:
+    def __init__(self, settings: Settings, store: FeatureStore, counters: LiveCounters) -> None:
         self._settings, self._store, self._counters = settings, store, counters
-        self.versions = open_models(settings.models, refresh=False)
-        self.split, self.emptied = Split(), 0
+        self.versions = open_registry(settings.models, refresh=False)
+        self.split, self.emptied = TrafficSplit(), 0
         self.served: dict[str, ServedModel] = {}
         self.rejected: dict[tuple[str, str], Rejection] = {}
         self.on_load: Callable[[str, ServedModel | None], None] = lambda name, model: None  # None: it was rejected
         self.store_answers = self.models_answer = True
-        self._background = Background()
+        self._background = BackgroundThread()
         self._retired: list[ServedModel | None] = []
         self._warming: list[ServedModel] = []
         self._cursor: Cursor | None = None

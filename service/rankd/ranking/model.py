@@ -12,12 +12,12 @@ from rankd.bundles.bundle import Bundle
 from rankd.errors import InvalidRequest
 from rankd.features.counters import States, as_of
 from rankd.features.encoder import Encoded, Inputs
-from rankd.features.parsing import BadValue, parse
+from rankd.features.parsing import UnreadableValue, parse
 from rankd.ranking.candidates import Candidates
 from rankd.ranking.items import ItemSource
 from rankd.ranking.messages import Features, Scored
 from rankd.slicing import give_way, slices
-from rankd.store.contract import Store
+from rankd.store.feature_store import FeatureStore
 
 Chosen = slice | list[int]
 CHUNK = 512  # candidates in one run of the graph, which bounds memory. More are scored on another thread.
@@ -44,7 +44,7 @@ def _parsing_costs(values: list[Any]) -> list[int]:
 
 
 class ServedModel:
-    def __init__(self, name: str, bundle: Bundle, store: Store, cache_megabytes: float) -> None:
+    def __init__(self, name: str, bundle: Bundle, store: FeatureStore, cache_megabytes: float) -> None:
         self.name, self.bundle, self.schema = name, bundle, bundle.schema
         self._encoder = bundle.encoder
         self.items = ItemSource(self.schema, self._encoder.item, store, cache_megabytes)
@@ -80,7 +80,7 @@ class ServedModel:
         for field in self._encoder.user.fields:
             try:
                 parse(field, [inline[field.side].get(field.name)])
-            except BadValue as error:
+            except UnreadableValue as error:
                 raise InvalidRequest(f"{field.side}.{field.name}", str(error)) from None
 
     async def override(self, items: Encoded, candidates: Candidates) -> None:
@@ -95,7 +95,7 @@ class ServedModel:
                     await give_way()
                 try:
                     parsed = parse(field, values[span])
-                except BadValue as error:
+                except UnreadableValue as error:
                     position = candidates.positions[indices[span.start + error.index]]
                     raise InvalidRequest(f"candidates[{position}].features.{field.name}", str(error)) from None
                 self._encoder.item.overwrite(items, np.array(indices[span]), k, parsed)

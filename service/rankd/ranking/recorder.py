@@ -11,8 +11,8 @@ from rankd.ranking.candidates import Candidates
 from rankd.ranking.messages import Ranking, RankRequest
 from rankd.ranking.model import ServedList
 from rankd.slicing import give_way
-from rankd.store.contract import Store
-from rankd.store.journal import RANKINGS, Entry, Inline
+from rankd.store.feature_store import FeatureStore
+from rankd.store.journal import RANKINGS, JournalEntry, RankingLog
 
 log = logging.getLogger("rankd")
 
@@ -58,13 +58,13 @@ def _best_within_limit(candidates: Candidates, returned: Sequence[int]) -> dict[
     return kept
 
 
-class Recorder:
-    def __init__(self, store: Store) -> None:
+class RankingLogger:
+    def __init__(self, store: FeatureStore) -> None:
         self._store, self._waiting, self._dropped = store, bytearray(), 0
 
     def add(
         self,
-        entry: Entry,
+        entry: JournalEntry,
         request: RankRequest,
         history: list[str] | None,
         ranking: Ranking,
@@ -76,7 +76,7 @@ class Recorder:
             self._dropped += 1
             return
         own = _best_within_limit(candidates, served.indices)
-        inline = Inline(ranking.model, ranking.version, ranking.degraded, request.user or {}, history, own)
+        inline = RankingLog(ranking.model, ranking.version, ranking.degraded, request.user or {}, history, own)
         inline.named = request.model is not None
         if request.context or request.user:
             inline.context = request.context or {}

@@ -5,7 +5,7 @@ from pathlib import Path
 from rankd.clock import Clock, system_clock
 from rankd.errors import RankdError
 from rankd.settings import JOURNAL_MB
-from rankd.store.contract import Store
+from rankd.store.feature_store import FeatureStore
 
 
 def open_store(
@@ -15,18 +15,18 @@ def open_store(
     timeout_ms: float = 2000,
     *,
     create: bool = True,
-) -> Store:
+) -> FeatureStore:
     """`location` is a Redis URL or the path of a SQLite file. `timeout_ms` is for the reads of a ranking.
 
     Without `create`, a missing SQLite file raises NotFound, and nothing is created.
     """
     scheme, is_url, rest = location.partition("://")
     if is_url and scheme in ("redis", "rediss", "unix"):
-        from rankd.store.redis import RedisBackend
+        from rankd.store.redis.backend import RedisBackend
 
-        return Store(RedisBackend(location, journal_mb, timeout_ms / 1000), clock)
+        return FeatureStore(RedisBackend(location, journal_mb, timeout_ms / 1000), clock)
     if is_url and scheme != "sqlite":
         raise RankdError(f'RANKD_STORE starts with "{scheme}://"; expected a redis:// URL or a SQLite file\'s path.')
-    from rankd.store.sqlite import SqliteBackend
+    from rankd.store.sqlite.backend import SqliteBackend
 
-    return Store(SqliteBackend(Path(rest if is_url else location), journal_mb, create), clock)
+    return FeatureStore(SqliteBackend(Path(rest if is_url else location), journal_mb, create), clock)

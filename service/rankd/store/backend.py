@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from rankd.errors import RankdError
 from rankd.features.schema import MAX_HISTORY
-from rankd.store.history import Click
+from rankd.store.history import HistoryEntry
 
 FORMAT = 1
 
@@ -17,7 +17,7 @@ FORMAT = 1
 Space = Literal["user", "item", "alias", "seen", "count", "loaded", "state"]
 
 
-class Swap(NamedTuple):
+class CompareAndSwap(NamedTuple):
     """Replace a value if it is still `old`, and only then do the rest. An absent, expired or empty value is None."""
 
     key: str
@@ -27,17 +27,17 @@ class Swap(NamedTuple):
     lines: bytes = b""  # for the stream
     life: int = 0  # milliseconds, or 0 for ever
     user: str = ""  # whose history the next two change
-    clicks: Sequence[Click] = ()
+    clicks: Sequence[HistoryEntry] = ()
     forget: bool = False
 
 
-class Chunk(NamedTuple):
+class StreamChunk(NamedTuple):
     start: int
     lines: bytes
     end: int  # of the whole stream
 
 
-class Health(NamedTuple):
+class BackendHealth(NamedTuple):
     refusal: str | None = None  # why writes are refused now, though reads work
     memory_fill: float | None = (
         None  # used_memory over maxmemory on the fullest Redis node, if it has a limit and tells
@@ -49,12 +49,12 @@ def check_format(found: int | bytes) -> None:
         raise RankdError(f"The store has format {int(found)} and this rankd reads format {FORMAT}; upgrade rankd.")
 
 
-def worth_keeping(clicks: Sequence[Click]) -> Sequence[Click]:
+def worth_keeping(clicks: Sequence[HistoryEntry]) -> Sequence[HistoryEntry]:
     """Leave out the clicks that are too old to stay in their history, so that one event cannot keep a store busy."""
     most = 2 * MAX_HISTORY  # up to MAX_HISTORY of them may be in the history already, with an earlier time
     if len(clicks) <= most:
         return clicks
-    histories: dict[tuple[str, str], dict[str, Click]] = defaultdict(dict)
+    histories: dict[tuple[str, str], dict[str, HistoryEntry]] = defaultdict(dict)
     for click in clicks:
         histories[click.user, click.type].setdefault(click.entry, click)
     return [click for history in histories.values() for click in sorted(history.values())[-most:]]
@@ -77,7 +77,7 @@ class Backend(ABC):
     async def close(self) -> None: ...
 
     @abstractmethod
-    async def health(self) -> Health:
+    async def health(self) -> BackendHealth:
         """Ask the store whether it accepts writes. This changes no data, and is cheap enough to call every second."""
 
     @abstractmethod
@@ -91,7 +91,7 @@ class Backend(ABC):
         """The record, the history of each type newest first, and if `timed` the first one's times."""
 
     @abstractmethod
-    async def clicks(self, user: str) -> list[Click]:
+    async def clicks(self, user: str) -> list[HistoryEntry]:
         """Of every type."""
 
     @abstractmethod
@@ -99,29 +99,29 @@ class Backend(ABC):
         """Every key, some at a time."""
 
     @abstractmethod
-    async def swap(self, space: Space, swaps: Sequence[Swap], feed: bytes = b"") -> dict[str, bytes | None]:
+    async def swap(self, space: Space, swaps: Sequence[CompareAndSwap], feed: bytes = b"") -> dict[str, bytes | None]:
         """With the feed's lines, unless none is done. Returns the present value of each key that lacked its old one.
 
         The keys must be distinct. A full Redis still accepts swaps of the state, and those that only remove data.
         """
 
     @abstractmethod
-    async def add_clicks(self, clicks: Sequence[Click], lines: Sequence[bytes]) -> int:
+    async def add_clicks(self, clicks: Sequence[HistoryEntry], lines: Sequence[bytes]) -> int:
         """Add and count the entries that are not there yet, each with its line in its user's stream."""
 
     @abstractmethod
-    async def remove_clicks(self, clicks: Sequence[Click]) -> None:
+    async def remove_clicks(self, clicks: Sequence[HistoryEntry]) -> None:
         """Remove these entries from their histories, whatever their times. Nothing is journalled."""
 
     @abstractmethod
-    async def commit_counts(self, cursor: Swap, keys: Sequence[str], states: bytes, feed: bytes) -> bool:
+    async def commit_counts(self, cursor: CompareAndSwap, keys: Sequence[str], states: bytes, feed: bytes) -> bool:
         """If the swap of the state succeeds, set the counters and append to the feed, all in one step."""
 
     @abstractmethod
     async def append(self, stream: str, lines: bytes) -> None: ...
 
     @abstractmethod
-    async def chunks(self, offsets: Mapping[str, int], size: int) -> tuple[str, dict[str, Chunk]]:
+    async def chunks(self, offsets: Mapping[str, int], size: int) -> tuple[str, dict[str, StreamChunk]]:
         """The epoch, and about `size` bytes of each stream from its offset, or from what is kept after it."""
 
     @abstractmethod

@@ -6,19 +6,19 @@ from collections.abc import AsyncIterator
 from secrets import token_hex
 
 from rankd.clock import HOUR
-from rankd.store.backend import Swap
-from rankd.store.contract import Store
+from rankd.store.backend import CompareAndSwap
 from rankd.store.event_types import EventTypes
-from rankd.store.history import ITEM_END, NOT_KEPT, Click
-from rankd.store.journal import USER_STREAMS, Cursor, Entry, decode_lines, stream_of
+from rankd.store.feature_store import FeatureStore
+from rankd.store.history import ITEM_END, NOT_KEPT, HistoryEntry
+from rankd.store.journal import USER_STREAMS, Cursor, JournalEntry, decode_lines, stream_of
 
 CLOCK_TOLERANCE = HOUR  # a time that is further ahead comes from a wrong clock
 _PAGE_BYTES = 50_000
 
 
 async def held_events(
-    store: Store, start: Cursor | None = None, end: Cursor | None = None
-) -> AsyncIterator[list[Entry]]:
+    store: FeatureStore, start: Cursor | None = None, end: Cursor | None = None
+) -> AsyncIterator[list[JournalEntry]]:
     """The events between two places in the store's journal, some at a time. By default, all that it holds now."""
     present = (await store.read(USER_STREAMS, None, 0)).end
     if end and end.epoch != present.epoch:
@@ -36,11 +36,11 @@ async def held_events(
             await asyncio.sleep(0)
 
 
-async def move_histories(store: Store, before: EventTypes, after: EventTypes) -> None:
+async def move_histories(store: FeatureStore, before: EventTypes, after: EventTypes) -> None:
     """Put each held event in the history of its new role. Doing it twice, or again after a kill, does no harm."""
     async for events in held_events(store):
-        old: list[Click] = []
-        new: list[Click] = []
+        old: list[HistoryEntry] = []
+        new: list[HistoryEntry] = []
         for entry in events:
             was, now = before.role(entry.type, entry.value), after.role(entry.type, entry.value)
             if was != now:
@@ -50,7 +50,7 @@ async def move_histories(store: Store, before: EventTypes, after: EventTypes) ->
         await store.backend.remove_clicks(old)
 
 
-async def redate_histories(store: Store, start: Cursor | None, now: int) -> set[str]:
+async def redate_histories(store: FeatureStore, start: Cursor | None, now: int) -> set[str]:
     """Date the history entries from the future just before their user's next event. Returns their events' items."""
     items: set[str] = set()
     dates: dict[str, int] = {}
@@ -69,18 +69,20 @@ async def redate_histories(store: Store, start: Cursor | None, now: int) -> set[
     return items
 
 
-def _history_entries(entry: Entry, role: str) -> list[Click]:
+def _history_entries(entry: JournalEntry, role: str) -> list[HistoryEntry]:
     if entry.user is None or entry.data is None or role in NOT_KEPT:
         return []
-    return [Click(entry.user, entry.time, f"{item}{ITEM_END}{entry.data}", role) for item in entry.items]
+    return [HistoryEntry(entry.user, entry.time, f"{item}{ITEM_END}{entry.data}", role) for item in entry.items]
 
 
-async def _add(store: Store, clicks: list[Click]) -> None:
+async def _add(store: FeatureStore, clicks: list[HistoryEntry]) -> None:
     """Nothing is journalled, since the journal's files get the same corrections when they are written."""
     deleted, by_user = await store.deleted_users(list({click.user for click in clicks})), defaultdict(list)
     for click in clicks:
         if click.user not in deleted or click.timestamp > deleted[click.user]:
             by_user[click.user].append(click)
-    swaps = [Swap(token_hex(16), stream_of(user), None, b"-", b"", 1, user, own) for user, own in by_user.items()]
+    swaps = [
+        CompareAndSwap(token_hex(16), stream_of(user), None, b"-", b"", 1, user, own) for user, own in by_user.items()
+    ]
     if swaps:
         await store.backend.swap("seen", swaps)

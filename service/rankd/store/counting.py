@@ -15,11 +15,11 @@ from rankd.features.counters import EMPTY, WIDTH, Ids, States
 from rankd.features.parsing import parse
 from rankd.features.schema import CLICK, Field
 from rankd.store import event_types
-from rankd.store.backend import Swap
-from rankd.store.contract import Change, Store
+from rankd.store.backend import CompareAndSwap
 from rankd.store.corrections import CLOCK_TOLERANCE, held_events, move_histories, redate_histories
 from rankd.store.event_types import IMPRESSION, EventTypes
-from rankd.store.journal import ITEMS, USER_STREAMS, Cursor, Entry, decode_lines, encode_lines
+from rankd.store.feature_store import FeatureStore, FeedChange
+from rankd.store.journal import ITEMS, USER_STREAMS, Cursor, JournalEntry, decode_lines, encode_lines
 from rankd.store.records import encode
 
 _KEY = "counting"
@@ -30,25 +30,25 @@ _TURN = 0.5  # seconds for which other workers leave the counting to the last on
 _MOST_TYPES, _PARTS_TO_SUM = 32, 16
 
 
-class Seen(NamedTuple):
+class EventTypeActivity(NamedTuple):
     """The events of one type since it last paused for a day."""
 
     events: int
     latest: int
 
 
-class Counting(msgspec.Struct):
+class CountingState(msgspec.Struct):
     cursor: Cursor | None = None
     fields: dict[str, int] = {}  # item fields that are counted too, each since when
     worker: str = ""
     at: float = 0
     types: EventTypes = EventTypes()  # the meaning that the held events were counted with
-    seen: dict[str, Seen] = {}  # by the type that was sent
+    seen: dict[str, EventTypeActivity] = {}  # by the type that was sent
     latest: int = 0  # the latest arrival that was counted
     healed: Cursor | None = None  # no event before this place is still dated in the future
     steady_from: int = 0  # the first arrival after the last long pause, or jump of a clock
 
-    def note_arrivals(self, entries: list[Entry]) -> None:
+    def note_arrivals(self, entries: list[JournalEntry]) -> None:
         for at in sorted({entry.at for entry in entries if entry.kind == "event"}):
             if at > self.latest + CLOCK_TOLERANCE:
                 self.steady_from = at
@@ -62,13 +62,17 @@ class Counting(msgspec.Struct):
         return now if self.is_ahead(now) else max(now, self.latest)
 
 
-def noting_types(seen: dict[str, Seen], entries: list[Entry], types: EventTypes, now: int) -> dict[str, Seen]:
+def noting_types(
+    seen: dict[str, EventTypeActivity], entries: list[JournalEntry], types: EventTypes, now: int
+) -> dict[str, EventTypeActivity]:
     """`seen` with these entries. When there are too many types, the idle and the rare ones go."""
     events, seen = [entry for entry in entries if entry.kind == "event"], dict(seen)
     latest = {entry.type or "": min(entry.at, now) for entry in events}
     for type, count in Counter(entry.type or "" for entry in events).items():
-        before, at = seen.get(type, Seen(0, 0)), latest[type]
-        seen[type] = Seen(count + before.events * (before.latest > at - DAY), max(at, min(before.latest, now)))
+        before, at = seen.get(type, EventTypeActivity(0, 0)), latest[type]
+        seen[type] = EventTypeActivity(
+            count + before.events * (before.latest > at - DAY), max(at, min(before.latest, now))
+        )
     if len(seen) <= _MOST_TYPES:
         return seen
     main = {IMPRESSION, CLICK, *types.own}
@@ -76,9 +80,9 @@ def noting_types(seen: dict[str, Seen], entries: list[Entry], types: EventTypes,
     return {type: seen[type] for type in order[-_MOST_TYPES:]}
 
 
-def counts_entry(id: int, state: States, at: int) -> Entry:
+def counts_entry(id: int, state: States, at: int) -> JournalEntry:
     """Adds a state to a counter."""
-    return Entry("counts", at, request=str(id), data=encode(state.tolist()).decode())
+    return JournalEntry("counts", at, request=str(id), data=encode(state.tolist()).decode())
 
 
 def field_counters(name: str, keys: Iterable[str], records: Sequence[dict[str, object]]) -> Ids:
@@ -88,16 +92,16 @@ def field_counters(name: str, keys: Iterable[str], records: Sequence[dict[str, o
     return parse(field, [record.get(name) for record in records], strict=False)[:, 0]
 
 
-def _decode(raw: bytes | None) -> Counting:
-    return msgspec.json.decode(raw, type=Counting) if raw else Counting()
+def _decode(raw: bytes | None) -> CountingState:
+    return msgspec.json.decode(raw, type=CountingState) if raw else CountingState()
 
 
 def _keys(ids: Ids) -> list[str]:
     return list(map(str, ids.tolist()))
 
 
-class Counters:
-    def __init__(self, store: Store) -> None:
+class OnlineCounters:
+    def __init__(self, store: FeatureStore) -> None:
         self._store, self._backend, self._name = store, store.backend, secrets.token_hex(4)
 
     async def read(self, ids: Ids, *, quick: bool = False) -> States:
@@ -105,17 +109,17 @@ class Counters:
         stored = await self._backend.read("count", _keys(ids), quick=quick)
         return np.frombuffer(b"".join([raw or empty for raw in stored])).reshape(-1, WIDTH)
 
-    async def state(self) -> Counting:
+    async def state(self) -> CountingState:
         return _decode((await self._backend.read("state", [_KEY]))[0])
 
     async def count_by(self, fields: Collection[str]) -> dict[str, int]:
         """From now on, count for the values of these item fields too. Returns all such fields."""
 
-        def step(old: bytes | None) -> tuple[Swap, int]:
+        def step(old: bytes | None) -> tuple[CompareAndSwap, int]:
             state = _decode(old)
             new = {name: self._store.clock() for name in fields if name not in state.fields}
             state.fields |= new
-            return Swap(_KEY, ITEMS, old, encode(state)), len(new)
+            return CompareAndSwap(_KEY, ITEMS, old, encode(state)), len(new)
 
         await self._store.update("state", {_KEY: step})
         return (await self.state()).fields
@@ -151,20 +155,22 @@ class Counters:
             if done and caught_up and not state.is_ahead(now):
                 return
 
-    async def contents(self) -> AsyncIterator[list[Entry]]:
+    async def contents(self) -> AsyncIterator[list[JournalEntry]]:
         """Every counter, as the entries that would make it."""
         async for keys in self._backend.keys("count"):
             states = await self.read(np.array(list(map(int, keys)), np.uint64))
             yield [counts_entry(int(key), state, self._store.clock()) for key, state in zip(keys, states, strict=True)]
 
-    async def _commit(self, old: bytes | None, state: Counting, ids: Ids, added: States) -> bool:
+    async def _commit(self, old: bytes | None, state: CountingState, ids: Ids, added: States) -> bool:
         """Add to the counters and replace the state, unless another worker has changed the state meanwhile."""
         stored, now = await self.read(ids), state.present(self._store.clock())
         states = counters.add(*(counters.redated(s, now + CLOCK_TOLERANCE, now) for s in (stored, added))).tobytes()
-        feed = encode_lines([Change(ids=ids.tobytes(), states=states)] if len(ids) else [])
-        return await self._backend.commit_counts(Swap(_KEY, ITEMS, old, encode(state)), _keys(ids), states, feed)
+        feed = encode_lines([FeedChange(ids=ids.tobytes(), states=states)] if len(ids) else [])
+        return await self._backend.commit_counts(
+            CompareAndSwap(_KEY, ITEMS, old, encode(state)), _keys(ids), states, feed
+        )
 
-    async def _recount(self, old: bytes | None, state: Counting, types: EventTypes) -> None:
+    async def _recount(self, old: bytes | None, state: CountingState, types: EventTypes) -> None:
         """Give the held events their new roles. The counters change in the same step as the state, and so only once."""
         before, state.types = state.types, types
         await move_histories(self._store, before, types)
@@ -177,7 +183,7 @@ class Counters:
                 parts = [_sum(parts)]
         await self._commit(old, state, *_sum(parts))
 
-    async def _heal(self, old: bytes | None, state: Counting) -> None:
+    async def _heal(self, old: bytes | None, state: CountingState) -> None:
         """Events were stamped by a clock that was ahead. Bring their counters and history entries back to now."""
         now = self._store.clock()
         items = list(await redate_histories(self._store, state.healed, now))
@@ -191,7 +197,9 @@ class Counters:
         records = await self._store.items(items) if fields else []
         return {"": counters.item_counters(items)} | {name: field_counters(name, items, records) for name in fields}
 
-    async def _increments(self, entries: list[Entry], state: Counting, types: EventTypes) -> tuple[Ids, States]:
+    async def _increments(
+        self, entries: list[JournalEntry], state: CountingState, types: EventTypes
+    ) -> tuple[Ids, States]:
         fields, now = state.fields, state.present(self._store.clock())
         roles = list(dict.fromkeys([IMPRESSION, *map(counters.counted_type, ["", *fields])]))
         facts, counted = [], []

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from rankd.store.backend import Swap
-from rankd.store.journal import ITEMS, Entry
+from rankd.store.backend import CompareAndSwap
+from rankd.store.journal import ITEMS, JournalEntry
 from rankd.store.records import encode
 
 if TYPE_CHECKING:
-    from rankd.store.contract import Store
+    from rankd.store.feature_store import FeatureStore
 
 Spans = list[tuple[int, int]]  # each from its first to its last millisecond, in order
 
@@ -22,7 +22,7 @@ _TRAVEL = 2000  # an event without a timestamp may have happened this long befor
 _EVER = -(2**62)
 
 
-class Covered(msgspec.Struct):
+class CoveredSpans(msgspec.Struct):
     live: Spans = []  # in which the service received events
     loaded: Spans = []  # of the files that were loaded
     unknown: Spans = []  # from before an upgrade or a restore: only the counters and histories tell what they hold
@@ -41,20 +41,20 @@ def joined(spans: Iterable[tuple[int, int]]) -> Spans:
     return [(runs[start][0], runs[end - 1][1]) for start, end in pairwise([0, *sorted(widest), len(runs)])]
 
 
-def _span(entry: Entry) -> tuple[int, int]:
+def _span(entry: JournalEntry) -> tuple[int, int]:
     """An export may round the event's time down to the second."""
     first, last = (entry.at - _TRAVEL, entry.at) if entry.timestamp is None else (entry.timestamp, entry.timestamp)
     return first // 1000 * 1000, (last // _GRAIN + 1) * _GRAIN
 
 
 class Coverage:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: FeatureStore) -> None:
         self._store, self._noted = store, (0, -1)
 
-    async def read(self) -> Covered:
+    async def read(self) -> CoveredSpans:
         return await self._change(lambda _: None)
 
-    async def add_live(self, entries: Sequence[Entry]) -> None:
+    async def add_live(self, entries: Sequence[JournalEntry]) -> None:
         first, last = self._noted
         if new := {_span(e) for e in entries if not first <= (e.at if e.timestamp is None else e.timestamp) <= last}:
             covered = await self._change(lambda c: setattr(c, "live", joined([*c.live, *new])))
@@ -67,14 +67,16 @@ class Coverage:
     async def add_restored(self, last: int) -> None:
         await self._change(lambda c: setattr(c, "unknown", joined([*c.unknown, (_EVER, last)])))
 
-    async def _change(self, change: Callable[[Covered], None]) -> Covered:
+    async def _change(self, change: Callable[[CoveredSpans], None]) -> CoveredSpans:
         store = self._store
         while True:
             (old,) = await store.backend.read("state", [_KEY])
             if old:
-                covered = msgspec.json.decode(old, type=Covered)
+                covered = msgspec.json.decode(old, type=CoveredSpans)
             else:  # counters that are older than this note come from a release that kept none
-                covered = Covered(unknown=[(_EVER, store.clock())] if await store.sample("count") else [])
+                covered = CoveredSpans(unknown=[(_EVER, store.clock())] if await store.sample("count") else [])
             change(covered)
-            if (new := encode(covered)) == old or not await store.backend.swap("state", [Swap(_KEY, ITEMS, old, new)]):
+            if (new := encode(covered)) == old or not await store.backend.swap(
+                "state", [CompareAndSwap(_KEY, ITEMS, old, new)]
+            ):
                 return covered

@@ -12,23 +12,23 @@ import msgspec
 from xxhash import xxh3_128_hexdigest
 
 from rankd.clock import MINUTE
-from rankd.store.backend import Swap
-from rankd.store.journal import ITEMS, Entry, encode_line, stream_of
+from rankd.store.backend import CompareAndSwap
+from rankd.store.journal import ITEMS, JournalEntry, encode_line, stream_of
 from rankd.store.records import CLOCK_SKEW, KINDS, UNWRITTEN, Kind, Record, after_deletion, decode, encode
 
 if TYPE_CHECKING:
-    from rankd.store.contract import Store
+    from rankd.store.feature_store import FeatureStore
 
 _PREFIX = " deleted "  # an id never starts with a space
 _ANY, _UPGRADED = "any-deleted", "tombstones-marked"
 
 
-class Mark(msgspec.Struct, omit_defaults=True):
+class DeletionMark(msgspec.Struct, omit_defaults=True):
     deleted_at: int
     active_at: int = 0  # the latest time in what was deleted, in case `deleted_at` turns out to be wrong
 
 
-class Found(NamedTuple):
+class RecordLookup(NamedTuple):
     raw: bytes | None
     deleted_at: int | None
 
@@ -37,8 +37,8 @@ class Found(NamedTuple):
         return record if self.deleted_at is None else after_deletion(record, self.deleted_at)
 
 
-_NOTHING = Found(None, None)
-_decode_mark = msgspec.json.Decoder(Mark).decode
+_NOTHING = RecordLookup(None, None)
+_decode_mark = msgspec.json.Decoder(DeletionMark).decode
 
 
 def hashed(key: str) -> str:
@@ -49,8 +49,8 @@ def is_mark(key: str) -> bool:
     return key.startswith(_PREFIX)
 
 
-def mark_entry(kind: Kind, key: str, raw: bytes, at: int) -> Entry:
-    return Entry("deletion", at, None, key.removeprefix(_PREFIX), kind, timestamp=_decode_mark(raw).deleted_at)
+def mark_entry(kind: Kind, key: str, raw: bytes, at: int) -> JournalEntry:
+    return JournalEntry("deletion", at, None, key.removeprefix(_PREFIX), kind, timestamp=_decode_mark(raw).deleted_at)
 
 
 def stream_for(kind: Kind, key: str) -> str:
@@ -58,16 +58,16 @@ def stream_for(kind: Kind, key: str) -> str:
 
 
 class Deletions:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: FeatureStore) -> None:
         self._store, self._backend = store, store.backend
 
-    async def find(self, kind: Kind, keys: Sequence[str]) -> list[Found]:
+    async def find(self, kind: Kind, keys: Sequence[str]) -> list[RecordLookup]:
         """Each stored value, and when its id was last deleted."""
         stored = await self._backend.read(kind, [*keys, *[_PREFIX + hashed(key) for key in keys]])
         found, corrected, now = [], {}, self._store.clock()
         for key, raw, marked in zip(keys, stored, stored[len(keys) :], strict=False):
             if not marked and not (raw and b'"deleted_at"' in raw):
-                found.append(Found(raw, None) if raw else _NOTHING)
+                found.append(RecordLookup(raw, None) if raw else _NOTHING)
                 continue
             mark = _decode_mark(marked) if marked else None
             times = [
@@ -75,11 +75,11 @@ class Deletions:
             ]
             if mark and mark.deleted_at > now + CLOCK_SKEW:  # it came through a wrong clock, at some time before now
                 times = [max(now - MINUTE, mark.active_at if mark.active_at <= now else 0)]
-                corrected[hashed(key)] = Mark(times[0])
+                corrected[hashed(key)] = DeletionMark(times[0])
             elif times and min(times) > now + CLOCK_SKEW:
                 times = [now - MINUTE]
-                corrected[hashed(key)] = Mark(times[0])
-            found.append(Found(raw, max((at for at in times if at <= now + CLOCK_SKEW), default=None)))
+                corrected[hashed(key)] = DeletionMark(times[0])
+            found.append(RecordLookup(raw, max((at for at in times if at <= now + CLOCK_SKEW), default=None)))
         await self.mark(kind, corrected, journal=True)
         return found
 
@@ -87,15 +87,15 @@ class Deletions:
         """Whether anything has a mark. A load into a store without any need not look for them."""
         return await self._store.flag(_ANY)
 
-    async def mark(self, kind: Kind, marks: Mapping[str, Mark], *, journal: bool = False) -> int:
+    async def mark(self, kind: Kind, marks: Mapping[str, DeletionMark], *, journal: bool = False) -> int:
         """Set marks by the hashes of their ids, and count those that are new or later."""
 
-        def step(key: str, mark: Mark, old: bytes | None) -> tuple[Swap | None, int]:
+        def step(key: str, mark: DeletionMark, old: bytes | None) -> tuple[CompareAndSwap | None, int]:
             now, new = self._store.clock(), encode(mark)
             if old and (old == new or mark.deleted_at <= _decode_mark(old).deleted_at <= now + CLOCK_SKEW):
                 return None, 0
             lines = encode_line(mark_entry(kind, key, new, now)) if journal else b""
-            return Swap(key, stream_for(kind, key), old, new, lines), 1
+            return CompareAndSwap(key, stream_for(kind, key), old, new, lines), 1
 
         if not marks:
             return 0
@@ -110,6 +110,6 @@ class Deletions:
             async for keys in self._backend.keys(kind):
                 keys = [key for key in keys if not is_mark(key)]
                 found = zip(keys, await self.find(kind, keys), strict=True)
-                marks = {hashed(key): Mark(at) for key, (_, at) in found if at is not None}
+                marks = {hashed(key): DeletionMark(at) for key, (_, at) in found if at is not None}
                 await self.mark(kind, marks, journal=True)
         await self._store.set_flag(_UPGRADED)

@@ -12,11 +12,11 @@ import msgspec
 from msgspec.structs import replace
 
 from rankd.features.schema import CLICK
-from rankd.store.backend import Swap
+from rankd.store.backend import CompareAndSwap
 from rankd.store.journal import ITEMS
 
 if TYPE_CHECKING:
-    from rankd.store.contract import Store
+    from rankd.store.feature_store import FeatureStore
 
 IMPRESSION, IDENTIFY = "impression", "identify"
 BELOW_THRESHOLD = "below_threshold"  # the role of a click whose value is too low to count as one
@@ -59,7 +59,7 @@ class EventTypes(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         return role
 
 
-class Announcement(msgspec.Struct, frozen=True, omit_defaults=True):
+class EventTypeAnnouncement(msgspec.Struct, frozen=True, omit_defaults=True):
     types: EventTypes = EventTypes()
     read: frozenset[str] = frozenset()  # the config's further labels and histories
     common: frozenset[str] = frozenset()  # the first few unread types, of which every user may have a history
@@ -70,20 +70,22 @@ class Announcement(msgspec.Struct, frozen=True, omit_defaults=True):
         return [type for type in types if self.types.role(type) not in read]
 
 
-def decode_announcement(raw: bytes | None) -> Announcement:
-    return msgspec.json.decode(raw, type=Announcement) if raw else Announcement()
+def decode_announcement(raw: bytes | None) -> EventTypeAnnouncement:
+    return msgspec.json.decode(raw, type=EventTypeAnnouncement) if raw else EventTypeAnnouncement()
 
 
-async def read_announcement(store: Store) -> Announcement:
+async def read_announcement(store: FeatureStore) -> EventTypeAnnouncement:
     return decode_announcement((await store.backend.read("state", [KEY]))[0])
 
 
-async def change_announcement(store: Store, change: Callable[[Announcement], Announcement]) -> Announcement:
+async def change_announcement(
+    store: FeatureStore, change: Callable[[EventTypeAnnouncement], EventTypeAnnouncement]
+) -> EventTypeAnnouncement:
     """Returns the announcement as it is afterwards."""
 
-    def step(old: bytes | None) -> tuple[Swap, int]:
+    def step(old: bytes | None) -> tuple[CompareAndSwap, int]:
         new = change(before := decode_announcement(old))
-        return Swap(KEY, ITEMS, old, msgspec.json.encode(new)), new != before
+        return CompareAndSwap(KEY, ITEMS, old, msgspec.json.encode(new)), new != before
 
     await store.update("state", {KEY: step})
     return await read_announcement(store)

@@ -14,23 +14,23 @@ from xxhash import xxh3_64_digest, xxh3_128_hexdigest
 
 from rankd.clock import DAY
 from rankd.features.schema import MAX_HISTORY
-from rankd.store.backend import Swap
+from rankd.store.backend import CompareAndSwap
 from rankd.store.event_types import IMPRESSION, EventTypes
-from rankd.store.history import NOT_KEPT, Click, click
-from rankd.store.journal import Entry, encode_lines, stream_of
+from rankd.store.history import NOT_KEPT, HistoryEntry, click
+from rankd.store.journal import JournalEntry, encode_lines, stream_of
 from rankd.store.repeats import FrequencyCap
 
 RETRIES_KNOWN_FOR = DAY
 _MOST_MARKS = 20_000  # of one scope; the oldest go first
 
 
-class Event(NamedTuple):
-    entry: Entry
+class ValidEvent(NamedTuple):
+    entry: JournalEntry
     id: str | None = None
     refused_timestamp: int | None = None  # it was too far ahead to use, and still tells the event from others
 
 
-class Rules(NamedTuple):
+class EventRules(NamedTuple):
     """What decides an event's effects, besides the event itself."""
 
     types: EventTypes
@@ -38,11 +38,11 @@ class Rules(NamedTuple):
     has_history: Callable[[str, str], bool]  # for a user and a role
 
 
-_MARKS_ONLY = Rules(EventTypes(), None, lambda user, role: False)
+_MARKS_ONLY = EventRules(EventTypes(), None, lambda user, role: False)
 
 
-def scopes(events: Sequence[Event]) -> dict[str, list[Event]]:
-    found: dict[str, list[Event]] = {}
+def scopes(events: Sequence[ValidEvent]) -> dict[str, list[ValidEvent]]:
+    found: dict[str, list[ValidEvent]] = {}
     for event in events:
         entry = event.entry
         if event.id is not None:
@@ -59,11 +59,13 @@ def scopes(events: Sequence[Event]) -> dict[str, list[Event]]:
     return found
 
 
-def step(key: str, events: list[Event], old: bytes | None, rules: Rules = _MARKS_ONLY) -> tuple[Swap, int]:
+def step(
+    key: str, events: list[ValidEvent], old: bytes | None, rules: EventRules = _MARKS_ONLY
+) -> tuple[CompareAndSwap, int]:
     """What stores the part of a scope's events that `old` does not hold, and how many events that is."""
     seen = dict.fromkeys(old[k : k + 8] for k in range(0, len(old), 8)) if old else {}
     entries, user = [], events[0].entry.user
-    clicks: list[Click] = []
+    clicks: list[HistoryEntry] = []
     for entry, id, refused_timestamp in events:
         role = rules.types.role(entry.type, entry.value)
         detail = "" if role == IMPRESSION else f"\0{refused_timestamp or entry.timestamp}\0{entry.value}"
@@ -83,10 +85,12 @@ def step(key: str, events: list[Event], old: bytes | None, rules: Rules = _MARKS
             entry = replace(entry, data=clicks[-1].entry[-16:])
         entries.append(entry)
     marks, lines = b"".join(seen)[-8 * _MOST_MARKS :], encode_lines(entries)
-    return Swap(key, stream_of(user or key), old, marks, lines, RETRIES_KNOWN_FOR, user or "", clicks), len(entries)
+    return CompareAndSwap(key, stream_of(user or key), old, marks, lines, RETRIES_KNOWN_FOR, user or "", clicks), len(
+        entries
+    )
 
 
-def _unseen(entry: Entry, detail: str, seen: dict[bytes, None]) -> Entry | None:
+def _unseen(entry: JournalEntry, detail: str, seen: dict[bytes, None]) -> JournalEntry | None:
     """The entry with those of its items that are no retries. They are then marked as seen."""
     names = entry.items or [entry.data or ""]
     marks = [xxh3_64_digest((name + detail).encode()) for name in names]
@@ -102,7 +106,7 @@ def _unseen(entry: Entry, detail: str, seen: dict[bytes, None]) -> Entry | None:
     return entry
 
 
-def _history_entries(entry: Entry, user: str, id: str | None, role: str) -> list[Click]:
+def _history_entries(entry: JournalEntry, user: str, id: str | None, role: str) -> list[HistoryEntry]:
     """A history orders the entries of one moment by item, so it would drop all but the last ones at once."""
     items = sorted(entry.items)[-MAX_HISTORY:] if len(entry.items) > MAX_HISTORY else entry.items
     return [click(user, item, entry.time, entry.request, id, role) for item in items]

@@ -15,7 +15,7 @@ STREAMS = (*USER_STREAMS, ITEMS, RANKINGS)
 FEED_BYTES = 16_000_000
 
 
-class Entry(msgspec.Struct, omit_defaults=True, gc=False):
+class JournalEntry(msgspec.Struct, omit_defaults=True, gc=False):
     """docs/journal.md says what each kind holds."""
 
     kind: Literal["ranking", "event", "user", "item", "history", "counts", "alias", "deletion"]
@@ -37,7 +37,7 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
         return self.at if self.timestamp is None else self.timestamp
 
 
-class Inline(msgspec.Struct, omit_defaults=True):
+class RankingLog(msgspec.Struct, omit_defaults=True):
     """A ranking's `data`: who answered, and the values that held for that request only."""
 
     model: str | None
@@ -57,7 +57,7 @@ class Cursor(NamedTuple):
     offsets: dict[str, int]
 
 
-class Page(NamedTuple):
+class JournalPage(NamedTuple):
     next: Cursor
     end: Cursor
     lines: bytes
@@ -74,9 +74,9 @@ def stream_bytes(stream: str, megabytes: float) -> int:
     return FEED_BYTES if stream == FEED else int(megabytes * 1e6 / (4 if stream in (ITEMS, RANKINGS) else 2 * SHARDS))
 
 
-def encode_line(entry: Entry) -> bytes:
+def encode_line(entry: JournalEntry) -> bytes:
     return msgspec.json.encode(entry) + b"\n"
 
 
 encode_lines = msgspec.json.Encoder().encode_lines
-decode_lines = msgspec.json.Decoder(Entry).decode_lines
+decode_lines = msgspec.json.Decoder(JournalEntry).decode_lines

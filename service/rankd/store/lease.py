@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from rankd.clock import HOUR, system_clock
 from rankd.errors import RankdError
 from rankd.features.times import format_time
-from rankd.store.backend import Swap
-from rankd.store.contract import Store
+from rankd.store.backend import CompareAndSwap
+from rankd.store.feature_store import FeatureStore
 from rankd.store.journal import ITEMS
 
 RENEWAL_SECONDS, EXPIRY_SECONDS = 2.0, 20.0
@@ -24,7 +24,7 @@ _BETWEEN_RUNS = 2 * HOUR  # for so long, a trainer that runs once an hour from c
 _KEY = "trainer"
 
 
-class OtherTrainer(RankdError):
+class LeaseHeld(RankdError):
     """Another trainer holds the store's lease."""
 
 
@@ -58,25 +58,25 @@ def own_lease(state_id: str, folder: str, store: str, every: int | None) -> Leas
     return Lease(state_id, socket.gethostname(), folder, store, os.getpid(), every)
 
 
-async def read_lease(store: Store) -> Lease | None:
+async def read_lease(store: FeatureStore) -> Lease | None:
     return _decode((await store.backend.read("state", [_KEY]))[0])
 
 
-async def acquire(store: Store, own: Lease, *, take_over: bool = False) -> Lease | None:
+async def acquire(store: FeatureStore, own: Lease, *, take_over: bool = False) -> Lease | None:
     """Returns the lease as it was. `take_over` ends the claim of a trainer between two runs, never a running one's."""
     while True:
         found = await read_lease(store)
         if found and found.running and not found.is_same(own):
             if (later := await _next_change(store, found)) != found:
                 if later and later.running:
-                    raise OtherTrainer(f"Another trainer is running on this store: {later}. Run one trainer.")
+                    raise LeaseHeld(f"Another trainer is running on this store: {later}. Run one trainer.")
                 continue
         elif (
             found
             and not (found.continues_as(own) or take_over)
             and abs(system_clock() - found.renewed_at) < _BETWEEN_RUNS
         ):
-            raise OtherTrainer(
+            raise LeaseHeld(
                 f"Another trainer drained this store at {format_time(found.renewed_at)}: {found}. Run one trainer."
                 " If that one is gone, give `rankd retrain --take-over`, or wait until it has been away for two hours."
             )
@@ -84,31 +84,31 @@ async def acquire(store: Store, own: Lease, *, take_over: bool = False) -> Lease
             return found
 
 
-async def renew(store: Store, own: Lease) -> None:
+async def renew(store: FeatureStore, own: Lease) -> None:
     """It also takes the lease of a store that has been emptied."""
     while True:
         if (found := await read_lease(store)) and not found.is_same(own):
-            raise OtherTrainer(f"Another trainer has taken over this store: {found}.")
+            raise LeaseHeld(f"Another trainer has taken over this store: {found}.")
         if await _replace(store, found, replace(own, renewed_at=system_clock())):
             return
 
 
-async def release(store: Store, own: Lease, left: Lease | None) -> None:
+async def release(store: FeatureStore, own: Lease, left: Lease | None) -> None:
     """Leave `left` in the place of the lease, unless another trainer has it by now."""
     if (found := await read_lease(store)) and found.is_same(own):
         await _replace(store, found, left)
 
 
-async def _next_change(store: Store, lease: Lease) -> Lease | None:
+async def _next_change(store: FeatureStore, lease: Lease) -> Lease | None:
     deadline = time.monotonic() + EXPIRY_SECONDS
     while (found := await read_lease(store)) == lease and time.monotonic() < deadline:
         await asyncio.sleep(0.1)
     return found
 
 
-async def _replace(store: Store, expected: Lease | None, new: Lease | None) -> bool:
+async def _replace(store: FeatureStore, expected: Lease | None, new: Lease | None) -> bool:
     (old,) = await store.backend.read("state", [_KEY])
-    swap = Swap(_KEY, ITEMS, old, msgspec.json.encode(new))
+    swap = CompareAndSwap(_KEY, ITEMS, old, msgspec.json.encode(new))
     return _decode(old) == expected and not await store.backend.swap("state", [swap])
 
 

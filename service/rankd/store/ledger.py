@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from rankd.features import counters
 from rankd.features.counters import EMPTY, SHOWN, WIDTH, Ids, States
-from rankd.store.backend import Swap
-from rankd.store.contract import BATCH, Store
-from rankd.store.counting import Counters, counts_entry
-from rankd.store.coverage import Covered, Spans
+from rankd.store.backend import CompareAndSwap
+from rankd.store.counting import OnlineCounters, counts_entry
+from rankd.store.coverage import CoveredSpans, Spans
+from rankd.store.feature_store import BATCH, FeatureStore
 from rankd.store.journal import ITEMS, encode_line
 from rankd.store.records import encode
 
@@ -29,7 +29,7 @@ _NO_SPAN = 0, -1
 _EMPTY = EMPTY.tobytes()
 
 
-class Note(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+class LedgerEntry(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """It is stored after the state that loads have added. An earlier release stored that state alone."""
 
     span: Span | None = None  # of the files that were last loaded
@@ -38,17 +38,17 @@ class Note(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     owed: Span | None = None  # a restore took back a load that had events outside this span, which it did not bring
 
 
-class Ledger(NamedTuple):
+class CounterLedger(NamedTuple):
     """Some counters, in the order of their ids, and what was added to them."""
 
     ids: Ids
     stored: list[bytes | None]
-    notes: list[Note | None]
+    notes: list[LedgerEntry | None]
     loaded: States
     counts: States
 
 
-_decode_note = msgspec.json.Decoder(Note).decode
+_decode_note = msgspec.json.Decoder(LedgerEntry).decode
 
 
 def restored_type(moment: int) -> str:
@@ -73,8 +73,8 @@ def within(times: NDArray[np.float64], spans: Spans) -> Mask:
     return np.asarray(edges.searchsorted(times, "right") % 2 == 1)
 
 
-async def read_ledger(store: Store, ids: Ids) -> Ledger:
-    source, stored = Counters(store), list[bytes | None]()
+async def read_ledger(store: FeatureStore, ids: Ids) -> CounterLedger:
+    source, stored = OnlineCounters(store), list[bytes | None]()
     parts = [ids[start : start + 10 * BATCH] for start in range(0, len(ids), 10 * BATCH)]
     for part in parts:
         stored += await store.backend.read("loaded", list(map(str, part.tolist())))
@@ -82,7 +82,7 @@ async def read_ledger(store: Store, ids: Ids) -> Ledger:
     counts = np.concatenate([np.zeros((0, WIDTH)), *[await source.read(part) for part in parts]])
     loaded = np.frombuffer(b"".join([(raw or _EMPTY)[: len(_EMPTY)] for raw in stored])).reshape(-1, WIDTH)
     notes = [_decode_note(raw[len(_EMPTY) :] or b"{}") if raw else None for raw in stored]
-    return Ledger(ids, stored, notes, loaded, counts)
+    return CounterLedger(ids, stored, notes, loaded, counts)
 
 
 class CounterLoad:
@@ -92,7 +92,7 @@ class CounterLoad:
     that span all that earlier loads added to a counter take their place, so a corrected export corrects it.
     """
 
-    def __init__(self, ledger: Ledger, covered: Covered, span: Span) -> None:
+    def __init__(self, ledger: CounterLedger, covered: CoveredSpans, span: Span) -> None:
         self._ledger, self._covered, self._span = ledger, covered, span
         counts = ledger.counts
         expired = (counts[:, 1] > ledger.loaded[:, 1]) | (counts[:, 1] == EMPTY[1])
@@ -123,7 +123,7 @@ class CounterLoad:
         earlier &= ~(self._replaces[k] & (between(loaded[:, 1], loaded[:, 0]) | between(last[:, 0], last[:, 1])))
         return ~earlier & ~(self._has_live[k] & within(times, covered.live))
 
-    async def write(self, store: Store, ids: Ids, states: States, advance: Callable[[int], None]) -> None:
+    async def write(self, store: FeatureStore, ids: Ids, states: States, advance: Callable[[int], None]) -> None:
         """`states` are the sums of the events that it takes."""
         ledger, replaces, counts = self._ledger, self._replaces[:, None], self._ledger.counts
         taken = np.tile(EMPTY, (len(ledger.ids), 1))
@@ -135,7 +135,7 @@ class CounterLoad:
         for first, last in (*self._covered.loaded, *self._covered.unknown):
             has_earlier |= (counts[:, 1] <= last) & (first <= counts[:, 0])
         notes = [
-            Note(
+            LedgerEntry(
                 self._span, (note.partial or (live and not note.span)) if note else earlier, old.restored if old else 0
             )
             for old, note, live, earlier in zip(
@@ -145,12 +145,12 @@ class CounterLoad:
         await _write(store, ledger, notes, loaded, added, None, advance)
         await store.coverage.add_loaded(*self._span)
 
-    def _spans(self, of: Callable[[Note], Span | None]) -> NDArray[np.float64]:
+    def _spans(self, of: Callable[[LedgerEntry], Span | None]) -> NDArray[np.float64]:
         return np.array([(note and of(note)) or _NO_SPAN for note in self._notes], np.float64).reshape(-1, 2)
 
 
 async def restore_counters(
-    store: Store, ids: Ids, states: States, moment: int, owed: Mapping[int, Span]
+    store: FeatureStore, ids: Ids, states: States, moment: int, owed: Mapping[int, Span]
 ) -> tuple[int, bool]:
     """Add the counts that were lost at a moment, unless that was done, in place of loads of the same time.
 
@@ -162,11 +162,11 @@ async def restore_counters(
     owed = {**exceeded(ids[back], states[back], ledger.loaded[back]), **owed}
     added = np.where(back[:, None], counters.add(states, counters.negated(ledger.loaded)), states)
     loaded, notes = np.where(back[:, None], EMPTY, ledger.loaded), []
-    for k, (id, note) in enumerate(zip(ids.tolist(), (note or Note() for note in ledger.notes), strict=True)):
+    for k, (id, note) in enumerate(zip(ids.tolist(), (note or LedgerEntry() for note in ledger.notes), strict=True)):
         if note.restored == moment:
             added[k], loaded[k] = EMPTY, ledger.loaded[k]
         elif back[k]:
-            note = Note(None, True, moment, owed.get(id))
+            note = LedgerEntry(None, True, moment, owed.get(id))
         else:
             note = replace(note, partial=True, restored=moment, owed=owed.get(id))
         notes.append(note)
@@ -175,22 +175,22 @@ async def restore_counters(
 
 
 async def _write(
-    store: Store,
-    ledger: Ledger,
-    notes: list[Note],
+    store: FeatureStore,
+    ledger: CounterLedger,
+    notes: list[LedgerEntry],
     loaded: States,
     added: States,
     type: str | None,
     advance: Callable[[int], None],
 ) -> int:
     """A note that has changed since it was read is left to the load that changed it."""
-    changed, adds, source = 0, (added != EMPTY).any(axis=1).tolist(), Counters(store)
+    changed, adds, source = 0, (added != EMPTY).any(axis=1).tolist(), OnlineCounters(store)
     for start in range(0, len(notes), BATCH):
         swaps, now = [], store.clock()
         for k, id in enumerate(part := ledger.ids[start : start + BATCH].tolist(), start):
             if (new := loaded[k].tobytes() + encode(notes[k])) != ledger.stored[k] or adds[k]:
                 line = encode_line(replace(counts_entry(id, added[k], now), type=type)) if adds[k] else b""
-                swaps.append(Swap(str(id), ITEMS, ledger.stored[k], new, line, counters.LIFE))
+                swaps.append(CompareAndSwap(str(id), ITEMS, ledger.stored[k], new, line, counters.LIFE))
         if swaps:
             changed += len(swaps) - len(await store.backend.swap("loaded", swaps))
             await source.catch_up(step=COUNTING_STEP)  # before later entries can push these out of the stream

@@ -5,21 +5,25 @@ from collections.abc import Collection, Sequence
 from itertools import batched
 
 from rankd.store.backend import together
-from rankd.store.contract import Store
-from rankd.store.history import Click
+from rankd.store.feature_store import FeatureStore
+from rankd.store.history import HistoryEntry
 
 _AT_ONCE = 50  # users whose histories are read
 
 
 async def not_stored(
-    store: Store, clicks: Sequence[Click], doubtful: Collection[Click], window: int, before: float = float("inf")
-) -> list[Click]:
+    store: FeatureStore,
+    clicks: Sequence[HistoryEntry],
+    doubtful: Collection[HistoryEntry],
+    window: int,
+    before: float = float("inf"),
+) -> list[HistoryEntry]:
     """The clicks, without those doubtful ones that the store holds. They must be all that their users have.
 
     A stored entry from `before` a moment stands for one click of its item and type, at most `window` away.
     """
-    known, matched = {(click.user, click.type, click.entry) for click in clicks}, set[Click]()
-    asked: dict[str, list[Click]] = defaultdict(list)
+    known, matched = {(click.user, click.type, click.entry) for click in clicks}, set[HistoryEntry]()
+    asked: dict[str, list[HistoryEntry]] = defaultdict(list)
     for click in sorted(doubtful):
         asked[click.user].append(click)
     for users in batched(asked, _AT_ONCE, strict=False):

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from rankd.store.records import UNWRITTEN, Loaded, Record, Write, apply, digest
+from rankd.store.records import UNWRITTEN, LoadedValues, Record, RecordWrite, apply, digest
 
 
-class Row(NamedTuple):
+class FileRow(NamedTuple):
     """What the files say of one user or item."""
 
     features: dict[str, Any]
@@ -17,7 +17,7 @@ class Row(NamedTuple):
     columns: Collection[str] = ()  # those of its file; it has left the ones empty that are not among its features
 
 
-def with_row(record: Record, row: Row) -> Record:
+def with_row(record: Record, row: FileRow) -> Record:
     """The record after a load. A value is written if it is new or has changed since the last load, and is not older
     than the stored one. Other features stay.
 
@@ -51,7 +51,7 @@ def with_row(record: Record, row: Row) -> Record:
     if record.loaded is True:
         return replace(record, features=features, replaced_at=row.at) if features != record.features else record
     patched_at = {name: at for name, at in record.patched_at.items() if name in features}
-    loaded = Loaded(list(standing), digests, bool(last and last.base))
+    loaded = LoadedValues(list(standing), digests, bool(last and last.base))
     return Record(features, record.replaced_at, patched_at | dict.fromkeys(written, row.at), record.deleted_at, loaded)
 
 
@@ -61,7 +61,7 @@ def without_loaded(record: Record) -> Record:
         return record
     features = {name: value for name, value in record.features.items() if name not in last.standing}
     patched_at = {name: at for name, at in record.patched_at.items() if name in features}
-    return Record(features, 0 if last.base else record.replaced_at, patched_at, record.deleted_at, Loaded())
+    return Record(features, 0 if last.base else record.replaced_at, patched_at, record.deleted_at, LoadedValues())
 
 
 def with_earlier(record: Record, earlier: Record) -> Record:
@@ -74,12 +74,12 @@ def with_earlier(record: Record, earlier: Record) -> Record:
     if last and last.base:  # a load into the empty store took every value for new, and must be judged again
         sent = without_loaded(record).features
         loaded = {name: record.features[name] for name in last.standing}
-        result = with_row(result, Row(loaded, max(map(record.written_at, loaded), default=0)))
+        result = with_row(result, FileRow(loaded, max(map(record.written_at, loaded), default=0)))
     elif record.replaced_at > (record.deleted_at or 0):
         whole = {name: value for name, value in sent.items() if name not in record.patched_at}
-        result = apply(result, Write("", whole, record.replaced_at)) or result
+        result = apply(result, RecordWrite("", whole, record.replaced_at)) or result
     for name in sent.keys() & record.patched_at:
-        result = apply(result, Write("", {name: sent[name]}, record.patched_at[name], "patch")) or result
+        result = apply(result, RecordWrite("", {name: sent[name]}, record.patched_at[name], "patch")) or result
     return _remembering(result, record)
 
 

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from rankd.features.schema import CLICK
 from rankd.slicing import give_way
 from rankd.store import events
-from rankd.store.backend import Swap
+from rankd.store.backend import CompareAndSwap
 from rankd.store.event_types import (
     IDENTIFY,
     IMPRESSION,
-    Announcement,
+    EventTypeAnnouncement,
     EventTypes,
     change_announcement,
     read_announcement,
@@ -27,7 +27,7 @@ from rankd.store.records import encode
 from rankd.store.repeats import FrequencyCap
 
 if TYPE_CHECKING:
-    from rankd.store.contract import Store
+    from rankd.store.feature_store import FeatureStore
 
 ALIASES = 200  # the latest of each user are remembered
 COMMON_TYPES, OWN_TYPES = 16, 16  # unread types with a history: for every user, and further ones for each user
@@ -35,7 +35,7 @@ _SLICE_EVENTS, _SLICE_ITEMS = 500, 5000  # in one step of the store, unless a si
 _ANNOUNCEMENT_SECONDS = 1
 
 
-class Added(NamedTuple):
+class StoredEvents(NamedTuple):
     stored: int
     duplicates: int
     deleted: int  # from before their user was deleted
@@ -45,22 +45,22 @@ class _Memory:
     """What a process remembers between the batches that it writes to one store."""
 
     def __init__(self) -> None:
-        self.cap, self.announcement, self.fresh_until = FrequencyCap(), Announcement(), 0.0
+        self.cap, self.announcement, self.fresh_until = FrequencyCap(), EventTypeAnnouncement(), 0.0
 
 
-_memories: WeakKeyDictionary[Store, _Memory] = WeakKeyDictionary()
+_memories: WeakKeyDictionary[FeatureStore, _Memory] = WeakKeyDictionary()
 
 
-def _memory_of(store: Store) -> _Memory:
+def _memory_of(store: FeatureStore) -> _Memory:
     return _memories.get(store) or _memories.setdefault(store, _Memory())
 
 
-def unread_types(store: Store, types: Collection[str], also_read: Collection[str]) -> list[str]:
+def unread_types(store: FeatureStore, types: Collection[str], also_read: Collection[str]) -> list[str]:
     """Those of the types, just received, that no label or history reads."""
     return _memory_of(store).announcement.unread(types, also_read)
 
 
-async def receive(store: Store, sent: Sequence[events.Event]) -> Added:
+async def receive(store: FeatureStore, sent: Sequence[events.ValidEvent]) -> StoredEvents:
     """A large batch is stored in slices, between which the worker serves others. A retry completes a broken one."""
     announcement = await _announcement(store, dict.fromkeys(event.entry.type or "" for event in sent))
     stored, deleted, aliases = 0, 0, []
@@ -77,10 +77,10 @@ async def receive(store: Store, sent: Sequence[events.Event]) -> Added:
         assert user is not None and alias is not None
         await store.update("alias", {user: partial(_with_alias, user, alias)})
         await _copy_history(store, announcement, alias, user)
-    return Added(stored, len(sent) - deleted - stored, deleted)
+    return StoredEvents(stored, len(sent) - deleted - stored, deleted)
 
 
-def slices(sent: Sequence[events.Event]) -> Iterator[Sequence[events.Event]]:
+def slices(sent: Sequence[events.ValidEvent]) -> Iterator[Sequence[events.ValidEvent]]:
     start = items = 0
     for k, event in enumerate(sent):
         items += len(event.entry.items)
@@ -90,7 +90,7 @@ def slices(sent: Sequence[events.Event]) -> Iterator[Sequence[events.Event]]:
     yield sent[start:]
 
 
-async def _announcement(store: Store, types: Collection[str]) -> Announcement:
+async def _announcement(store: FeatureStore, types: Collection[str]) -> EventTypeAnnouncement:
     """As it is once these types have been sent. Plain impressions and clicks seldom need a round trip for it."""
     memory = _memory_of(store)
     plain = memory.announcement.types == EventTypes() and {IMPRESSION, CLICK, IDENTIFY}.issuperset(types)
@@ -98,7 +98,7 @@ async def _announcement(store: Store, types: Collection[str]) -> Announcement:
         memory.announcement = await read_announcement(store)
         memory.fresh_until = monotonic() + _ANNOUNCEMENT_SECONDS
 
-    def having_seen(old: Announcement) -> Announcement:
+    def having_seen(old: EventTypeAnnouncement) -> EventTypeAnnouncement:
         old = replace(old, types=old.types.having_seen(types))
         new = [role for role in map(old.types.role, old.unread(types)) if role not in old.common]
         return replace(old, common=old.common.union(new[: COMMON_TYPES - len(old.common)]))
@@ -108,14 +108,16 @@ async def _announcement(store: Store, types: Collection[str]) -> Announcement:
     return memory.announcement
 
 
-async def _without_deleted(store: Store, sent: Sequence[events.Event]) -> Sequence[events.Event]:
+async def _without_deleted(store: FeatureStore, sent: Sequence[events.ValidEvent]) -> Sequence[events.ValidEvent]:
     dated = {e.entry.user for e in sent if e.entry.user is not None and e.entry.timestamp is not None}
     if deleted := await store.deleted_users(list(dated)):
         return [e for e in sent if (at := deleted.get(e.entry.user)) is None or e.entry.time > at]
     return sent
 
 
-async def _rules(store: Store, announcement: Announcement, sent: Sequence[events.Event]) -> events.Rules:
+async def _rules(
+    store: FeatureStore, announcement: EventTypeAnnouncement, sent: Sequence[events.ValidEvent]
+) -> events.EventRules:
     types, shared = announcement.types, _shared_roles(announcement)
     rare = {type for type in {event.entry.type for event in sent} if types.role(type) not in shared}
     wanted: dict[str, list[str]] = {}
@@ -123,14 +125,16 @@ async def _rules(store: Store, announcement: Announcement, sent: Sequence[events
         if entry.user is not None:
             wanted.setdefault(entry.user, []).append(types.role(entry.type))
     own = {user: await _own_roles(store, user, roles, shared) for user, roles in wanted.items()}
-    return events.Rules(types, _memory_of(store).cap, lambda user, role: role in shared or role in own.get(user, ()))
+    return events.EventRules(
+        types, _memory_of(store).cap, lambda user, role: role in shared or role in own.get(user, ())
+    )
 
 
-def _shared_roles(announcement: Announcement) -> set[str]:
+def _shared_roles(announcement: EventTypeAnnouncement) -> set[str]:
     return {IMPRESSION, CLICK, IDENTIFY, *announcement.read, *announcement.common}
 
 
-async def _own_roles(store: Store, user: str, wanted: list[str], shared: set[str]) -> set[str]:
+async def _own_roles(store: FeatureStore, user: str, wanted: list[str], shared: set[str]) -> set[str]:
     """The rare roles of which the user has a history, and as many of the wanted ones as there is room for."""
     own = {click.type for click in await store.backend.clicks(user)} - shared
     await give_way()  # SQLite reads on the event loop
@@ -138,13 +142,13 @@ async def _own_roles(store: Store, user: str, wanted: list[str], shared: set[str
     return own.union(new[: max(0, OWN_TYPES - len(own))])
 
 
-async def _copy_history(store: Store, announcement: Announcement, alias: str, user: str) -> None:
+async def _copy_history(store: FeatureStore, announcement: EventTypeAnnouncement, alias: str, user: str) -> None:
     clicks, kept = await store.backend.clicks(alias), _shared_roles(announcement)
     if rare := sorted({click.type for click in clicks} - kept):
         kept |= await _own_roles(store, user, rare, kept)
     await store.add_clicks([click._replace(user=user) for click in clicks if click.type in kept])
 
 
-def _with_alias(user: str, alias: str, old: bytes | None) -> tuple[Swap, int]:
+def _with_alias(user: str, alias: str, old: bytes | None) -> tuple[CompareAndSwap, int]:
     others = [key for key in msgspec.json.decode(old or b"[]") if key != alias]
-    return Swap(user, ITEMS, old, encode([*others, alias][-ALIASES:]), life=2 * HISTORY_LIFE), 1
+    return CompareAndSwap(user, ITEMS, old, encode([*others, alias][-ALIASES:]), life=2 * HISTORY_LIFE), 1

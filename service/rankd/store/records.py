@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from rankd.store.journal import Entry
+from rankd.store.journal import JournalEntry
 
 Kind = Literal["user", "item"]
 KINDS: tuple[Kind, ...] = ("item", "user")
@@ -17,7 +17,7 @@ CLOCK_SKEW = 5000  # the clocks of two machines may differ by this many millisec
 MAX_RECORD_BYTES, MAX_FEATURES, MAX_DEPTH = 256_000, 2000, 16
 
 
-class Loaded(msgspec.Struct, omit_defaults=True):
+class LoadedValues(msgspec.Struct, omit_defaults=True):
     """What the files said of a record when they were last loaded."""
 
     standing: list[str] = []  # the features that still hold the files' value
@@ -32,7 +32,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     replaced_at: int = 0
     patched_at: dict[str, int] = {}  # only features written after replaced_at
     deleted_at: int | None = None
-    loaded: Loaded | bool = False  # True if all features are the files', and False if what they said is not known
+    loaded: LoadedValues | bool = False  # True if all features are the files', and False if what they said is not known
 
     @property
     def updated_at(self) -> int:
@@ -45,14 +45,14 @@ class Record(msgspec.Struct, omit_defaults=True):
     def written_at(self, name: str) -> int:
         return self.patched_at.get(name, self.replaced_at)
 
-    def last_load(self) -> Loaded | None:
-        return Loaded(list(self.features), base=True) if self.loaded is True else self.loaded or None
+    def last_load(self) -> LoadedValues | None:
+        return LoadedValues(list(self.features), base=True) if self.loaded is True else self.loaded or None
 
 
-UNWRITTEN = Record(loaded=Loaded())
+UNWRITTEN = Record(loaded=LoadedValues())
 
 
-class Write(NamedTuple):
+class RecordWrite(NamedTuple):
     key: str
     features: dict[str, Any]
     updated_at: int
@@ -62,7 +62,7 @@ class Write(NamedTuple):
 class RecordTooLarge(ValueError):
     """A patch would take its record over a limit."""
 
-    def __init__(self, write: Write, reason: str) -> None:
+    def __init__(self, write: RecordWrite, reason: str) -> None:
         super().__init__(f"with the stored features, {reason}")
         self.write = write
 
@@ -71,7 +71,7 @@ def tombstone(at: int) -> Record:
     return Record(replaced_at=at, deleted_at=at)
 
 
-def apply(record: Record, write: Write) -> Record | None:
+def apply(record: Record, write: RecordWrite) -> Record | None:
     """The record after a write, or None if a later write has superseded it. In a tie, the later arrival wins."""
     at = write.updated_at
     if write.mode == "delete":
@@ -91,12 +91,12 @@ def apply(record: Record, write: Write) -> Record | None:
     return Record(record.features | patch, record.replaced_at, patched_at, record.deleted_at, loaded)
 
 
-def _overwritten(record: Record, names: set[str], *, patch: bool = False) -> Loaded | bool:
+def _overwritten(record: Record, names: set[str], *, patch: bool = False) -> LoadedValues | bool:
     """The memory of the last load, once a write has replaced these features."""
     if not (last := record.last_load()) or not (last.standing or last.base):
         return record.loaded
     digests = last.digests | {name: digest(record.features[name]) for name in last.standing if name in names}
-    return Loaded([name for name in last.standing if name not in names], digests, last.base and patch)
+    return LoadedValues([name for name in last.standing if name not in names], digests, last.base and patch)
 
 
 def digest(value: object) -> int:
@@ -138,14 +138,14 @@ def encode_new(features: list[str], times: list[int]) -> list[bytes]:
     ]
 
 
-def entry_of(kind: Kind, key: str, at: int, data: str | None, replaced_at: int, rest: str | None) -> Entry:
+def entry_of(kind: Kind, key: str, at: int, data: str | None, replaced_at: int, rest: str | None) -> JournalEntry:
     """The journal's entry for a record: its features in `data`, and its other times and memory in `request`."""
     if kind == "user":
-        return Entry(kind, at, key, rest, timestamp=replaced_at, data=data)
-    return Entry(kind, at, None, rest, None, [key], replaced_at, data)
+        return JournalEntry(kind, at, key, rest, timestamp=replaced_at, data=data)
+    return JournalEntry(kind, at, None, rest, None, [key], replaced_at, data)
 
 
-def journalled(kind: Kind, key: str, at: int, record: Record) -> Entry:
+def journalled(kind: Kind, key: str, at: int, record: Record) -> JournalEntry:
     if record.deleted:
         return entry_of(kind, key, at, None, record.replaced_at, None)
     # Most records of a large store are as they were loaded, so that case takes no room.

@@ -6,7 +6,7 @@ counters always agree, and ingestion needs no further round trip. Each worker pr
 
 from rankd.clock import DAY
 from rankd.store.event_types import IMPRESSION
-from rankd.store.journal import Entry
+from rankd.store.journal import JournalEntry
 
 MOST_COUNTED = 5
 _GENERATION = 100_000  # items, each of which takes about 100 bytes
@@ -23,7 +23,7 @@ class FrequencyCap:
         self._old: dict[int, _Counted] = {}
         self._size = 0
 
-    def uncounted(self, entry: Entry, role: str, identity: int) -> list[str] | None:
+    def uncounted(self, entry: JournalEntry, role: str, identity: int) -> list[str] | None:
         """The entry's items that are over the cap. A retry has the same identity, and so uses up nothing."""
         owner: object = entry.user or (entry.request and (entry.request,))
         if owner is None:

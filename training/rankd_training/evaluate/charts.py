@@ -17,7 +17,7 @@ from matplotlib.ticker import MaxNLocator
 
 from rankd.clock import HOUR
 from rankd_training.evaluate.metrics import measure
-from rankd_training.evaluate.report import Run
+from rankd_training.evaluate.report import ModelResults
 
 _STYLE: Any = {"svg.fonttype": "none", "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 _STYLE |= {"axes.prop_cycle": cycler(linestyle=["-", "--", ":"]) * matplotlib.rcParams["axes.prop_cycle"]}
@@ -35,14 +35,14 @@ def drawn(draw: Callable[[Axes], object], height: float = 3.4, path: Path | None
     return "" if path else "<svg" + text.getvalue().partition("<svg")[2]
 
 
-def learning(axes: Axes, runs: Sequence[Run], key: str, title: str) -> None:
+def learning(axes: Axes, runs: Sequence[ModelResults], key: str, title: str) -> None:
     for run in runs:
         axes.plot(range(1, len(run.epochs) + 1), [epoch[key] for epoch in run.epochs], marker=".", label=run.name)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel="epoch", ylabel=title)
 
 
-def calibration(axes: Axes, runs: Sequence[Run]) -> None:
+def calibration(axes: Axes, runs: Sequence[ModelResults]) -> None:
     for run in runs:
         tenths = run.rows.group_by(tenth=(pl.col("score").rank("ordinal") - 1) * 10 // pl.len()).agg(
             pl.mean("score", "label")
@@ -53,7 +53,7 @@ def calibration(axes: Axes, runs: Sequence[Run]) -> None:
     axes.set(xlabel="mean score, in tenths of the rows", ylabel="mean label")
 
 
-def by_hour(axes: Axes, runs: Sequence[Run], key: str, title: str) -> None:
+def by_hour(axes: Axes, runs: Sequence[ModelResults], key: str, title: str) -> None:
     """Hours are joined where there would be too many, or too few rows in each."""
     for run in runs:
         hours = np.ptp(run.rows["time"].to_numpy()) // HOUR + 1
@@ -70,7 +70,7 @@ def by_hour(axes: Axes, runs: Sequence[Run], key: str, title: str) -> None:
     axes.xaxis.set_major_formatter(ConciseDateFormatter(AutoDateLocator()))
 
 
-def importance(axes: Axes, run: Run) -> None:
+def importance(axes: Axes, run: ModelResults) -> None:
     names, falls = zip(*list(run.importance.items())[:30], strict=True)
     axes.barh(range(len(names)), falls, tick_label=[name if len(name) < 40 else f"{name[:38]}…" for name in names])
     axes.invert_yaxis()

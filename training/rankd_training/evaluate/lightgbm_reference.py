@@ -8,19 +8,19 @@ from numpy.typing import NDArray
 from rankd.features.encoder import Inputs
 from rankd.features.schema import Schema
 from rankd.features.vocabulary import Vocabulary
-from rankd_training.boosting import Dataset, boosted_scores
-from rankd_training.data.batches import Batches
-from rankd_training.data.columns import Index
-from rankd_training.data.samples import Samples
-from rankd_training.data.splits import Split
-from rankd_training.data.statistics import count_ids, fit_schema
+from rankd_training.boosting import LightGbmDataset, boosted_scores
+from rankd_training.io.columns import Index
+from rankd_training.samples.batches import Batches
+from rankd_training.samples.dataset import Samples
+from rankd_training.samples.splits import DataSplit
+from rankd_training.samples.statistics import count_ids, fit_schema
 
 _SETTINGS = {"objective": "binary", "metric": "auc", "learning_rate": 0.1, "num_leaves": 255}
 _SETTINGS |= {"early_stopping_round": 50, "seed": 0}
 _LIST_VALUES = 4  # of tags and text, the first are one category each
 
 
-def tree_scores(samples: Samples, split: Split, schema: Schema) -> NDArray[np.float32]:
+def tree_scores(samples: Samples, split: DataSplit, schema: Schema) -> NDArray[np.float32]:
     """For the test rows. It reads every field and the counters, but no history."""
     schema = fit_schema(schema.model_copy(update={"history_length": 0, "history_fields": ()}), samples, split.train)
     batches = Batches(samples, schema, Vocabulary(count_ids(schema, samples, split.train)[0], schema.reserved_rows))
@@ -29,9 +29,9 @@ def tree_scores(samples: Samples, split: Split, schema: Schema) -> NDArray[np.fl
         parts = [(_columns(batch.inputs), batch.mask) for batch in batches.of(groups, 4096)]
         return np.concatenate([found[mask] for (found, _), mask in parts]), parts[0][0][1]
 
-    def data(groups: Index) -> Dataset:
+    def data(groups: Index) -> LightGbmDataset:
         (features, categories), rows = table(groups), samples.rows_of(groups)
-        return Dataset(
+        return LightGbmDataset(
             data=features,
             label=samples.targets[rows, 0],
             weight=samples.weights[rows],

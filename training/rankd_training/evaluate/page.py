@@ -11,8 +11,8 @@ import polars as pl
 from rankd.durable import replacing
 from rankd.errors import RankdError
 from rankd.tables import Table, comparison_table, quality_table, text_of
-from rankd_training.data.samples import Samples
-from rankd_training.evaluate.report import Run
+from rankd_training.evaluate.report import ModelResults
+from rankd_training.samples.dataset import Samples
 
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -33,12 +33,14 @@ def check_page(path: Path | None) -> None:
         raise RankdError(f"{path}: expected an .html file in a folder that exists.")
 
 
-def run_of(name: str, samples: Samples, rows: pl.DataFrame, *results: Any) -> Run:
+def run_of(name: str, samples: Samples, rows: pl.DataFrame, *results: Any) -> ModelResults:
     rows = rows.with_columns(id=samples.item_ids.gather(rows["item"]))
-    return Run(name, rows, samples.heads[0].regression, samples.timed, *results)
+    return ModelResults(name, rows, samples.heads[0].regression, samples.timed, *results)
 
 
-def write_page(path: Path, title: str, runs: Sequence[Run], comparison: Sequence[Mapping[str, Any]] = ()) -> None:
+def write_page(
+    path: Path, title: str, runs: Sequence[ModelResults], comparison: Sequence[Mapping[str, Any]] = ()
+) -> None:
     """The first of the runs is shown in detail."""
     from rankd_training.evaluate import charts  # matplotlib takes a second, and most runs write no page
 

@@ -7,17 +7,17 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from rankd_training.data.columns import Index
-from rankd_training.data.samples import Samples
-from rankd_training.data.splits import Split
 from rankd_training.evaluate.metrics import Metrics, measure
+from rankd_training.io.columns import Index
+from rankd_training.samples.dataset import Samples
+from rankd_training.samples.splits import DataSplit
 
 _PRIOR_ROWS, _PARTS = 10, 8
 _KINDS = "user", "item"
 _SEEN = {"clicks": pl.col("label").sum(), "shown": pl.len()}
 
 
-class Run(NamedTuple):
+class ModelResults(NamedTuple):
     """One model's results."""
 
     name: str
@@ -45,7 +45,7 @@ def measure_heads(samples: Samples, rows: Index, heads: NDArray[np.float32]) -> 
     return {name: measure_head(samples, scored(samples, rows, heads, k), k) for k, name in enumerate(names)}
 
 
-def report(samples: Samples, split: Split, heads: NDArray[np.float32]) -> dict[str, Metrics]:
+def report(samples: Samples, split: DataSplit, heads: NDArray[np.float32]) -> dict[str, Metrics]:
     """Unknown means: in no training row."""
     test, slices = scored(samples, rows := samples.rows_of(split.test), heads), {}
     for kind in _KINDS:

@@ -26,14 +26,14 @@ from rankd.bundles.manifest import (
 )
 from rankd.errors import RankdError
 from rankd.features.encoder import Inputs
-from rankd_training.data.columns import Index
 from rankd_training.evaluate.metrics import quality
 from rankd_training.export.int8 import quantise
 from rankd_training.export.onnx_graph import explained, to_onnx
 from rankd_training.export.probes import probe_requests
-from rankd_training.fit.dropout import Dropout
+from rankd_training.fit.dropout import FeatureDropout
 from rankd_training.fit.stage import tensors
 from rankd_training.fit.trainer import Diverged, Trainer
+from rankd_training.io.columns import Index
 
 EXPORT_TOLERANCE = 1e-5
 INT8_AUC_COST = 0.0005
@@ -112,7 +112,7 @@ def _open(graph: onnx.ModelProto, table: NDArray[np.float32], *, fused: bool = F
 def _range_batches(trainer: Trainer, groups: Index) -> Iterator[Inputs]:
     """Rows to take int8's ranges from. Some are all strangers: that is rare in a log, and common on a bad day."""
     random = np.random.default_rng(0)
-    strangers = Dropout(trainer.schema, dict.fromkeys(trainer.schema.fields, 0.7), 0.5)
+    strangers = FeatureDropout(trainer.schema, dict.fromkeys(trainer.schema.fields, 0.7), 0.5)
     for k, batch in enumerate(islice(trainer.batches.of(groups, 256, random), _RANGE_BATCHES)):
         yield batch.inputs
         if k % 4 == 0:

@@ -38,7 +38,7 @@ class _Fold(NamedTuple):
     shape: NDArray[np.int64]
 
 
-class _Product(NamedTuple):
+class _MatMul(NamedTuple):
     """A MatMul to quantise. Each part of its input gets a scale of its own."""
 
     inputs: list[str]
@@ -76,15 +76,15 @@ def quantise(model: onnx.ModelProto, table: NDArray[np.float32], batches: Iterab
     return optimised(helper.make_model(graph, opset_imports=opsets.values(), ir_version=model.ir_version), fused=True)
 
 
-def _product(node: onnx.NodeProto, producers: Producers, constants: Arrays, smallest: int) -> _Product | None:
+def _product(node: onnx.NodeProto, producers: Producers, constants: Arrays, smallest: int) -> _MatMul | None:
     if node.op_type != "MatMul":
         return None
     inputs = _parts(node.input[0], producers, 2)
     if (weight := constants.get(node.input[1])) is not None:
-        return _Product(inputs, []) if weight.ndim == 2 and weight.size >= smallest else None
+        return _MatMul(inputs, []) if weight.ndim == 2 and weight.size >= smallest else None
     folds = [fold for name in _parts(node.input[1], producers, 1) if (fold := _fold(name, producers, constants))]
     size = sum(fold.stack.size // fold.stack.shape[1] for fold in folds)
-    return _Product(inputs, folds) if size >= SMALLEST_FOLDED and len(folds) == len(inputs) else None
+    return _MatMul(inputs, folds) if size >= SMALLEST_FOLDED and len(folds) == len(inputs) else None
 
 
 def _fold(name: str, producers: Producers, constants: Arrays) -> _Fold | None:
@@ -125,7 +125,7 @@ class _Writer:
         return name
 
 
-def _int8_product(node: onnx.NodeProto, layer: _Product, seen: Arrays, constants: Arrays) -> list[onnx.NodeProto]:
+def _int8_product(node: onnx.NodeProto, layer: _MatMul, seen: Arrays, constants: Arrays) -> list[onnx.NodeProto]:
     write = _Writer(node.output[0], constants)
     zero = _MIDDLE if any(seen[part].min() < 0 for part in layer.inputs) else np.uint8(0)
     scales = [_input_scale(seen[part], int(zero)) for part in layer.inputs]

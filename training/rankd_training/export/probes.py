@@ -3,8 +3,8 @@
 import numpy as np
 
 from rankd.features.encoder import Inputs
-from rankd_training.data.columns import Index
 from rankd_training.fit.trainer import Trainer
+from rankd_training.io.columns import Index
 
 _SHAPES = (1, 1, 0), (1, 2, 1), (3, 7, 5), (1, 100, 500)  # requests, candidates, history entries at most
 

@@ -12,7 +12,7 @@ MISSING_RATE = 0.01  # a field that the training rows always have can still be a
 COUNTERS_RATE = 0.02
 
 
-class Dropout:
+class FeatureDropout:
     def __init__(self, schema: Schema, unknown_rates: Mapping[Field, float], history_rate: float) -> None:
         self._schema, self._rates, self._history_rate = schema, unknown_rates, history_rate
 

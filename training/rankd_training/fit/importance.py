@@ -7,10 +7,10 @@ import torch
 
 from rankd.features.encoder import Inputs
 from rankd.features.schema import Schema
-from rankd_training.data.columns import Index
 from rankd_training.evaluate.metrics import quality
 from rankd_training.fit.stage import tensors
 from rankd_training.fit.trainer import Trainer
+from rankd_training.io.columns import Index
 
 _ROWS = 10_000
 Columns = list[tuple[str, slice]]  # inputs, each with a span of its last axis

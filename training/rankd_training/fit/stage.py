@@ -13,25 +13,25 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from rankd.features.encoder import Inputs
 from rankd.features.schema import Schema
+from rankd_training.fit.data_parallel import DataParallel
 from rankd_training.fit.device import bfloat16_gains
-from rankd_training.fit.team import Team
 from rankd_training.layers.mlp import MLP
-from rankd_training.layers.precision import halving
+from rankd_training.layers.precision import bfloat16_products
 from rankd_training.models.network import NetworkConfig
 from rankd_training.models.scorer import Scorer, logit_of_both
 
 POSITIONS = 100  # later positions share the last term
 
 
-class Targets(NamedTuple):
+class BatchTargets(NamedTuple):
     labels: Tensor  # [B, N, H]
     weights: Tensor  # [B, N, H], 0 for padding and for a label that is not known
     mask: Tensor  # [B, N]
     positions: Tensor | None  # [B, N], POSITIONS for a row without one
     shift: float = 0  # what dropping negatives has added to a click's logit
 
-    def to(self, device: torch.device) -> Targets:
-        return Targets._make(x.to(device) if isinstance(x, Tensor) else x for x in self)
+    def to(self, device: torch.device) -> BatchTargets:
+        return BatchTargets._make(x.to(device) if isinstance(x, Tensor) else x for x in self)
 
 
 def tensors(inputs: Inputs, device: torch.device | str = "cpu") -> dict[str, Tensor]:
@@ -72,7 +72,7 @@ class Stage(nn.Module):
         for moments in self.optimiser.state.values():
             moments.update({name: tensor.to(device) for name, tensor in moments.items()})
 
-    def meet(self, head: int, labels: NDArray[np.float32]) -> None:
+    def init_head(self, head: int, labels: NDArray[np.float32]) -> None:
         """A head's first labels give it its units, and its start at their mean."""
         if self.units[head] or len(labels) < 2 or labels.min() == labels.max():
             return
@@ -94,11 +94,11 @@ class Stage(nn.Module):
         """The network's own rows, and then these."""
         return torch.cat([self.scorer.embedding.reserved_rows(), rows.to(self.device)])
 
-    def step(self, rows: Tensor, inputs: Inputs, targets: Targets, rates: tuple[float, float]) -> float:
+    def step(self, rows: Tensor, inputs: Inputs, targets: BatchTargets, rates: tuple[float, float]) -> float:
         """Learn one batch, whose ids have these rows. `rates` are the network's and the embeddings'."""
         table, targets = self.table(rows), targets.to(self.device)
         penalties: list[Tensor] = []
-        with halving(self._halved):
+        with bfloat16_products(self._halved):
             logits = self.scorer.calibrated(
                 self.scorer.logits(table, tensors(inputs, self.device), targets.mask, penalties)
             )
@@ -107,7 +107,7 @@ class Stage(nn.Module):
         loss = sum((self._loss(k, logits, targets) for k in range(logits.shape[2])), logits.new_zeros(()))
         self.optimiser.zero_grad()
         (loss + sum(penalties) * targets.mask.sum()).backward()
-        Team().sum_gradients(self.parameters())
+        DataParallel().sum_gradients(self.parameters())
         for parameters, rate in zip(self.optimiser.param_groups, rates, strict=True):
             parameters["lr"] = rate
         self.optimiser.step()
@@ -119,7 +119,7 @@ class Stage(nn.Module):
         bias = self.position_bias[positions] * torch.where(regression, self.units, 1)
         return bias - (bias * mask.unsqueeze(-1)).flatten(0, -2).sum(0) / mask.sum()
 
-    def _loss(self, k: int, logits: Tensor, targets: Targets) -> Tensor:
+    def _loss(self, k: int, logits: Tensor, targets: BatchTargets) -> Tensor:
         head, own, click = self.scorer.heads[k], logits[:, :, k], logits[:, :, 0] + targets.shift
         labels, weights = targets.labels[:, :, k], targets.weights[:, :, k]
         if head.regression:

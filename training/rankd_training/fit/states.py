@@ -16,7 +16,7 @@ from rankd_training.models import network_of
 Arrays = dict[str, NDArray[Any]]
 
 
-class OtherNetwork(Exception):
+class NetworkMismatch(Exception):
     """The weights do not fit the network that their settings make now."""
 
 
@@ -50,7 +50,7 @@ def restore_trainer(arrays: Arrays) -> Trainer:
         if stage:
             weights = {name: torch.tensor(array) for name, array in under(f"{prefix}/").items()}
             if _shapes(weights) != _shapes(stage.state_dict()):
-                raise OtherNetwork
+                raise NetworkMismatch
             stage.load_state_dict(weights)
             for name, parameter in stage.named_parameters():
                 if moments := under(f"{prefix}.adam/{name}/"):

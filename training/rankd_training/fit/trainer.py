@@ -12,26 +12,26 @@ from rankd.errors import RankdError
 from rankd.features.encoder import Inputs
 from rankd.features.schema import HASHED, Schema
 from rankd.memory import keep_freed_memory
-from rankd_training.data.batches import Batches
-from rankd_training.data.columns import Index
-from rankd_training.data.samples import Samples
-from rankd_training.data.statistics import count_ids
 from rankd_training.fit.calibration import calibrate, rescale
+from rankd_training.fit.data_parallel import DataParallel
 from rankd_training.fit.device import device_of
-from rankd_training.fit.dropout import Dropout
-from rankd_training.fit.lesson import Lesson, own_rows, slots
+from rankd_training.fit.dropout import FeatureDropout
 from rankd_training.fit.stage import Stage, tensors
 from rankd_training.fit.table import EmbeddingTable, take
-from rankd_training.fit.team import Team
+from rankd_training.fit.targets import EpochTargets, own_rows, slots
 from rankd_training.fit.widths import choose_widths
+from rankd_training.io.columns import Index
 from rankd_training.layers.fields import Fields
 from rankd_training.models.network import NetworkConfig
 from rankd_training.models.scorer import Scorer
+from rankd_training.samples.batches import Batches
+from rankd_training.samples.dataset import Samples
+from rankd_training.samples.statistics import count_ids
 
 _DROPOUT_RANGE = 0.02, 0.1
 
 
-class Pace(NamedTuple):
+class TrainingFactors(NamedTuple):
     """Factors on the model's settings."""
 
     network: float = 1
@@ -39,7 +39,7 @@ class Pace(NamedTuple):
     l2: float = 1
 
 
-_AS_SET = Pace()
+_AS_SET = TrainingFactors()
 
 
 class Diverged(RankdError):
@@ -54,7 +54,7 @@ class Trainer:
     def __init__(self, schema: Schema, config: NetworkConfig) -> None:
         self.schema, self.config, self.periods = schema, config, 0
         self.seed()
-        self.second, self.dropout = Stage(schema, config), Dropout(schema, {}, config.history_dropout)
+        self.second, self.dropout = Stage(schema, config), FeatureDropout(schema, {}, config.history_dropout)
         self.first: Stage | None = None
         self.table = EmbeddingTable(schema.reserved_rows, self.scorer.depths)
 
@@ -93,12 +93,12 @@ class Trainer:
             if field.type in HASHED:
                 met = float(np.clip(self.batches.unknown_rate(field, unseen), *_DROPOUT_RANGE))
                 rates[field] = met if config.id_dropout is None else config.id_dropout
-        self.dropout = Dropout(self.schema, rates, config.history_dropout)
+        self.dropout = FeatureDropout(self.schema, rates, config.history_dropout)
 
     @torch.no_grad()
     def prepare(self, groups: Index) -> None:
         """Let stage 2's network fit what gradients cannot."""
-        stage, lesson = self.second, Lesson(self.samples, groups, 1, self.random)
+        stage, lesson = self.second, EpochTargets(self.samples, groups, 1, self.random)
         lesson.introduce(stage)
 
         def batches() -> Iterator[tuple[Fields, Tensor, Tensor]]:
@@ -115,7 +115,7 @@ class Trainer:
         stage: Stage,
         groups: Index,
         batch_size: int,
-        pace: Pace = _AS_SET,
+        pace: TrainingFactors = _AS_SET,
         listeners: Sequence[Callable[[int], None]] = (),
         late: Collection[str] = (),
     ) -> float:
@@ -125,11 +125,11 @@ class Trainer:
         """
         config, losses = self.config, []
         rates = config.learning_rate * pace.network, config.embedding_learning_rate * pace.embeddings
-        dropout = self.dropout if stage is self.second else Dropout(self.schema, {}, config.history_dropout)
-        lesson = Lesson(self.samples, groups, config.keep_negatives, self.random, late)
+        dropout = self.dropout if stage is self.second else FeatureDropout(self.schema, {}, config.history_dropout)
+        lesson = EpochTargets(self.samples, groups, config.keep_negatives, self.random, late)
         lesson.introduce(stage)
         columns = slice(config.dim, config.dim + len(self.schema.heads) - 1) if late else slice(None)
-        team = Team()
+        team = DataParallel()
         keep_freed_memory()
         with stage.on(device_of(config.device)):
             stage.begin(batch_size, config.bfloat16, late=bool(late))

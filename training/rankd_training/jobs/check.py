@@ -12,16 +12,16 @@ from rankd.features.schema import HASHED, Field
 from rankd.features.times import format_time
 from rankd.features.vocabulary import Vocabulary
 from rankd_training.config import Config
-from rankd_training.data.batches import Batches
-from rankd_training.data.columns import Column
-from rankd_training.data.file_facts import FileFacts
-from rankd_training.data.leaks import leak, total_of_outcomes
-from rankd_training.data.log import Log, read_log
-from rankd_training.data.samples import Samples, build_samples
-from rankd_training.data.schemas import model_schema
-from rankd_training.data.splits import check_versions, split, untested_labels
-from rankd_training.data.statistics import count_ids, fit_schema
+from rankd_training.io.columns import ParsedColumn
+from rankd_training.io.data_files import DataFiles, read_log
+from rankd_training.io.leaks import leak, total_of_outcomes
 from rankd_training.models.scorer import Scorer
+from rankd_training.samples.batches import Batches
+from rankd_training.samples.dataset import Samples, build_samples
+from rankd_training.samples.file_source import FileSource
+from rankd_training.samples.schemas import model_schema
+from rankd_training.samples.splits import check_versions, split, untested_labels
+from rankd_training.samples.statistics import count_ids, fit_schema
 
 _STRETCHES, _SAMPLE = 12, 200_000
 _TABLE_COPIES, _NETWORK_COPIES = 8, 16  # weights, Adam's two moments, averages, the best epoch's, and the export's
@@ -34,7 +34,7 @@ def check(config: Config, name: str | None = None) -> dict[str, Any]:
     if log.events is None:
         raise config.error("data.events is needed for a check.")
     schema = model_schema(config, name, log.events.roles.columns)
-    parts = split(samples := build_samples(FileFacts(log), schema, config.negatives.count, system_clock()))
+    parts = split(samples := build_samples(FileSource(log), schema, config.negatives.count, system_clock()))
     schema, held = fit_schema(schema, samples, parts.train), np.concatenate([parts.validation, parts.test])
     check_versions(log, schema, samples, parts.train)
     ids, _ = count_ids(schema, samples, parts.train)
@@ -64,7 +64,9 @@ def check(config: Config, name: str | None = None) -> dict[str, Any]:
 
 
 def _missing(samples: Samples, field: Field) -> float:
-    return float((~Column(samples.of(field).parsed, samples.codes(field, np.arange(len(samples)))).present).mean())
+    return float(
+        (~ParsedColumn(samples.of(field).parsed, samples.codes(field, np.arange(len(samples)))).present).mean()
+    )
 
 
 def _over_time(samples: Samples) -> list[dict[str, Any]]:
@@ -76,7 +78,7 @@ def _over_time(samples: Samples) -> list[dict[str, Any]]:
     return [stretch | {"start": format_time(stretch["start"])} for stretch in found]
 
 
-def _leaks(log: Log) -> dict[str, str]:
+def _leaks(log: DataFiles) -> dict[str, str]:
     events, data = log.events, log.config.data
     assert events is not None
     names = [f.name for f in log.config.fields if f.name in events.table and f.name not in (data.user_id, data.item_id)]

@@ -16,21 +16,21 @@ from rankd.clock import system_clock
 from rankd.errors import RankdError, reason_of
 from rankd.features.schema import Schema
 from rankd_training.config import Config
-from rankd_training.data.file_facts import FileFacts
-from rankd_training.data.log import read_log
-from rankd_training.data.samples import Samples, build_samples
-from rankd_training.data.schemas import model_schema
-from rankd_training.data.splits import Split, split
 from rankd_training.evaluate.charts import against_latency, drawn
 from rankd_training.evaluate.lightgbm_reference import tree_scores
 from rankd_training.evaluate.metrics import auc_interval
 from rankd_training.evaluate.page import check_page, run_of, write_page
-from rankd_training.evaluate.report import Run, measure_head, report, scored
+from rankd_training.evaluate.report import ModelResults, measure_head, report, scored
 from rankd_training.export.bundle import write_bundle
+from rankd_training.fit.epochs import fit
 from rankd_training.fit.importance import importance
-from rankd_training.fit.run import fit
+from rankd_training.io.data_files import read_log
 from rankd_training.models import NETWORKS
 from rankd_training.progress import Progress
+from rankd_training.samples.dataset import Samples, build_samples
+from rankd_training.samples.file_source import FileSource
+from rankd_training.samples.schemas import model_schema
+from rankd_training.samples.splits import DataSplit, split
 
 Row = dict[str, Any]
 _CANDIDATES = 100
@@ -49,15 +49,15 @@ def compare(
     if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
         raise RankdError(f"{plot}: expected a .png, .svg or .pdf file in a folder that exists.")
     check_page(page)
-    runs: dict[str, Run] = {}
+    runs: dict[str, ModelResults] = {}
     with progress.bar("Reading"):
         log = read_log(config)
         if log.events is None:
             raise config.error("data.events is needed to compare models.")
-        facts, roles = FileFacts(log), log.events.roles.columns
+        facts, roles = FileSource(log), log.events.roles.columns
 
     @cache
-    def prepared(schema: Schema) -> tuple[Samples, Split]:
+    def prepared(schema: Schema) -> tuple[Samples, DataSplit]:
         return (samples := build_samples(facts, schema, config.negatives.count, now)), split(samples)
 
     def network(name: str) -> Row:
@@ -113,7 +113,7 @@ def compare(
     return rows
 
 
-def _quality(samples: Samples, parts: Split, heads: NDArray[np.float32]) -> Row:
+def _quality(samples: Samples, parts: DataSplit, heads: NDArray[np.float32]) -> Row:
     """The main head's measures, and each further one's under `labels`."""
     found = []
     for k, head in enumerate(samples.heads[: heads.shape[1]]):

@@ -15,16 +15,16 @@ from typing import Any, NamedTuple
 import httpx
 import torch
 
-from rankd.api.access import Access
+from rankd.api.access import AccessControl
 from rankd.api.server import check_port
 from rankd.clock import HOUR, read_clock, system_clock, write_clock
 from rankd.errors import RankdError
 from rankd.settings import Settings, read_settings
 from rankd_training.config import Config
-from rankd_training.data.simulator import Site
+from rankd_training.demo.simulator import NewsSite
+from rankd_training.demo.visitors import Visitors
 from rankd_training.jobs.retrain import keep_retraining
 from rankd_training.jobs.train import train
-from rankd_training.jobs.visitors import Visitors
 from rankd_training.progress import Progress
 
 SPEED = 240  # an hour takes 15 seconds
@@ -49,7 +49,7 @@ def write_site(folder: Path) -> Path:
     for stale in (".rankd", "models_store"):  # an earlier demo ran on another clock
         if (folder / stale).exists():
             shutil.rmtree(folder / stale)
-    Site(end).write(folder)
+    NewsSite(end).write(folder)
     write_clock(folder / "clock.json", SPEED)
     return folder / "rankd.toml"
 
@@ -63,7 +63,7 @@ def visit(folder: Path, url: str, show: Show, stop: threading.Event | None = Non
 def run(folder: Path, host: str, port: int, progress: Progress, screen: Screen, *, no_auth: bool = False) -> None:
     """Train on the site's log; then serve, visit and retrain until it is stopped."""
     os.environ.update(RANKD_API_KEYS="", RANKD_NO_AUTH=str(no_auth))
-    Access(Settings()).check_address(host)
+    AccessControl(Settings()).check_address(host)
     check_port(host, port)
     config, url = Config(write_site(folder)), f"http://{f'[{host}]' if ':' in host else host}:{port}"
     places = {"models": "models_store", "store": ".rankd/store.sqlite", "state": ".rankd", "clock": "clock.json"}
@@ -100,9 +100,9 @@ def run(folder: Path, host: str, port: int, progress: Progress, screen: Screen, 
             service.terminate()
 
 
-def _site(folder: Path) -> Site:
+def _site(folder: Path) -> NewsSite:
     try:
-        return Site(int((folder / _MARKER).read_text()))
+        return NewsSite(int((folder / _MARKER).read_text()))
     except OSError, ValueError:
         raise RankdError(f"{folder} holds no site; write one with `rankd demo --files-only`.") from None
 

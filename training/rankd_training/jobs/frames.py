@@ -6,10 +6,10 @@ from typing import Any
 import polars as pl
 
 from rankd.settings import read_settings
-from rankd_training.config import Config, Data
+from rankd_training.config import Config, DataConfig
 from rankd_training.jobs.init import init
-from rankd_training.jobs.project import Project
 from rankd_training.jobs.train import train
+from rankd_training.online.project import Project
 
 
 def train_frames(
@@ -36,7 +36,7 @@ def train_frames(
         for key, value in (files | data).items():
             if (
                 value is not None
-                and key in Data.model_fields
+                and key in DataConfig.model_fields
                 and key not in ("label_delay", "label_window")
                 and getattr(config.data, key) != value
             ):

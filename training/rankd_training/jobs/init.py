@@ -10,15 +10,15 @@ import polars as pl
 from rankd.durable import replacing
 from rankd.errors import RankdError
 from rankd_training.config import Config
-from rankd_training.data import columns
-from rankd_training.data.files import Table, as_text
-from rankd_training.data.leaks import words
-from rankd_training.data.log import Log, read_log
-from rankd_training.data.schemas import model_schema
-from rankd_training.propose.features import Proposal, propose_features
-from rankd_training.propose.headers import name_events, read_unknown
-from rankd_training.propose.roles import KNOWN, Roles
-from rankd_training.propose.text import config_text, data_section
+from rankd_training.init.config_text import config_text, data_section
+from rankd_training.init.features import FeatureProposal, propose_features
+from rankd_training.init.headers import name_events, read_unknown
+from rankd_training.init.roles import KNOWN, ColumnRoles
+from rankd_training.io import columns
+from rankd_training.io.data_files import DataFiles, read_log
+from rankd_training.io.files import Table, as_text
+from rankd_training.io.leaks import words
+from rankd_training.samples.schemas import model_schema
 
 
 def init(
@@ -50,7 +50,7 @@ def init(
         table = table.with_columns(*(table.frame[old].alias(new) for old, new in better.items()))
         table = Table(table.frame.drop(better), table.sources)
         data["columns"], why["columns"] = {"events": [better.get(name, name) for name in unnamed]}, "there is no header"
-    roles = Roles(table, dict(given), clicks_only=clicks_only)
+    roles = ColumnRoles(table, dict(given), clicks_only=clicks_only)
     data, why = data | roles.data, why | roles.why
     alone = {key: value for key, value in data.items() if key not in ("users", "items")}
     events = read_log(Config(path, "\n".join(data_section(alone, {})))).events
@@ -104,7 +104,7 @@ def _join(kind: str, file: str, ids: pl.Series, data: dict[str, Any], why: dict[
         data[f"{kind}s_id"], why[f"{kind}s_id"] = best, f"it holds the events' {kind} ids"
 
 
-def _history(log: Log, proposals: list[Proposal]) -> list[str]:
+def _history(log: DataFiles, proposals: list[FeatureProposal]) -> list[str]:
     """The item's id, and the first list of tags or else category, which carries over to new items."""
     if not (log.events and all(role in log.events for role in ("user", "item", "time"))):
         return []

@@ -13,15 +13,18 @@ from rankd.clock import Clock, system_clock
 from rankd.settings import JOURNAL_MB
 from rankd.store import open_store
 from rankd.store.backend import together
-from rankd.store.contract import BATCH, Store
-from rankd.store.counting import Counters
+from rankd.store.counting import OnlineCounters
 from rankd.store.coverage import joined
+from rankd.store.feature_store import BATCH, FeatureStore
 from rankd.store.ledger import COUNTING_STEP, CounterLoad, read_ledger, within
 from rankd.store.matching import not_stored
 from rankd.store.records import KINDS, Kind
 from rankd_training.config import Config
-from rankd_training.data.log import read_log
-from rankd_training.data.records import (
+from rankd_training.io.data_files import read_log
+from rankd_training.online.journal.announce import announce
+from rankd_training.online.journal.deletions import mark_deletions, read_deletions
+from rankd_training.progress import Progress
+from rankd_training.samples.backfill import (
     EventCounts,
     FileRecords,
     as_json,
@@ -32,9 +35,6 @@ from rankd_training.data.records import (
     latest_clicks,
     matching_window,
 )
-from rankd_training.journal.announce import announce
-from rankd_training.journal.deletions import mark_deletions, read_deletions
-from rankd_training.progress import Progress
 
 _WRITERS = 3
 
@@ -73,7 +73,9 @@ async def _load(
         await store.changes(None)  # checks the store's format
         with progress.bar("Loading", len(clicks) + len(events.all.ids) + total) as advance, without_collector():
             await mark_deletions(store, deleted)
-            await Counters(store).catch_up(step=COUNTING_STEP)  # before a large load can push events out of a stream
+            await OnlineCounters(store).catch_up(
+                step=COUNTING_STEP
+            )  # before a large load can push events out of a stream
             for kind, part in records:
                 counts[f"{kind}s"] += await _put(store, kind, part, advance)
             new_clicks = await _add_clicks(store, clicks, matching_window(config), advance)
@@ -86,7 +88,7 @@ async def _load(
     return counts | {"clicks": len(clicks), "new_clicks": new_clicks, "counters": len(events.all.ids)}
 
 
-async def load_counters(store: Store, events: EventCounts, advance: Advance) -> None:
+async def load_counters(store: FeatureStore, events: EventCounts, advance: Advance) -> None:
     ledger = await read_ledger(store, events.all.ids)
     if events.span:
         work = CounterLoad(ledger, await store.coverage.read(), events.span)
@@ -94,7 +96,7 @@ async def load_counters(store: Store, events: EventCounts, advance: Advance) -> 
         await work.write(store, ids, states, advance)
 
 
-async def _put(store: Store, kind: Kind, records: FileRecords, advance: Advance) -> int:
+async def _put(store: FeatureStore, kind: Kind, records: FileRecords, advance: Advance) -> int:
     def put(part: pl.DataFrame) -> Awaitable[int]:
         keys, features, times, dated = (column.to_list() for column in part)
         return store.put_encoded(kind, keys, features, times, dated, records.columns)
@@ -103,7 +105,7 @@ async def _put(store: Store, kind: Kind, records: FileRecords, advance: Advance)
     return sum([await _in_parts(as_json(some).iter_slices(BATCH), put, advance) for some in slices])
 
 
-async def _add_clicks(store: Store, clicks: pl.DataFrame, window: int, advance: Advance) -> int:
+async def _add_clicks(store: FeatureStore, clicks: pl.DataFrame, window: int, advance: Advance) -> int:
     """A click of a time when the service received events may be in the store under another identity."""
     covered = await store.coverage.read()
     spans = joined([*covered.live, *covered.unknown])

@@ -11,17 +11,17 @@ import polars as pl
 
 from rankd.errors import RankdError
 from rankd_training.config import Config
-from rankd_training.data.file_facts import FileFacts
-from rankd_training.data.log import read_log
-from rankd_training.data.output import check_output, score_columns, write_predictions
-from rankd_training.data.samples import Samples, build_samples
-from rankd_training.data.schemas import model_schema
 from rankd_training.evaluate.page import check_page, run_of, write_page
 from rankd_training.evaluate.report import replay_report, scored
 from rankd_training.fit.importance import importance
-from rankd_training.fit.loop import InMemory, Loop, Period
-from rankd_training.fit.two_stages import Late
+from rankd_training.io.data_files import read_log
+from rankd_training.io.output import check_output, score_columns, write_predictions
+from rankd_training.online.loop import InMemoryCandidates, OnlineLoop, Period
+from rankd_training.online.two_stages import LateLabels
 from rankd_training.progress import Progress
+from rankd_training.samples.dataset import Samples, build_samples
+from rankd_training.samples.file_source import FileSource
+from rankd_training.samples.schemas import model_schema
 
 _NO_HISTORY = {"history_length": 0, "history_fields": ()}
 
@@ -55,11 +55,11 @@ def replay(
             _NO_HISTORY if "history" in without else {}
         )
         schema = model_schema(config, name, log.events.roles.columns, **off)
-        samples = build_samples(FileFacts(log), schema, config.negatives.count)
+        samples = build_samples(FileSource(log), schema, config.negatives.count)
     if data.label and data.delay > data.label_window:
         raise config.error("data.label_delay is longer than data.label_window, so no click would label its row.")
     changes = ({"id_dropout": 0.0} if "id-dropout" in without else {}) | ({} if seed is None else {"seed": seed})
-    loop = Loop(
+    loop = OnlineLoop(
         schema, settings.model_copy(update=changes), two_stages="two-stages" not in without, gate="gate" not in without
     )
     scores, outcomes = _run(loop, samples, every, config, learn_until, progress)
@@ -84,17 +84,17 @@ def replay(
 
 
 def _run(
-    loop: Loop, samples: Samples, every: int, config: Config, learn_until: int | None, progress: Progress
+    loop: OnlineLoop, samples: Samples, every: int, config: Config, learn_until: int | None, progress: Progress
 ) -> tuple[Any, dict[str, int]]:
     """At the start of each period, learn the rows whose label window has closed since the last one."""
-    scores, release, outcomes = np.full(samples.targets.shape, np.nan, np.float32), InMemory(), Counter[str]()
+    scores, release, outcomes = np.full(samples.targets.shape, np.nan, np.float32), InMemoryCandidates(), Counter[str]()
     late, carried = config.late_windows(), np.zeros(0, np.intp)
     serving, early = samples.times // every, samples.without([name for names in late.values() for name in names])
     closing = [(samples.times + window) // every + 1 for window in (config.data.label_window, *late)]
     with progress.bar("Replaying", len(samples.rows)) as advance:
         for tick in np.unique(np.concatenate([serving, *closing]).clip(max=serving[-1])).tolist():
             shown, closed, *aged = (np.arange(*ticks.searchsorted([tick, tick + 1])) for ticks in (serving, *closing))
-            parts = [Late(samples, *part) for part in zip(aged, late.values(), strict=True) if len(part[0])]
+            parts = [LateLabels(samples, *part) for part in zip(aged, late.values(), strict=True) if len(part[0])]
             if (len(closed) or parts) and (learn_until is None or tick * every <= learn_until):
                 verdict = loop.step(Period(early, closed, carried, parts), release)
                 carried = loop.gate.astype(np.intp)

@@ -9,30 +9,30 @@ import polars as pl
 from rankd.errors import RankdError
 from rankd.features.schema import CLICK
 from rankd.store import events
-from rankd.store.backend import Swap
-from rankd.store.contract import BATCH, Store, alias_entry, aliases_in
+from rankd.store.backend import CompareAndSwap
 from rankd.store.deletions import hashed
-from rankd.store.history import HISTORY_LIFE, ITEM_END, Click
+from rankd.store.feature_store import BATCH, FeatureStore, alias_entry, aliases_in
+from rankd.store.history import HISTORY_LIFE, ITEM_END, HistoryEntry
 from rankd.store.journal import ITEMS, decode_lines, encode_lines
 from rankd.store.ledger import restore_counters
 from rankd.store.matching import not_stored
 from rankd.store.receiving import ALIASES
 from rankd.store.records import KINDS, Kind, after_deletion, encode, from_journal
 from rankd_training.config import Config
-from rankd_training.data.log import read_log
-from rankd_training.data.records import EventCounts, by_user, matching_window
+from rankd_training.io.data_files import read_log
 from rankd_training.jobs.load import load_counters, without_collector
-from rankd_training.journal.announce import announce
-from rankd_training.journal.deletions import Deleted, mark_deletions, read_deletions
-from rankd_training.journal.drain import drain
-from rankd_training.journal.files import JournalFiles, read
-from rankd_training.journal.lost import lost_counters, lost_files
+from rankd_training.online.journal.announce import announce
+from rankd_training.online.journal.deletions import Deleted, mark_deletions, read_deletions
+from rankd_training.online.journal.drain import drain
+from rankd_training.online.journal.files import JournalFiles, read
+from rankd_training.online.journal.lost import lost_counters, lost_files
 from rankd_training.progress import Progress
+from rankd_training.samples.backfill import EventCounts, by_user, matching_window
 
 _COUNTERS_AT_ONCE = 100 * BATCH
 
 
-async def restore(store: Store, files: JournalFiles, config: Config, progress: Progress) -> dict[str, int]:
+async def restore(store: FeatureStore, files: JournalFiles, config: Config, progress: Progress) -> dict[str, int]:
     """The store must have been drained just before. Writes since it was emptied win, and counters add up.
 
     Returns how many items, users, history entries (`clicks`), links to anonymous ids and counters came back.
@@ -65,7 +65,7 @@ async def restore(store: Store, files: JournalFiles, config: Config, progress: P
     return counts
 
 
-async def delete_again(store: Store, deleted: Deleted) -> None:
+async def delete_again(store: FeatureStore, deleted: Deleted) -> None:
     """A store that was emptied or set back may hold data of those whose deletion it has forgotten."""
     await mark_deletions(store, deleted)
     for kind in (kind for kind in KINDS if deleted[kind]):
@@ -75,7 +75,7 @@ async def delete_again(store: Store, deleted: Deleted) -> None:
                     await store.delete_again(kind, key)
 
 
-async def _restore_records(store: Store, kind: Kind, path: Path, deleted: dict[str, int]) -> int:
+async def _restore_records(store: FeatureStore, kind: Kind, path: Path, deleted: dict[str, int]) -> int:
     key, count = pl.col("user") if kind == "user" else pl.col("items").list.first(), 0
     found = read(path).filter(kind=kind).select(key, "at", "data", "timestamp", "request").collect()
     for part in found.iter_slices(BATCH):
@@ -86,7 +86,7 @@ async def _restore_records(store: Store, kind: Kind, path: Path, deleted: dict[s
     return count
 
 
-async def _restore_histories(store: Store, path: Path, moment: int, window: int) -> int:
+async def _restore_histories(store: FeatureStore, path: Path, moment: int, window: int) -> int:
     """With a `window`, a load may have brought some of the entries under another identity."""
     found = read(path).filter(kind="history").filter(pl.max("at").over("user") > store.clock() - HISTORY_LIFE)
     entry = pl.col("items").list.first() + ITEM_END + pl.col("data")
@@ -96,19 +96,19 @@ async def _restore_histories(store: Store, path: Path, moment: int, window: int)
     stored = {user async for users in store.backend.keys("click") for user in users} if window else set()
     count = 0
     for part in by_user(clicks):
-        own = list(map(Click._make, part.iter_rows()))
+        own = list(map(HistoryEntry._make, part.iter_rows()))
         count += await store.add_clicks(
             await not_stored(store, own, [c for c in own if c.user in stored], window, moment)
         )
     return count
 
 
-async def _restore_links(store: Store, path: Path, deleted: dict[str, int]) -> int:
-    def step(user: str, earlier: list[str], old: bytes | None) -> tuple[Swap, int]:
+async def _restore_links(store: FeatureStore, path: Path, deleted: dict[str, int]) -> int:
+    def step(user: str, earlier: list[str], old: bytes | None) -> tuple[CompareAndSwap, int]:
         since = aliases_in(old)
         aliases = [*(alias for alias in earlier if alias not in since), *since][-ALIASES:]
         new = [alias_entry(user, alias, store.clock()) for alias in aliases if alias not in since]
-        return Swap(user, ITEMS, old, encode(aliases), encode_lines(new), 2 * HISTORY_LIFE), len(new)
+        return CompareAndSwap(user, ITEMS, old, encode(aliases), encode_lines(new), 2 * HISTORY_LIFE), len(new)
 
     links: dict[str, list[str]] = {}
     for user, alias, at in read(path).filter(kind="alias").select("user", "data", "at").collect().iter_rows():
@@ -117,7 +117,7 @@ async def _restore_links(store: Store, path: Path, deleted: dict[str, int]) -> i
     return await store.update("alias", {user: partial(step, user, aliases) for user, aliases in links.items()})
 
 
-async def _restore_counters(store: Store, lost: dict[int, Path], config: Config, progress: Progress) -> int:
+async def _restore_counters(store: FeatureStore, lost: dict[int, Path], config: Config, progress: Progress) -> int:
     (ids, states, spans), count, owed = lost_counters(lost, store.clock()), 0, False
     if len(ids):
         await store.coverage.add_restored(min(int(states[:, 0].max()), store.clock()))
@@ -135,10 +135,10 @@ async def _restore_counters(store: Store, lost: dict[int, Path], config: Config,
     return count
 
 
-async def _remember_events(store: Store, files: JournalFiles, until: int) -> None:
+async def _remember_events(store: FeatureStore, files: JournalFiles, until: int) -> None:
     """Let the store know a retry of the last events before it was emptied."""
 
-    def step(key: str, sent: list[events.Event], old: bytes | None) -> tuple[Swap, int]:
+    def step(key: str, sent: list[events.ValidEvent], old: bytes | None) -> tuple[CompareAndSwap, int]:
         swap, count = events.step(key, sent, old)
         return swap._replace(lines=b"", clicks=()), count
 
@@ -146,10 +146,10 @@ async def _remember_events(store: Store, files: JournalFiles, until: int) -> Non
         await store.update("seen", {key: partial(step, key, part) for key, part in events.scopes(sent).items()})
 
 
-def _events(files: JournalFiles, start: int, end: int) -> Iterator[list[events.Event]]:
+def _events(files: JournalFiles, start: int, end: int) -> Iterator[list[events.ValidEvent]]:
     """Those that a retry can be told by without an `event_id`, which the journal does not keep."""
     known = pl.col("request").is_not_null() | pl.col("timestamp").is_not_null()
     for span in files.hours(start, end):
         found = files.scan(*span).filter(known, kind="event").drop("state").collect()
         for part in found.iter_slices(10 * BATCH):
-            yield list(map(events.Event, decode_lines(part.write_ndjson())))
+            yield list(map(events.ValidEvent, decode_lines(part.write_ndjson())))

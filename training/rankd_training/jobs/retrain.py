@@ -11,15 +11,15 @@ from rankd.clock import HOUR, Clock
 from rankd.errors import RankdError, StoreUnavailable, reason_of
 from rankd.settings import Settings
 from rankd_training.config import Config
-from rankd_training.fit.checkpoint import forget_everywhere
-from rankd_training.fit.gate import Verdict
-from rankd_training.jobs.follower import Follower, Report
-from rankd_training.jobs.periods import Periods
-from rankd_training.jobs.project import Project, naming_damage
-from rankd_training.journal.files import JournalFiles
-from rankd_training.journal.forgotten import forgotten_ids
-from rankd_training.journal.rates import tally_clicks
-from rankd_training.journal.reader import earliest_needed, expire
+from rankd_training.online.checkpoint import forget_everywhere
+from rankd_training.online.gate import Verdict
+from rankd_training.online.journal.click_rates import tally_clicks
+from rankd_training.online.journal.files import JournalFiles
+from rankd_training.online.journal.forgotten import forgotten_ids
+from rankd_training.online.journal.reader import earliest_needed, expire
+from rankd_training.online.periods import JournalPeriods
+from rankd_training.online.project import Project, naming_damage
+from rankd_training.online.retrainer import Report, Retrainer
 from rankd_training.progress import Progress
 
 _RETRY_SECONDS, _LOOK_SECONDS, _SECONDS_BETWEEN_DRAINS = 10, 5, 15
@@ -106,7 +106,7 @@ def _run(project: Project, name: str | None, every: int | None) -> Iterator[Repo
         _forget_deleted_users(project, files)
         needed = limit = (files.state.complete // every * every if every else files.state.complete) - window
         for name in names:
-            follower = Follower(project, name, files, Periods(config, files, every or HOUR, limit))
+            follower = Retrainer(project, name, files, JournalPeriods(config, files, every or HOUR, limit))
             try:
                 with naming_damage(files):
                     for report in follower.follow():

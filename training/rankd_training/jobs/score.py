@@ -7,19 +7,19 @@ import numpy as np
 import polars as pl
 
 from rankd.bundles.bundle import Bundle
-from rankd.bundles.remote import open_models
 from rankd.clock import Clock, system_clock
 from rankd.errors import RankdError
+from rankd.registry.remote import open_registry
 from rankd.settings import Settings
 from rankd_training.config import Config
-from rankd_training.data.batches import Batches
-from rankd_training.data.file_facts import FileFacts
-from rankd_training.data.files import read_table
-from rankd_training.data.log import EVENTS, Events, column_names, read_labels, read_log, read_roles
-from rankd_training.data.output import check_output, score_columns, write_scores
-from rankd_training.data.samples import build_samples
-from rankd_training.data.shapes import from_lists
+from rankd_training.io.data_files import EVENTS, EventTable, column_names, read_labels, read_log, read_roles
+from rankd_training.io.files import read_table
+from rankd_training.io.log_shapes import from_lists
+from rankd_training.io.output import check_output, score_columns, write_scores
 from rankd_training.progress import Progress
+from rankd_training.samples.batches import Batches
+from rankd_training.samples.dataset import build_samples
+from rankd_training.samples.file_source import FileSource
 
 
 def score(
@@ -32,7 +32,7 @@ def score(
     clock: Clock = system_clock,
 ) -> dict[str, Any]:
     """Profiles, items and histories come from the config's files, and from the file's own clicks."""
-    progress, store = progress or Progress(quiet=True), open_models(settings.models)
+    progress, store = progress or Progress(quiet=True), open_registry(settings.models)
     name = store.resolve(name)
     version = store.current(name)
     bundle = Bundle(store.path(name, version), allow_int8=settings.precision == "auto", threads=settings.threads)
@@ -49,7 +49,7 @@ def score(
         for field in bundle.schema.fields:
             if field.name in (bundle.schema.user_id, bundle.schema.item_id):
                 table.require(field.name, f"features.{field.side}")
-        samples = build_samples(FileFacts(log, Events(table, roles)), bundle.schema, 0, clock())
+        samples = build_samples(FileSource(log, EventTable(table, roles)), bundle.schema, 0, clock())
     scores = np.zeros((len(table), len(bundle.schema.heads)), np.float32)
     source = samples.column("row")
     with progress.bar("Scoring", len(table)) as advance:

@@ -8,29 +8,29 @@ from rankd.bundles.bundle import Bundle
 from rankd.clock import HOUR, Clock
 from rankd.errors import RankdError
 from rankd.settings import Settings
-from rankd.store.contract import Store
+from rankd.store.feature_store import FeatureStore
 from rankd_training.config import Config
-from rankd_training.data.columns import Index
-from rankd_training.data.samples import Samples
 from rankd_training.evaluate.page import check_page
-from rankd_training.export.candidates import LiveScores
-from rankd_training.fit.gate import Scores, Verdict
-from rankd_training.fit.loop import InMemory
-from rankd_training.fit.team import is_first
-from rankd_training.jobs.fit_files import Fitted, fit_files
-from rankd_training.jobs.follower import Follower
-from rankd_training.jobs.periods import Periods
-from rankd_training.jobs.project import Project
-from rankd_training.journal.files import JournalFiles
-from rankd_training.journal.forgotten import forgotten_ids
+from rankd_training.fit.data_parallel import is_first
+from rankd_training.io.columns import Index
+from rankd_training.online.candidates import LiveScores
+from rankd_training.online.file_fit import FittedModel, fit_files
+from rankd_training.online.gate import Scores, Verdict
+from rankd_training.online.journal.files import JournalFiles
+from rankd_training.online.journal.forgotten import forgotten_ids
+from rankd_training.online.loop import InMemoryCandidates
+from rankd_training.online.periods import JournalPeriods
+from rankd_training.online.project import Project
+from rankd_training.online.retrainer import Retrainer
 from rankd_training.progress import Progress
+from rankd_training.samples.dataset import Samples
 
 
-class Refused(RankdError):
+class GateRefusal(RankdError):
     """The gate keeps the live version."""
 
 
-class _AgainstLive(InMemory):
+class _AgainstLive(InMemoryCandidates):
     """Candidates stay in memory, and are compared with the live bundle."""
 
     def __init__(self, scores: LiveScores) -> None:
@@ -73,8 +73,8 @@ def train(
         with project.journal() as files:
             project.drain(files, free_store=False)  # a trainer with another state may be the one that runs each hour
             fitted.forget(forgotten_ids(files))
-            periods = Periods(config, files, HOUR, files.state.complete - config.data.label_window)
-            (follower := Follower(project, name, files, periods)).start_at(fitted.until)
+            periods = JournalPeriods(config, files, HOUR, files.state.complete - config.data.label_window)
+            (follower := Retrainer(project, name, files, periods)).start_at(fitted.until)
             verdict = _catch_up(fitted, follower, periods, None if force else models.open_live(name), project.progress)
             _obey(verdict, name, force=force)
             loaded = _fill_store(project, files) if load else None
@@ -95,13 +95,15 @@ def train(
 
 def _obey(verdict: Verdict, name: str, *, force: bool) -> None:
     if verdict.outcome != "published" and not force:
-        raise Refused(
+        raise GateRefusal(
             f'The gate refused the new "{name}": {verdict.reason}. The live version stays. Look at the files with'
             " `rankd check`; if the change is meant, give --force."
         )
 
 
-def _catch_up(fitted: Fitted, follower: Follower, periods: Periods, live: Bundle | None, progress: Progress) -> Verdict:
+def _catch_up(
+    fitted: FittedModel, follower: Retrainer, periods: JournalPeriods, live: Bundle | None, progress: Progress
+) -> Verdict:
     """Learn the journal's periods that follow the files. The verdict is that of the last gate that could tell."""
     loop, verdict = fitted.loop, fitted.verdict
     if live and not periods.bridge(fitted.until, live.manifest):
@@ -119,7 +121,7 @@ def _catch_up(fitted: Fitted, follower: Follower, periods: Periods, live: Bundle
 
 def _fill_store(project: Project, files: JournalFiles) -> dict[str, int] | None:
     """Load a store that has never been loaded. One that lost what the service had written needs more than the files."""
-    if project.on_store(Store.is_filled):
+    if project.on_store(FeatureStore.is_filled):
         return None
     if (resets := files.state.resets) and files.first_event(0, resets[-1]) is not None:
         project.progress.say("The store has been emptied; `rankd restore` rebuilds it.")

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from rankd_training.layers.fields import History
 from rankd_training.layers.normalisation import Dice
-from rankd_training.layers.precision import halved, like
+from rankd_training.layers.precision import like, to_bfloat16
 from rankd_training.layers.shapes import identity, picked, reshape
 from rankd_training.layers.taps import Tap
 from rankd_training.layers.terms import should_fold, weights
@@ -26,7 +26,7 @@ class Attention(nn.Module):
     def forward(self, history: History) -> Tensor:
         """[B, N, H·D]."""
         query, keys = reshape(history.query, 0, 0, -1), reshape(history.keys, 0, 0, -1)
-        first, bias = halved(self.first), halved(self.first_bias)
+        first, bias = to_bfloat16(self.first), to_bfloat16(self.first_bias)
         layer = _Layer(first[0] + first[2], first[1] - first[2], first[3], bias)
         if not self.training and should_fold(query):
             weight = self.dice.summed(layer.by_keys(query, keys), self.out)
@@ -36,7 +36,7 @@ class Attention(nn.Module):
             real = history.mask.unsqueeze(2).expand(-1, -1, query.shape[1])
             real = real if history.candidates is None else real * history.candidates.unsqueeze(1)
             pairs = real.flatten().nonzero().squeeze(1)
-            s = picked(layer.by_query(halved(query), halved(keys)).flatten(0, 2), pairs)
+            s = picked(layer.by_query(to_bfloat16(query), to_bfloat16(keys)).flatten(0, 2), pairs)
             weight = keys.new_zeros(real.numel()).index_copy_(0, pairs, like(self.dice.summed(s, self.out), keys))
         weight = weight.view(-1, keys.shape[1], query.shape[1])
         pooled: Tensor = self.tap((weight + self.out_bias).transpose(1, 2)) @ (keys * history.mask.unsqueeze(2))

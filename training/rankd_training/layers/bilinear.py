@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rankd_training.layers.fields import Fields
-from rankd_training.layers.precision import halved
+from rankd_training.layers.precision import to_bfloat16
 from rankd_training.layers.senet import Basis, Gates
 from rankd_training.layers.shapes import identity, reshape
 from rankd_training.layers.terms import Product, Term, Terms, weights
@@ -19,7 +19,7 @@ Kind = Literal["all", "each", "interaction"]
 CENTRE = 0.3
 
 
-class Block(NamedTuple):
+class BilinearBlock(NamedTuple):
     """Some pairs i < j of fields, numbered user side first, and the matrix of each."""
 
     left: Tensor
@@ -27,12 +27,12 @@ class Block(NamedTuple):
     matrix: Tensor
 
 
-def blocks(user: int, item: int, kind: Kind) -> tuple[Block, Block, Block]:
+def blocks(user: int, item: int, kind: Kind) -> tuple[BilinearBlock, BilinearBlock, BilinearBlock]:
     """The user × user, user × item and item × item pairs."""
     left, right = torch.triu_indices(user + item, user + item, 1)
     matrix = {"all": left * 0, "each": left, "interaction": torch.arange(len(left))}[kind]
     uu, ui, ii = (
-        Block(left[mask], right[mask], matrix[mask])
+        BilinearBlock(left[mask], right[mask], matrix[mask])
         for mask in (right < user, (left < user) & (right >= user), left >= user)
     )
     return uu, ui, ii
@@ -46,7 +46,7 @@ def centred(fields: Fields) -> Fields:
     return fields._replace(user=fields.user + CENTRE, item=fields.item + CENTRE)
 
 
-class Pairs(NamedTuple):
+class BilinearPairs(NamedTuple):
     """`p_ij = (e_i W) ⊙ e_j`. A side with one field has no pairs of its own."""
 
     user: Tensor | None  # [B, 1, U(U−1)/2, D]
@@ -64,20 +64,20 @@ class Bilinear(nn.Module):
         count = 1 + max(int(block.matrix.max()) for block in self.blocks if len(block.matrix))
         self.weight = weights(count, dim, dim, fan_in=dim)
 
-    def forward(self, user: Tensor, item: Tensor) -> Pairs:
+    def forward(self, user: Tensor, item: Tensor) -> BilinearPairs:
         """From [B, 1, U, D] and [B, N, I, D]."""
         uu, ui, ii = self.blocks
         left = reshape(self._left(user, ui, 0), 0, 0, self.users, -1)
-        return Pairs(self._within(user, uu, 0), self._within(item, ii, self.users), left, item)
+        return BilinearPairs(self._within(user, uu, 0), self._within(item, ii, self.users), left, item)
 
-    def _within(self, e: Tensor, block: Block, first: int) -> Tensor | None:
+    def _within(self, e: Tensor, block: BilinearBlock, first: int) -> Tensor | None:
         return (
             self._left(e, block, first) * e.index_select(2, torch.tensor((block.right - first).tolist()))
             if len(block.left)
             else None
         )
 
-    def _left(self, e: Tensor, block: Block, first: int) -> Tensor:
+    def _left(self, e: Tensor, block: BilinearBlock, first: int) -> Tensor:
         """`e_i W` for each pair of the block, computing each distinct product once."""
         products = list(zip((block.left - first).tolist(), block.matrix.tolist(), strict=True))
         distinct = {product: k for k, product in enumerate(dict.fromkeys(products))}
@@ -98,22 +98,22 @@ class PairLinear(nn.Module):
         self.cross = weights(user, item * dim, out, fan_in=fan_in)
         self.item = weights(len(self.ii.left) * dim, out, fan_in=fan_in)
 
-    def forward(self, pairs: Pairs, gates: Gates | None = None) -> Terms:
+    def forward(self, pairs: BilinearPairs, gates: Gates | None = None) -> Terms:
         return self._plain(pairs) if gates is None else self._gated(pairs, gates.values, gates.basis)
 
     def _cross(self, own: Tensor, left: Tensor) -> Terms:
         return Terms(products=(Product(reshape(own, 0, 0, -1), left.transpose(2, 3), self.cross.transpose(0, 1)),))
 
-    def _plain(self, pairs: Pairs) -> Terms:
+    def _plain(self, pairs: BilinearPairs) -> Terms:
         return self._cross(pairs.right, pairs.left) + Terms(
             user=() if pairs.user is None else (Term(reshape(pairs.user, 0, 0, -1), self.user.flatten(0, 1)),),
             item=() if pairs.item is None else (Term(reshape(pairs.item, 0, 0, -1), self.item),),
         )
 
-    def _gated(self, pairs: Pairs, gates: Tensor, basis: Basis | None) -> Terms:
+    def _gated(self, pairs: BilinearPairs, gates: Tensor, basis: Basis | None) -> Terms:
         right = reshape(pairs.right * gates[:, :, self.users :].unsqueeze(3), 0, 0, 1, -1)
         if basis is None:
-            cross = halved(pairs.left) * halved(right) * halved(gates[:, :, : self.users].unsqueeze(3))
+            cross = to_bfloat16(pairs.left) * to_bfloat16(right) * to_bfloat16(gates[:, :, : self.users].unsqueeze(3))
             terms = Terms(item=(Term(reshape(cross, 0, 0, -1), self.cross.flatten(0, 1)),))
         else:  # the user side folds into the weights here too, once for each of the few values that its gates are of
             terms = self._cross(right * basis.values.unsqueeze(3), pairs.left * basis.mix[:, :, None])
@@ -124,7 +124,7 @@ class PairLinear(nn.Module):
             terms += Terms(item=(Term(reshape(gated, 0, 0, -1), self.item),))
         return terms
 
-    def _pair_gates(self, gates: Tensor, block: Block) -> Tensor:
+    def _pair_gates(self, gates: Tensor, block: BilinearBlock) -> Tensor:
         """`a_i a_j`. Columns are picked by a product with 0 and 1: onnxruntime gathers single floats slowly."""
         pick = identity(self.fields, gates)
         return (gates @ pick[:, block.left]) * (gates @ pick[:, block.right])

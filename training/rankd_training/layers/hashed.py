@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rankd_training.layers.fields import Fields, Sizes
-from rankd_training.layers.pairs import Block, FieldPairs
+from rankd_training.layers.pairs import FieldPairs, PairBlock
 
 _PRIME = 2**31 - 1
 _GAIN = 10  # the weights are as sparse as embeddings, and need as long a step
@@ -25,6 +25,6 @@ class HashedPairs(nn.Module):
         user, item = (extra[:, :, :, -1].detach().long() for extra in (fields.user_extra, fields.item_extra))
         return self.pairs.map(user, item, self._weights).total()
 
-    def _weights(self, block: Block) -> Tensor:
+    def _weights(self, block: PairBlock) -> Tensor:
         mixed = (block.a * 1_000_003 + block.numbers * 7_654_321 + 1) % _PRIME
         return self.weight[((mixed * 48_271 % _PRIME) * (block.b + 40_503) % _PRIME) % self.buckets] * _GAIN

@@ -11,7 +11,7 @@ from rankd_training.layers.tower import Tower
 _HIDDEN = 64
 
 
-class FurtherHeads(nn.Module):
+class AuxiliaryHeads(nn.Module):
     """Each is its own weight for each value, plus a small MLP over the embeddings and what the network made of them."""
 
     def __init__(self, sizes: Sizes, count: int, shared: int) -> None:

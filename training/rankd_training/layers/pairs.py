@@ -11,7 +11,7 @@ from rankd_training.layers.shapes import total
 from rankd_training.layers.terms import should_fold
 
 
-class Block(NamedTuple):
+class PairBlock(NamedTuple):
     """P pairs. Each member is [B, 1 or N, P, ·]."""
 
     a: Tensor
@@ -51,25 +51,25 @@ class FieldPairs:
         for number, (i, j) in enumerate(self.pairs):
             self._blocks.setdefault((i >= user, j >= user), []).append((place(i, j), place(j, i), number))
 
-    def map(self, user: Tensor, item: Tensor, product: Callable[[Block], Tensor]) -> Sides:
+    def map(self, user: Tensor, item: Tensor, product: Callable[[PairBlock], Tensor]) -> Sides:
         """From [B, 1, U, ·] and [B, N, I, ·]."""
         result, sides = Sides([], []), (user, item)
         for (left, right), pairs in self._blocks.items():
             a, b, numbers = (torch.tensor(column) for column in zip(*pairs, strict=True))
-            block = Block(sides[left].index_select(2, a), sides[right].index_select(2, b), numbers, right > left)
+            block = PairBlock(sides[left].index_select(2, a), sides[right].index_select(2, b), numbers, right > left)
             result[left or right].append(product(block))
         return result
 
 
-def inner(block: Block) -> Tensor:
+def inner(block: PairBlock) -> Tensor:
     return total(block.a * block.b)
 
 
-def elementwise(block: Block) -> Tensor:
+def elementwise(block: PairBlock) -> Tensor:
     return block.a * block.b
 
 
-def through(block: Block, tensor: Tensor) -> Tensor:
+def through(block: PairBlock, tensor: Tensor) -> Tensor:
     """`aᵀ T b` for each slice of T [D, m, D]: [B, ·, P, m]."""
     left: Tensor = (block.a @ tensor.flatten(1)).unflatten(3, tensor.shape[1:])
     if block.one_sided and should_fold(block.b):  # one product for each pair, over all candidates

@@ -11,7 +11,7 @@ _halving = ContextVar("halving", default=False)
 
 
 @contextmanager
-def halving(on: bool) -> Iterator[None]:
+def bfloat16_products(on: bool) -> Iterator[None]:
     token = _halving.set(on)
     try:
         yield
@@ -19,7 +19,7 @@ def halving(on: bool) -> Iterator[None]:
         _halving.reset(token)
 
 
-def halved(x: Tensor) -> Tensor:
+def to_bfloat16(x: Tensor) -> Tensor:
     """Layers ask for it by name: autocast would leave element-wise products in float32, and round the logits."""
     return x.to(torch.bfloat16) if _halving.get() else x
 

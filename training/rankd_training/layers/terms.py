@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rankd_training.layers.precision import halved, like
+from rankd_training.layers.precision import like, to_bfloat16
 from rankd_training.layers.shapes import join, reshape
 
 FOLD_FROM = 16  # candidates a request; with fewer, forming products costs less than folding the weights
@@ -57,15 +57,17 @@ class Terms:
         """`scale · Σ terms + bias`: [B, N, out]. The scale goes into the weights, where an export folds it."""
 
         def scaled(weight: Tensor) -> Tensor:
-            return halved(weight) if scale is None else weight * scale
+            return to_bfloat16(weight) if scale is None else weight * scale
 
         def plus(term: Tensor) -> Tensor:
             return term if bias is None else term + like(bias, term)
 
         for x, weight in self.user:
-            bias = plus(halved(x) @ scaled(weight))
-        terms = [Term(halved(x), scaled(weight)) for x, weight in self.item]
-        products = [Product(halved(own), halved(shared), scaled(weight)) for own, shared, weight in self.products]
+            bias = plus(to_bfloat16(x) @ scaled(weight))
+        terms = [Term(to_bfloat16(x), scaled(weight)) for x, weight in self.item]
+        products = [
+            Product(to_bfloat16(own), to_bfloat16(shared), scaled(weight)) for own, shared, weight in self.products
+        ]
         fold = should_fold(terms[0].input)
         groups = [[Term(p.own, p.folded()) if fold else p.unfolded() for p in products], terms]
         for group in filter(None, groups):

@@ -5,7 +5,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from rankd_training.layers.fields import Fields, Sizes
-from rankd_training.layers.pairs import Block, FieldPairs, elementwise, tiled
+from rankd_training.layers.pairs import FieldPairs, PairBlock, elementwise, tiled
 from rankd_training.layers.shapes import join, total
 from rankd_training.layers.terms import weights
 from rankd_training.models.network import OverFields, ShallowConfig
@@ -28,6 +28,6 @@ class AFM(OverFields):
         # With the factor, even attention gives FM's sum. The paper leaves it to `p`, which is slow to grow that far.
         return total(found[:, :, :, 0].softmax(2) * found[:, :, :, 1]) * len(self.pairs.pairs)
 
-    def _score_and_value(self, block: Block) -> Tensor:
+    def _score_and_value(self, block: PairBlock) -> Tensor:
         z = elementwise(block)
         return torch.cat([torch.relu(z @ self.weight + self.bias) @ self.h, z @ self.p], 3)

@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from rankd_training.layers.fields import Fields, Sizes
-from rankd_training.layers.pairs import Block, FieldPairs, elementwise, inner, through
+from rankd_training.layers.pairs import FieldPairs, PairBlock, elementwise, inner, through
 from rankd_training.layers.terms import weights
 from rankd_training.models.network import DeepConfig, OverFields
 
@@ -28,7 +28,7 @@ class PairProduct(nn.Module):
                 nn.Parameter(weights(pairs, dim, dim, fan_in=dim) / 2 + torch.eye(dim)) for _ in range(2)
             )
 
-    def forward(self, block: Block) -> Tensor:
+    def forward(self, block: PairBlock) -> Tensor:
         if self.kind in ("bilinear", "tensor"):
             return through(block, self.tensor)
         if self.kind in ("field_aware", "elementwise_tensor"):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.mlp import MLP, ReluLayer
-from rankd_training.layers.precision import halved
+from rankd_training.layers.precision import to_bfloat16
 from rankd_training.layers.shapes import reshape
 from rankd_training.layers.terms import SplitLinear, weights
 from rankd_training.models.network import DeepOnlyConfig, OverFields, Rate, Widths
@@ -38,10 +38,14 @@ class Duet(OverFields):
         self.mlp = MLP(config.hidden, ReluLayer, config.dropout)
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
-        user = halved(torch.cat([reshape(user, 0, 0, -1), fields.user_dense], 2))
-        summary = torch.relu(user @ halved(self.summary * _SUMMARY_GAIN))
-        gates = (summary @ halved(self.gate * _GATE_GAIN) + 1).split([self.items * self.dim, self.sizes.item_dense], 2)
+        user = to_bfloat16(torch.cat([reshape(user, 0, 0, -1), fields.user_dense], 2))
+        summary = torch.relu(user @ to_bfloat16(self.summary * _SUMMARY_GAIN))
+        gates = (summary @ to_bfloat16(self.gate * _GATE_GAIN) + 1).split(
+            [self.items * self.dim, self.sizes.item_dense], 2
+        )
         # Gated apart, the small embeddings and the large dense inputs each get a scale of their own in int8.
-        gated = [halved(x) * gate for x, gate in zip((reshape(item, 0, 0, -1), fields.item_dense), gates, strict=True)]
+        gated = [
+            to_bfloat16(x) * gate for x, gate in zip((reshape(item, 0, 0, -1), fields.item_dense), gates, strict=True)
+        ]
         logits: Tensor = self.mlp(self.first(summary, torch.cat(gated, 2)), fields.mask)
         return logits

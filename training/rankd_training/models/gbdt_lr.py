@@ -7,7 +7,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from rankd_training.boosting import Dataset, boosted_trees
+from rankd_training.boosting import LightGbmDataset, boosted_trees
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.pairs import tiled
 from rankd_training.layers.shapes import total
@@ -47,7 +47,7 @@ class GbdtLR(LR):
         keys, numbers, labels, weights = map(torch.cat, zip(*real, strict=True))
         self.forest.learn_codes(keys)
         x, categories, config = self._coded(keys, numbers).numpy(), list(range(keys.shape[1])), self.config
-        data = Dataset(data=x, label=labels.numpy(), weight=weights.numpy(), categorical_feature=categories)
+        data = LightGbmDataset(data=x, label=labels.numpy(), weight=weights.numpy(), categorical_feature=categories)
         settings = {
             "objective": "l2" if regression else "binary",
             "num_leaves": config.leaves,

@@ -9,7 +9,7 @@ from torch.nn.functional import softplus
 from rankd.features.schema import Schema
 from rankd_training.layers.attention import Attention
 from rankd_training.layers.fields import FieldEmbedding, Fields
-from rankd_training.layers.heads import FurtherHeads
+from rankd_training.layers.heads import AuxiliaryHeads
 from rankd_training.layers.mlp import MLP
 from rankd_training.layers.taps import listening, taps
 from rankd_training.models import network_of
@@ -32,7 +32,7 @@ class Scorer(nn.Module):
         sizes = sizes._replace(item_dense=sizes.item_dense + len(self.sequences) * width)
         self.network = network_of(config.type)(sizes, config)
         shared = 1 + sum(len(mlp.weights[-1]) for mlp in self.network.modules() if isinstance(mlp, MLP))
-        self.further = FurtherHeads(sizes, further, shared) if further else None
+        self.further = AuxiliaryHeads(sizes, further, shared) if further else None
         self.register_buffer("calibration", torch.tensor([[1.0], [0.0]]).repeat(1, len(self.heads)))
 
     def logits(

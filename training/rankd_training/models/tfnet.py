@@ -5,7 +5,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from rankd_training.layers.fields import Fields, Sizes
-from rankd_training.layers.pairs import Block, FieldPairs, through
+from rankd_training.layers.pairs import FieldPairs, PairBlock, through
 from rankd_training.layers.terms import weights
 from rankd_training.models.network import DeepConfig, OverFields
 
@@ -29,6 +29,6 @@ class TFNet(OverFields):
         logits: Tensor = self.deep(fields, [user, *shared], [item, *own])
         return logits
 
-    def gated(self, block: Block) -> Tensor:
+    def gated(self, block: PairBlock) -> Tensor:
         slices = through(block, self.slice_gate).softmax(3)
         return through(block, self.tensor) * slices * self.pair_gate[block.numbers].relu()

@@ -1,0 +1,1 @@
+"""The feature store in one SQLite file."""

@@ -1,0 +1,42 @@
+import csv
+
+import polars as pl
+import pytest
+
+from rankd_training.io.output import write_scores
+
+FORMULAS = [
+    "=1+1",
+    "+A1",
+    "-2+3",
+    "@A1",
+    "-e5",
+    " +A1",
+    "+\ncmd|'/c calc'!A0",
+    "\n=1",
+    "\r=1",
+    "\tx",
+    "-2\n+A1",
+    "＝1+1",
+]
+HARMLESS = ["-2.5", "+7", "-1e-05", "-.5", "-1.234,5", "-5%", "-", "a-b", "a=b", "two\nlines", "007", "'quoted"]
+
+
+def written(path, rows):
+    write_scores(path, rows, pl.DataFrame({"score": [-0.5] * len(rows)}))
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.reader(file, delimiter="\t" if path.suffix == ".tsv" else ","))
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.tsv"])
+@pytest.mark.parametrize(
+    "dtype", [pl.String, pl.Categorical, pl.Enum(FORMULAS + HARMLESS)], ids=["text", "categories", "enum"]
+)
+def test_a_spreadsheet_runs_no_cell_and_numbers_stay_numbers(tmp_path, name, dtype):
+    rows = written(tmp_path / name, pl.DataFrame({"title": pl.Series([*FORMULAS, *HARMLESS, None], dtype=dtype)}))
+    assert rows[1:] == [[cell, "-0.5"] for cell in [*(f"'{cell}" for cell in FORMULAS), *HARMLESS, ""]]
+
+
+def test_a_spreadsheet_runs_no_column_name(tmp_path):
+    header, _ = written(tmp_path / "out.csv", pl.DataFrame({name: [1] for name in FORMULAS + HARMLESS}))
+    assert header == [*(f"'{name}" for name in FORMULAS), *HARMLESS, "score"]

@@ -1,0 +1,205 @@
+"""The store and the journal's files give the same histories, counters and features."""
+
+import msgspec
+import numpy as np
+import polars as pl
+import pytest
+import redis
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from rankd.clock import DAY, HOUR, MINUTE
+from rankd.features import counters
+from rankd.features.ids import feature_id
+from rankd.features.schema import Field, Schema
+from rankd.store.counting import OnlineCounters, field_counters
+from rankd.store.events import ValidEvent
+from rankd.store.journal import RANKINGS, STREAMS, JournalEntry, encode_lines
+from rankd.store.records import RecordWrite
+from rankd_training.online.journal.drain import drain
+from rankd_training.online.journal.files import JournalFiles
+from rankd_training.online.journal.join import PeriodSpan
+from rankd_training.online.journal.reader import JournalReader, expire
+from rankd_training.samples.dataset import build_samples
+from tests.loops import START, Clock, Shop, on, user_of
+
+SECTION = Field(name="section", side="item", type="category")
+SCHEMA = Schema(
+    fields=(Field(name="item_id", side="item", type="category"), SECTION),
+    history_length=3,
+    history_fields=("item_id",),
+    history_events=("click", "buy"),
+    counters=3,
+    counter_fields=("section", "label:buy"),
+)
+
+step = st.tuples(
+    st.sampled_from(
+        ["click", "click", "buy", "buy", "impression", "identify", "put", "delete item", "delete user", "drain"]
+    ),
+    st.sampled_from("uv"),
+    st.sampled_from(["a", "ab", "é"]),
+    st.sampled_from([1, 20 * MINUTE, 2 * HOUR, DAY]),  # the wait before it
+    st.sampled_from([None, 0, 3 * HOUR]),  # how late it is
+    st.sampled_from([None, "r1", "r2"]),
+)
+
+
+# The compared user's history is deleted, in the files and in the store, and then begins again.
+DELETED = [
+    (kind, "u", item, 1, None, None)
+    for kind, item in [("click", "a"), ("drain", "a"), ("buy", "a"), ("delete user", "a"), ("click", "ab")]
+]
+
+
+@settings(max_examples=40)
+@example(DELETED, False)
+@example(DELETED, True)
+@given(st.lists(step, min_size=4, max_size=14), st.booleans())
+def test_online_and_batch_drivers_are_equal(new_store, tmp_path_factory, steps, expired):
+    files, clock = JournalFiles(tmp_path_factory.mktemp("journal")), Clock()
+
+    async def work(store):
+        await drain(store, files, SCHEMA.counter_fields)
+        for k, (kind, user, item, wait, late, request) in enumerate(steps):
+            clock.now += wait
+            entry = JournalEntry(
+                "event", clock.now, user, request, kind, [item], None if late is None else clock.now - late
+            )
+            if kind == "drain":
+                await drain(store, files, [])
+            elif kind == "put":
+                await store.write("item", [RecordWrite(item, {"section": k % 2}, clock.now)])
+            elif kind.startswith("delete"):
+                await store.write(kind[7:], [RecordWrite(item if "item" in kind else user, {}, clock.now, "delete")])
+            elif kind == "identify":
+                await store.add_events([ValidEvent(msgspec.structs.replace(entry, user="u", items=[], data="v"))])
+            else:
+                await store.add_events([ValidEvent(entry)])
+            await OnlineCounters(store).catch_up()
+        clock.now += 1
+        (record,), (_, history) = await store.items(["a"]), await store.user_with("u", SCHEMA.history_events, 3)
+        ids = np.append(
+            counters.item_counters(["a"]), [field_counters(name, ["a"], [record]) for name in SCHEMA.counter_fields]
+        )
+        states = await OnlineCounters(store).read(ids)
+        await store.backend.append(RANKINGS, encode_lines([JournalEntry("ranking", clock.now, "u", "probe")]))
+        await store.add_events([ValidEvent(JournalEntry("event", clock.now, "u", "probe", "impression", ["a"]))])
+        clock.now += 1
+        await drain(store, files, [])
+        return record, history, counters.as_of(states, clock.now - 1)
+
+    record, history, counts = on(new_store(), work, clock)
+    if expired:
+        expire(files, clock.now - 2 * HOUR, clock.now)
+    facts, _ = JournalReader(JournalFiles(files.folder)).facts(PeriodSpan(clock.now - 1, clock.now - 1, clock.now, 0))
+    samples = build_samples(facts, SCHEMA, 0)
+    recent = [sequence.recent(np.arange(len(samples)), 3) for sequence in samples.sequences.values()]
+    assert [samples.item_ids.gather(items[mask]).to_list() for items, _, mask in recent] == history
+    assert samples.of(SECTION).parsed[samples.of(SECTION).codes[:], 0] == feature_id("section", record.get("section"))
+    np.testing.assert_allclose(samples.counters[:, 0], counts, rtol=1e-5, atol=1e-9)
+
+
+def test_counts_halve_with_each_half_life():
+    times, clicked = np.array([0, 0, HOUR, HOUR]), np.array([False, True, False, False])
+    _, states = counters.totals(np.ones(4, np.uint64), counters.of_events(times, clicked))
+    found = counters.as_of(states, 2 * HOUR)[:, 0]
+    assert found[:2].tolist() == [60, 120]
+    assert found[counters.SHOWN][[1, 4]] == pytest.approx([1 / 4 + 2 / 2, 3])
+    assert found[counters.CLICKED][[0, 1, 4]] == pytest.approx([2**-12, 1 / 4, 1])
+
+
+def in_files(shop):
+    return pl.concat(map(pl.read_parquet, sorted((shop.folder / ".rankd/journal").glob("*.parquet"))))
+
+
+def test_the_store_gives_up_only_what_is_on_disk(tmp_path, new_store, monkeypatch):
+    shop = Shop(tmp_path, new_store())
+    shop.hour(50)
+    waiting = shop.on_store(lambda store: store.read(STREAMS, None, 10**6)).lines
+
+    def full(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(pl.DataFrame, "write_parquet", full)
+        with pytest.raises(OSError, match="No space"):
+            shop.retrain()
+    shop.retrain()
+    assert len(in_files(shop).filter(kind="event")) == waiting.count(b"\n") > 50
+    assert shop.on_store(lambda store: store.read(STREAMS, None, 10**6)).lines == b""
+
+
+def test_a_deleted_user_leaves_every_file(tmp_path, new_store):
+    shop = Shop(tmp_path, new_store())
+    theirs = [
+        JournalEntry("event", START + 1, "cookie", "secret", "click", ["1"]),
+        JournalEntry("event", START + 1, "u7", "secret", "buy", ["1"]),
+        JournalEntry("event", START + 2, "u7", None, "identify", data="cookie"),
+        JournalEntry("event", START + 3, None, "secret", "click", ["2"]),
+    ]
+    ranking = JournalEntry(
+        "ranking", START, None, "secret", data='{"model": null, "version": null, "user": {"mail": "ada@x"}}'
+    )
+    shop.on_store(lambda store: store.backend.append(RANKINGS, encode_lines([ranking])))
+    shop.on_store(lambda store: store.add_events(list(map(ValidEvent, theirs))))
+    shop.on_store(lambda store: store.write("user", [RecordWrite("u7", {"name": "Ada"}, START)]))
+    for _ in range(4):
+        shop.hour(60)
+    shop.retrain()
+    words = '"u7"', "cookie", "secret", "Ada", "ada@x"
+    assert all(word in in_files(shop).write_ndjson() for word in words)
+    shop.on_store(lambda store: store.write("user", [RecordWrite("u7", {}, shop.clock(), "delete")]))
+    shop.clock.now += 1
+    shop.retrain()
+    text = in_files(shop).write_ndjson() + (tmp_path / ".rankd/journal/state.json").read_text()
+    assert [word for word in (*words, '"u8"') if word in text] == ['"u8"']
+    assert [shop.on_store(lambda store, u=user: store.backend.clicks(u)) for user in ("cookie", "u7")] == [[], []]
+
+
+def test_a_delete_that_fell_into_a_gap_is_purged_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("rankd_training.online.journal.drain._BATCH_BYTES", 1)
+    shop = Shop(tmp_path)
+    shop.on_store(lambda store: store.write("user", [RecordWrite("gone", {"name": "Ada"}, START)]))
+    shop.hour(30)
+    shop.retrain()
+    assert "Ada" in in_files(shop).write_ndjson()
+    shop.on_store(lambda store: store.write("user", [RecordWrite("gone", {}, shop.clock(), "delete")]))
+    for _ in range(3):
+        shop.hour(journal_mb=0.1)
+    for _ in range(2):
+        shop.retrain()
+        shop.clock.now += MINUTE
+    assert JournalFiles(tmp_path / ".rankd/journal").state.gaps
+    assert "Ada" not in in_files(shop).write_ndjson()
+
+
+def test_old_files_fold_into_one_snapshot(tmp_path):
+    shop = Shop(tmp_path)
+    shop.configure((tmp_path / "rankd.toml").read_text() + '[retrain]\nkeep_journal = "1d"')
+    sizes = []
+    for _ in range(5):
+        shop.hour(30)
+        shop.retrain()
+        shop.clock.now += DAY
+        sizes.append(len(list((tmp_path / ".rankd/journal").iterdir())))
+    assert sizes[-1] == sizes[-2] <= 7
+
+
+def test_an_idle_history_is_forgotten_by_both_drivers(tmp_path, new_store, monkeypatch):
+    for module in ("rankd.store.sqlite.backend", "rankd_training.online.journal.fold"):
+        monkeypatch.setattr(f"{module}.HISTORY_LIFE", -DAY)
+    shop = Shop(tmp_path, location := new_store())
+    for user in ("idle", "other"):
+        shop.on_store(
+            lambda store, u=user: store.add_events([ValidEvent(JournalEntry("event", START, u, u, "click", ["a"]))])
+        )
+    if location.startswith("redis"):
+        with redis.from_url(location) as client:
+            assert 179 * DAY < client.pttl(client.keys("*:click:idle")[0]) <= 180 * DAY
+    else:
+        assert shop.on_store(lambda store: user_of(store, "idle", 5)) == ({}, [])
+    shop.on_store(lambda store: drain(store, JournalFiles(tmp_path / "journal"), []))
+    (reader := JournalReader(files := JournalFiles(tmp_path / "journal"))).move_to(START + HOUR)
+    reader.save()
+    assert pl.read_parquet(files.snapshot(START + HOUR))["kind"].to_list() == ["counts"]

@@ -1,1 +1,0 @@
-"""From files to point-in-time samples and batches."""

@@ -1,0 +1,1 @@
+"""The simulated news site that `rankd demo` runs."""

@@ -1,0 +1,1 @@
+"""Proposing a config from files that nothing is known about."""

@@ -1,0 +1,1 @@
+"""The hourly loop: drain, attribute, fit, gate, publish, checkpoint."""

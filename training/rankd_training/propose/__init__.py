@@ -1,1 +1,0 @@
-"""Guessing a rankd.toml from the files."""

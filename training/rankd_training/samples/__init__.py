@@ -1,0 +1,1 @@
+"""Training samples: attribution, point-in-time joins, negatives, splits and batches."""
