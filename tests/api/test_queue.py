@@ -28,7 +28,7 @@ class Worker:
         self.refused += [(sent, self.now - sent) for sent in refused]
         return len(started) + len(refused)
 
-    def init_head(self, load, seconds, stalls=()):
+    def under_load(self, load, seconds, stalls=()):
         """Random arrivals at `load` times its capacity. Each stall is a moment and a length."""
         gaps, due, arrivals, stalls = random.Random(0), self.now, deque(), deque(stalls)
         while (due := due + gaps.expovariate(load / self.cost)) < self.now + seconds:
@@ -59,27 +59,27 @@ class Worker:
 
 @pytest.mark.parametrize(("load", "stall"), [(0.5, 0.1), (0.5, 0.4), (0.5, 0.9), (0.5, 2), (0.8, 0.3)])
 def test_a_worker_with_spare_capacity_refuses_nothing_after_a_stall(load, stall):
-    worker = Worker().init_head(load, 20, [(2, stall), (9, stall), (15, stall)])
+    worker = Worker().under_load(load, 20, [(2, stall), (9, stall), (15, stall)])
     assert max(worker.latencies) > stall * 0.9
     assert worker.refused == []
 
 
 @pytest.mark.parametrize("load", [1.5, 3, 5])
 def test_under_overload_most_of_capacity_is_answered_in_time(load):
-    worker = Worker().init_head(load, 10)
+    worker = Worker().under_load(load, 10)
     assert len(worker.latencies) * COST / 10 > 0.85
     assert worker.p99() < 0.1
     assert max(waited for _, waited in worker.refused) < 1 + 3 * TARGET
 
 
 def test_refusals_come_soon_once_the_overload_is_known():
-    assert max(waited for sent, waited in Worker().init_head(3, 10).refused if sent > 4) < 2 * TARGET
+    assert max(waited for sent, waited in Worker().under_load(3, 10).refused if sent > 4) < 2 * TARGET
 
 
 def test_refusing_ends_with_the_overload():
-    worker = Worker().init_head(3, 5)
+    worker = Worker().under_load(3, 5)
     refused = len(worker.refused)
-    assert len(worker.init_head(0.5, 5, [(worker.now + 1, 0.4)]).refused) == refused > 0
+    assert len(worker.under_load(0.5, 5, [(worker.now + 1, 0.4)]).refused) == refused > 0
 
 
 @pytest.mark.parametrize(("callers", "refused"), [(8, False), (40, True)])

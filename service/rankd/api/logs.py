@@ -28,7 +28,7 @@ class LogFormatter(logging.Formatter):
 CONFIG: dict[str, Any] = {
     "version": 1,
     "disable_existing_loggers": False,
-    "formatters": {"lines": {"()": f"{__name__}.Formatter"}},
+    "formatters": {"lines": {"()": f"{__name__}.LogFormatter"}},
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "lines"}},
     "root": {"handlers": ["stderr"]},
     "loggers": {name: {"level": "INFO"} for name in ("rankd", "uvicorn")},
