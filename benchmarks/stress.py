@@ -1,7 +1,7 @@
 """Overload, outages, swaps and kills, on real processes on loopback, with default settings.
 
 The service has one core, and the callers and Redis the others. The model is FiBiNET with its defaults on the simulated
-site, and a request has 100 candidates.
+site, and a request has 100 candidates. Loads and capacities follow the speed of the service's core; see core_speed.py.
 """
 
 import argparse
@@ -22,6 +22,7 @@ import numpy as np
 import psutil
 import redis
 
+from benchmarks.core_speed import gauging
 from rankd.api.connections import grow_descriptor_table, raise_descriptor_limit
 from rankd.registry.versions import ModelRegistry
 from rankd_training.config import Config
@@ -44,9 +45,12 @@ def check(what, value, target, met):
 @contextmanager
 def serving(url, models=None):
     os.sched_setaffinity(0, CORES[:1])
-    with service(models=models or SITE / "models_store", store=url, **dict.fromkeys(PATIENT)) as http:
+    with (
+        service(models=models or SITE / "models_store", store=url, **dict.fromkeys(PATIENT)) as http,
+        gauging(CORES[0]) as core,
+    ):
         os.sched_setaffinity(0, CORES[1:])
-        http.traffic = Traffic(http.base_url.port, BODIES)
+        http.traffic = Traffic(http.base_url.port, BODIES, core=core)
         http.traffic.capacity(1)
         http.capacity = http.traffic.capacity(3)
         yield http
@@ -82,7 +86,7 @@ def spare_capacity(http):
 
 def large_overload(http):
     """Each caller sends its next request as soon as it has an answer or a refusal."""
-    traffic = Traffic(http.base_url.port, requests(20, 1000, items=1000))
+    traffic = Traffic(http.base_url.port, requests(20, 1000, items=1000), core=http.traffic.core)
     traffic.capacity(0.5, 4)
     before, rate, answers = traffic.capacity(2, 4), traffic.capacity(8, 256), traffic.answers
     capacity, name = (before + traffic.capacity(2, 4)) / 2, "256 callers with 1,000 candidates"
@@ -111,8 +115,8 @@ def overload(folder):
     with loaded(folder) as (url, _, _), serving(url) as http:
         spare_capacity(http)
         for name, reuse in {"3x load": True, "3x load, a connection for each": False}.items():
-            traffic, memory, health = Traffic(http.base_url.port, BODIES, reuse=reuse), [], []
-            before = traffic.capacity(2)
+            traffic, memory, health = Traffic(http.base_url.port, BODIES, reuse=reuse, core=http.traffic.core), [], []
+            before, start = traffic.capacity(2), traffic.core.elapsed()
             with traffic.arriving(3 * before) as answers:
                 for _ in range(10):
                     time.sleep(1)
@@ -120,7 +124,8 @@ def overload(folder):
                     health += [
                         http.get(path).raise_for_status().elapsed.total_seconds() for path in ("/healthz", "/metrics")
                     ]
-            seconds, capacity = answers[-1].sent - answers[0].sent, (before + traffic.capacity(2)) / 2
+            seconds = traffic.core.elapsed() - start
+            capacity = (before + traffic.capacity(2)) / 2
             share = (len(answers) - failures(answers)) / seconds / capacity
             check(f"{name}: answers over capacity ({capacity:.0f}/s)", f"{share:.0%}", "> 80%", share > 0.8)
             check(f"{name}: their p99", f"{p99(answers):.0f} ms", "< 100 ms", p99(answers) < 100)

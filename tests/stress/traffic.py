@@ -33,8 +33,20 @@ def requests(count, candidates, items=200, users=80):
     return [json.dumps(body).encode() for body in bodies]
 
 
+class SteadyCore:
+    """Stands for a gauge of the worker's core (benchmarks/core_speed.py) where its speed does not matter."""
+
+    elapsed = staticmethod(time.monotonic)
+
+    def speed(self):
+        return 1
+
+
 class Traffic:
-    def __init__(self, port, bodies, *, reuse=True):
+    """Rates are for a second of the `core` at its first speed, so a share of the capacity stays that share."""
+
+    def __init__(self, port, bodies, *, reuse=True, core=None):
+        self.core = core or SteadyCore()
         head = b"POST /v1/rank HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
         self._port, self._messages, self._reuse = port, [head % len(body) + body for body in bodies], reuse
         self._idle, self.answers = [], []
@@ -60,7 +72,7 @@ class Traffic:
         due, gaps = time.monotonic(), random.Random(0)
         async with asyncio.TaskGroup() as group:
             while not stop.is_set():
-                due += gaps.expovariate(rate)
+                due += gaps.expovariate(rate * self.core.speed())
                 await asyncio.sleep(max(0, due - time.monotonic()))
                 group.create_task(self._ask(due))
         self._hang_up()
@@ -92,9 +104,9 @@ class Traffic:
             await asyncio.gather(*(caller(time.monotonic() + seconds) for _ in range(callers)))
             self._hang_up()
 
-        self.answers = []
+        self.answers, start = [], self.core.elapsed()
         uvloop.run(run())
-        return sum(answer.status == 200 for answer in self.answers) / seconds
+        return sum(answer.status == 200 for answer in self.answers) / (self.core.elapsed() - start)
 
 
 def p99(answers):
