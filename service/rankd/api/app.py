@@ -16,9 +16,10 @@ from starlette.types import Receive, Scope, Send
 from rankd.api import events, metrics, records, status
 from rankd.api.access import AccessControl
 from rankd.api.admission import LargeLane, SmallLane
-from rankd.api.bodies import BodyReader, components, documented
+from rankd.api.body_reader import BodyReader
 from rankd.api.connections import IdleConnections
 from rankd.api.monitoring import RankingMonitor
+from rankd.api.openapi import components, documented
 from rankd.api.problems import on_error
 from rankd.api.rank import rank, rank_directly
 from rankd.clock import Clock
@@ -31,6 +32,8 @@ _RANK = "/v1/rank"
 
 
 class _App(FastAPI):
+    """FastAPI with access control in front of every route, and a short way for rank requests."""
+
     _rank = metrics.MetricsMiddleware(rank_directly, _RANK)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -50,34 +53,45 @@ class _App(FastAPI):
 
 
 async def _stop_if_orphaned() -> None:
-    """A worker whose supervisor was killed would keep the port, and nothing would restart it."""
+    """Stop a worker whose supervisor was killed. It would keep the port, and nothing would ever restart it."""
     if (parent := multiprocessing.parent_process()) and not parent.is_alive():
         signal.raise_signal(signal.SIGTERM)
 
 
 def create_app(settings: Settings | None = None, clock: Clock | None = None) -> FastAPI:
+    """Build one worker's application. Without settings, it reads them from the environment when it starts."""
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Any]]:
-        engine = Engine(chosen := settings or read_settings(), clock)
-        engine.models.on_load, watch, intake = metrics.count_load, RankingMonitor(engine), BodyReader(chosen)
-        connections, target = IdleConnections(chosen), chosen.queue_ms / 1000
-        guards = {"access": AccessControl(chosen), "connections": connections}
-        lanes = {"small_lane": SmallLane(target), "large_lane": LargeLane(target)}
-        jobs: dict[Job, float] = {
-            watch.count: 0.5,
-            watch.look_at_store: 1,
-            watch.look_at_journal: 5,
+        chosen = settings or read_settings()
+        engine = Engine(chosen, clock)
+        engine.models.on_load = metrics.count_load
+        monitor = RankingMonitor(engine)
+        connections = IdleConnections(chosen)
+        state = {
+            "engine": engine,
+            "monitor": monitor,
+            "connections": connections,
+            "access": AccessControl(chosen),
+            "body_reader": BodyReader(chosen),
+            "small_lane": SmallLane(chosen.queue_ms / 1000),
+            "large_lane": LargeLane(chosen.queue_ms / 1000),
+        }
+        seconds_between: dict[Job, float] = {
+            monitor.update_metrics: 0.5,
+            monitor.check_store_health: 1,
+            monitor.check_journal_fill: 5,
+            connections.close_overdue: 0.5,
             _stop_if_orphaned: 0.5,
         }
-        jobs |= {intake.end_slow_ones: 0.2, connections.close_overdue: 0.5}
-        gc.freeze()  # or each full collection would walk every imported module in the middle of a request
-        sys.setswitchinterval(0.0005)  # for so long, loading a model can keep a request from the interpreter
+        gc.freeze()  # Otherwise each full collection would walk every imported module in the middle of a request.
+        sys.setswitchinterval(0.0005)  # A thread that loads a model can keep a request waiting for this long.
         try:
-            await engine.start(jobs)
-            yield {"engine": engine, "watch": watch, "intake": intake, **guards, **lanes}
+            await engine.start(seconds_between)
+            yield state
         finally:
             await engine.close()
-            await watch.count()
+            await monitor.update_metrics()
 
     app = _App(title="rankd", version=version("rankd"), lifespan=lifespan, redoc_url=None)
     app.post(_RANK, openapi_extra=documented(Ranking, RankRequest))(rank)

@@ -1,4 +1,4 @@
-"""Limits on what a connection may hold before its request reaches the application. uvicorn has none."""
+"""Limits on the memory, time and descriptors that connections take before a request reaches the application."""
 
 import asyncio
 import fcntl
@@ -15,28 +15,31 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from rankd.api.problems import problem
 from rankd.settings import Settings
 
-_KEEP_ALIVE = 75  # seconds; longer than a load balancer's usual 60, so that it closes first
+_KEEP_ALIVE = 75  # A load balancer usually keeps a connection for 60 seconds, and it should be the one to close it.
 _HEAD_BYTES, _HEADERS = 32_768, 200
 _MOST_CONNECTIONS, _MOST_PIPELINED = 10_000, 1000
 
 
 def raise_descriptor_limit() -> None:
-    """The usual soft limit of 1,024 is for programs that call select()."""
+    """Raise the limit on open files. The usual 1,024 is meant for programs that call select()."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 2 * _MOST_CONNECTIONS if hard == resource.RLIM_INFINITY else min(hard, 2 * _MOST_CONNECTIONS)
     if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):  # then fewer connections are kept
+        with suppress(ValueError, OSError):  # If it is not allowed, fewer connections are kept.
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def grow_descriptor_table(size: int) -> None:
-    """Linux doubles it on demand, and each time stalls a process with threads: just when connections flood in."""
+    """Make the kernel's table of file descriptors this large now.
+
+    Linux doubles the table on demand, which stalls a process that has threads, just when connections are flooding in.
+    """
     with suppress(OSError), Path(os.devnull).open() as file:
         os.close(fcntl.fcntl(file, fcntl.F_DUPFD, size))
 
 
 class IdleConnections:
-    """A worker's connections that wait for their client, each with the moment when it began to, oldest first."""
+    """Tracks the connections that are waiting for their clients, oldest first, with when each began to wait."""
 
     def __init__(self, settings: Settings) -> None:
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -52,23 +55,23 @@ class IdleConnections:
         self.kept_alive.pop(connection, None)
 
     def make_room(self) -> None:
-        """The oldest of the commoner kind goes, so a flood of silent connections does not cost real callers theirs."""
+        """Close the oldest connection of the commoner kind, so that a flood of silent ones does not evict callers."""
         max(self.kept_alive, self.awaiting_head, key=len).popitem(last=False)[0].transport.abort()
 
     async def close_overdue(self) -> None:
-        """To be repeated."""
+        """Close the connections that have waited too long. The worker calls this regularly."""
         for waiting, seconds in ((self.awaiting_head, self._head_seconds), (self.kept_alive, _KEEP_ALIVE)):
             while waiting and next(iter(waiting.values())) < monotonic() - seconds:
                 waiting.popitem(last=False)[0].transport.abort()
 
 
 class Connection(HttpToolsProtocol):
-    """uvicorn's protocol, with limits on a request's head and on how long a client may keep the worker waiting."""
+    """Adds to uvicorn's protocol what it lacks: limits on a request's head, and on how long a client may be silent."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._idle: IdleConnections = self.app_state["connections"]
-        self._room = _HEAD_BYTES  # for bytes that are not the body's: the head, or the trailers of a chunked body
+        self._room = _HEAD_BYTES  # The head, or the trailers of a chunked body, may take this many more bytes.
         self._idle.awaiting_head[self] = monotonic()
         if len(self.connections) > self._idle.most:
             self._idle.make_room()
@@ -78,7 +81,7 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: Any) -> None:
-        while len(data) > self._room:  # the parser would keep a header of any length, so it gets only what fits
+        while len(data) > self._room:  # The parser would keep a header of any length, so it gets only what fits.
             fitting, data, self._room = data[: self._room], memoryview(data)[self._room :], 0
             super().data_received(fitting)
             if self.transport.is_closing():
@@ -100,7 +103,7 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         if len(self.headers) > _HEADERS:
             self._refuse_head()
-            raise ValueError("too many headers")  # which stops the parser
+            raise ValueError("too many headers")  # This stops the parser.
         self._idle.forget(self)
         self._room = _HEAD_BYTES
         super().on_headers_complete()
@@ -112,13 +115,13 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         if self.pipeline:
             super().on_response_complete()
-        else:  # uvicorn would start a timer for each reply, which any byte from the client then cancels
+        else:  # uvicorn would start a timer for each reply, which any byte from the client would cancel.
             self._wait_for_client()
             if not self.transport.is_closing():
                 self.flow.resume_reading()
 
     def pause_writing(self) -> None:
-        """A client that does not read its replies is idle too."""
+        """Count a client that does not read its replies as idle."""
         self._wait_for_client()
         super().pause_writing()
 

@@ -5,8 +5,9 @@ from typing import Annotated
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field, FiniteFloat
 
-from rankd.api.bodies import documented, engine_of, read, reply
+from rankd.api.bodies import engine_of, read, reply
 from rankd.api.metrics import EVENTS
+from rankd.api.openapi import documented
 from rankd.clock import HOUR
 from rankd.errors import InvalidRequest, TooLarge
 from rankd.ranking.messages import STRICT, Id, Many, Moment, Name, key_at, keys_at, optional_key_at

@@ -1,4 +1,4 @@
-"""The service's log: a line of JSON for each entry, or plain text on a terminal."""
+"""The service's log."""
 
 import json
 import logging
@@ -12,6 +12,8 @@ log = logging.getLogger("rankd")
 
 
 class LogFormatter(logging.Formatter):
+    """Writes each entry as a line of JSON, or as plain text on a terminal."""
+
     def format(self, record: logging.LogRecord) -> str:
         about = getattr(record, "about", {})
         if sys.stderr.isatty():
@@ -36,7 +38,7 @@ CONFIG: dict[str, Any] = {
 
 
 class RateLimitedLog:
-    """Each message at most once a second, so that a fault does not flood the log as well."""
+    """Logs each message at most once a second, so that a fault does not also flood the log."""
 
     def __init__(self) -> None:
         self._next: dict[str, float] = {}

@@ -1,4 +1,7 @@
-"""Prometheus metrics. Labels take a bounded set of values: with several workers, a label can never be removed."""
+"""Prometheus metrics of requests, model loads and the hourly loop.
+
+Every label takes a bounded set of values, because a series can never be removed when there are several workers.
+"""
 
 import os
 from collections import defaultdict
@@ -36,25 +39,27 @@ CREATED = Gauge(
     multiprocess_mode="livemin",
 )
 
-latencies: dict[str, list[float]] = defaultdict(list)  # by route, until `Watch` counts them
+latencies: dict[str, list[float]] = defaultdict(list)  # by route, until `RankingMonitor` counts them
 
-for _without in ("store", "model", "data"):
-    DEGRADED.labels(_without)
+for _lacking in ("store", "model", "data"):
+    DEGRADED.labels(_lacking)
 
 
 @cache
-def child(metric: Any, *labels: object) -> Any:
-    return metric.labels(*labels)  # a lookup costs more than the count
+def series(metric: Any, *labels: object) -> Any:
+    """Return the metric's series for these labels. The library's own look-up costs more than the counting."""
+    return metric.labels(*labels)
 
 
 def count_ranking(ranking: Ranking, candidates: int) -> None:
-    child(CANDIDATES, ranking.model or "").inc(candidates)
-    for without in ranking.degraded:
-        child(DEGRADED, without).inc()
+    series(CANDIDATES, ranking.model or "").inc(candidates)
+    for lacking in ranking.degraded:
+        series(DEGRADED, lacking).inc()
 
 
 def count_load(name: str, model: ServedModel | None) -> None:
-    for outcome in ("served", "rejected"):  # an alert cannot see a series rise from not being there
+    """Count a version that the worker now serves, or one that it rejected if `model` is None."""
+    for outcome in ("served", "rejected"):  # Both start at 0, since an alert sees no increase in a series born at 1.
         LOADS.labels(name, outcome)
     LOADS.labels(name, "served" if model else "rejected").inc()
     if model:
@@ -62,18 +67,32 @@ def count_load(name: str, model: ServedModel | None) -> None:
 
 
 class _TrainerCollector(Collector):
+    """Reports what the trainer has left in the registry. The trainer has no port of its own to be scraped."""
+
     def __init__(self, models: ModelRegistry, now: int) -> None:
         self._models, self._now = models, now
 
     def collect(self) -> Iterable[Metric]:
         labels = ["model", "outcome"]
-        periods = CounterMetricFamily("rankd_training_periods", "Periods that the trainer has taken.", labels=labels)
-        events = CounterMetricFamily("rankd_training_events", "Items of events, as they were joined.", labels=labels)
-        last = GaugeMetricFamily("rankd_training_last_outcome", "1 for that of the last period.", labels=labels)
+        periods = CounterMetricFamily(
+            "rankd_training_periods", "Periods that the trainer has processed.", labels=labels
+        )
+        events = CounterMetricFamily(
+            "rankd_training_events", "Items of events, by the outcome of their attribution.", labels=labels
+        )
+        last = GaugeMetricFamily(
+            "rankd_training_last_outcome", "1 for the last period's outcome, else 0.", labels=labels
+        )
         ran = GaugeMetricFamily("rankd_training_run_timestamp_seconds", "When the trainer last ran.", labels=["model"])
-        lag = GaugeMetricFamily("rankd_journal_lag_seconds", "Since the last period learned ended.", labels=["model"])
-        calibration = GaugeMetricFamily("rankd_calibration", "Mean score over mean label, live.", labels=["model"])
-        rates = GaugeMetricFamily("rankd_click_rate", "Since the split changed.", labels=["model", "bound"])
+        lag = GaugeMetricFamily(
+            "rankd_journal_lag_seconds", "Time since the last learned period ended.", labels=["model"]
+        )
+        calibration = GaugeMetricFamily(
+            "rankd_calibration", "The live model's mean score over the mean label.", labels=["model"]
+        )
+        rates = GaugeMetricFamily(
+            "rankd_click_rate", "Click rate since the traffic split changed.", labels=["model", "bound"]
+        )
         for name, rate in read_tally(self._models).rates().items():
             for bound, value in zip(("mean", "low", "high"), (rate.rate, *rate.interval), strict=True):
                 rates.add_metric([name, bound], value)
@@ -95,11 +114,12 @@ class _TrainerCollector(Collector):
 
 
 def exposition(models: ModelRegistry, now: int) -> bytes:
+    """Return the metrics of all workers and of the trainer, in Prometheus's text format."""
     registry = CollectorRegistry()
     registry.register(_TrainerCollector(models, now))
     if not (folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR")):
         return generate_latest(REGISTRY) + generate_latest(registry)
-    for file in Path(folder).glob("gauge_live*.db"):  # a killed worker cannot mark itself dead
+    for file in Path(folder).glob("gauge_live*.db"):  # A killed worker cannot mark itself as dead.
         pid = int(file.stem.rpartition("_")[2])
         try:
             os.kill(pid, 0)
@@ -126,16 +146,16 @@ class MetricsMiddleware:
         def count(status: int) -> None:
             nonlocal counted
             route, counted = getattr(scope.get("route"), "path_format", self._route), True
-            child(REQUESTS, route, status).inc()
+            series(REQUESTS, route, status).inc()
             latencies[route].append(perf_counter() - start)
 
-        def watch(message: Message) -> Any:
+        def count_and_send(message: Message) -> Any:
             if not counted:
                 count(message["status"])
             return send(message)
 
         try:
-            await self._app(scope, receive, watch)
+            await self._app(scope, receive, count_and_send)
         finally:
             if not counted:
                 count(500)

@@ -15,6 +15,8 @@ MEDIA_TYPE = "application/problem+json"
 
 
 class Problem(msgspec.Struct):
+    """An error, as RFC 9457 describes it. `field` is the JSON path of the value at fault, if there is one."""
+
     type: str
     title: str
     status: int
@@ -28,6 +30,7 @@ def problem(status: int, detail: str, field: str | None = None, headers: Mapping
 
 
 async def on_error(_: Request, error: Exception) -> Response:
+    """Return the response for an exception. One that is not meant for users reveals nothing."""
     if isinstance(error, InvalidRequest):
         status = 413 if isinstance(error, TooLarge) else 408 if isinstance(error, TooSlow) else 422
         return problem(status, str(error), error.field, {"Connection": "close"} if status == 408 else None)
@@ -40,6 +43,6 @@ async def on_error(_: Request, error: Exception) -> Response:
     return _unavailable(str(error))
 
 
-@lru_cache(8)  # under overload, most requests get one
+@lru_cache(8)  # Under overload most requests get this response, so it is built once.
 def _unavailable(detail: str) -> Response:
     return problem(503, detail, headers={"Retry-After": "1"})

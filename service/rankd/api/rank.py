@@ -1,4 +1,4 @@
-"""POST /v1/rank."""
+"""POST /v1/rank: admit the request, validate it, and hand it to the steps in `ranking/pipeline.py`."""
 
 import logging
 from contextlib import suppress
@@ -16,44 +16,52 @@ from rankd.api.logs import RateLimitedLog, log
 from rankd.api.problems import on_error
 from rankd.errors import Overloaded, RankdError
 from rankd.ranking.engine import Engine
-from rankd.ranking.messages import RankRequest
+from rankd.ranking.messages import Ranking, RankRequest
 from rankd.ranking.model import CHUNK
 from rankd.ranking.recorder import check_inline
 
-_SLOW = 0.25  # seconds
-_sparing = RateLimitedLog()
+_SLOW = 0.25  # A ranking that takes more seconds than this is logged.
+_limited_log = RateLimitedLog()
 
 
-class _Candidates(msgspec.Struct):
+class _UnparsedCandidates(msgspec.Struct):
+    """Just enough of a body to count its candidates."""
+
     candidates: list[msgspec.Raw]
 
 
-_candidates = msgspec.json.Decoder(_Candidates).decode
+_split_candidates = msgspec.json.Decoder(_UnparsedCandidates).decode
 
 
 async def rank(request: Request) -> Response:
     """Score the candidates for a user, best first."""
     state = request.scope["state"]
-    data = await state["intake"].content(request)
+    data = await state["body_reader"].read(request)
     lane = state["large_lane" if _is_large(data, state["engine"]) else "small_lane"]
     response: Response = await lane.run(partial(_answer, request, data, perf_counter()))
     return response
 
 
 def _is_large(data: bytearray, engine: Engine) -> bool:
-    """This is all the work that a refused request gets, and counting is far quicker than validating."""
+    """Say whether the request belongs in the lane for large ones.
+
+    This is all the work that a shed request costs, so it counts commas and candidates instead of validating them.
+    """
     if len(data) > LARGE:
         return True
     most = min(CHUNK, engine.settings.max_candidates)
     if len(data) > 2 * most and data.count(b",") >= most:
         with suppress(*UNREADABLE):
-            engine.check_size(count := len(_candidates(data).candidates))
+            engine.check_size(count := len(_split_candidates(data).candidates))
             return count > CHUNK
     return False
 
 
 def _check_outline(engine: Engine, outline: Outline) -> None:
-    """Refuse what the engine would, before it is validated. JSON may be written with spaces, so there is a margin."""
+    """Refuse a large body that the engine would refuse, before time is spent on validating it.
+
+    JSON may be padded with spaces, so only sizes far over the engine's limits are refused here.
+    """
     for name, value in outline.items():
         if name in ("user", "context") and isinstance(value, msgspec.Raw) and len(value) > 4 * LARGE:
             check_inline(name, len(value))
@@ -66,28 +74,33 @@ def _check_outline(engine: Engine, outline: Outline) -> None:
 
 async def _answer(request: Request, data: bytearray, arrival: float) -> Response:
     engine, state = engine_of(request), request.scope["state"]
-    state["watch"].waits.append(perf_counter() - arrival)
+    state["monitor"].queue_waits.append(perf_counter() - arrival)
     body = await validate(RankRequest, data, partial(_check_outline, engine))
     state["request_id"] = body.request_id
     access: AccessControl = state["access"]
-    if body.explain and (refusal := access.refusal(request.scope, "admin")):  # it shows a user's data
+    if body.explain and (refusal := access.refusal(request.scope, "admin")):  # It shows a user's data.
         return refusal
     ranking = await engine.rank(body)
     metrics.count_ranking(ranking, len(body.candidates))
-    if (seconds := perf_counter() - arrival) > _SLOW or "store" in ranking.degraded or engine.settings.log_rankings:
-        about = {name: getattr(ranking, name) for name in ("request_id", "model", "version", "degraded")}
-        about |= {"candidates": len(body.candidates), "ms": round(seconds * 1000, 1)}
-        if engine.settings.log_rankings:
-            log.info("Ranked.", extra={"about": about})
-        else:
-            _sparing.log(
-                logging.WARNING, "A ranking was slow." if seconds > _SLOW else "A ranking was degraded.", **about
-            )
+    _log(engine, ranking, len(body.candidates), perf_counter() - arrival)
     return reply(ranking)
 
 
+def _log(engine: Engine, ranking: Ranking, candidates: int, seconds: float) -> None:
+    """Write a log line for a slow or degraded ranking, or for every ranking if the settings ask for that."""
+    if not (seconds > _SLOW or "store" in ranking.degraded or engine.settings.log_rankings):
+        return
+    about = {name: getattr(ranking, name) for name in ("request_id", "model", "version", "degraded")}
+    about |= {"candidates": candidates, "ms": round(seconds * 1000, 1)}
+    if engine.settings.log_rankings:
+        log.info("Ranked.", extra={"about": about})
+    else:
+        message = "A ranking was slow." if seconds > _SLOW else "A ranking was degraded."
+        _limited_log.log(logging.WARNING, message, **about)
+
+
 async def rank_directly(scope: Scope, receive: Receive, send: Send) -> None:
-    """The route as a bare ASGI application."""
+    """Serve the route as a bare ASGI application, without FastAPI's routing and middleware."""
     request = Request(scope, receive)
     try:
         response = await rank(request)
@@ -95,7 +108,7 @@ async def rank_directly(scope: Scope, receive: Receive, send: Send) -> None:
         response = await on_error(request, error)
         if isinstance(error, Overloaded):
             metrics.SHED.inc()
-            _sparing.log(logging.WARNING, "Requests are being shed.", reason=str(error))
+            _limited_log.log(logging.WARNING, "Requests are being shed.", reason=str(error))
         elif not isinstance(error, RankdError):
-            _sparing.log(logging.ERROR, "A ranking failed.", error, request_id=scope["state"].get("request_id"))
+            _limited_log.log(logging.ERROR, "A ranking failed.", error, request_id=scope["state"].get("request_id"))
     await response(scope, receive, send)

@@ -9,7 +9,8 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from rankd.api.bodies import documented, engine_of, read, reply
+from rankd.api.bodies import engine_of, read, reply
+from rankd.api.openapi import documented
 from rankd.clock import HOUR
 from rankd.errors import InvalidRequest, NotFound, TooLarge
 from rankd.features.parsing import UnreadableValue, parse

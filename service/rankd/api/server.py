@@ -27,7 +27,7 @@ _SHARED, _METRICS = "/dev/shm", "rankd-metrics-"
 
 
 def serve(host: str, port: int, workers: int, *, no_auth: bool = False) -> None:
-    """Workers read their settings from the environment."""
+    """Check the settings, then serve until a signal stops it. The workers read their settings from the environment."""
     if no_auth:
         os.environ["RANKD_NO_AUTH"] = "1"
     read_clock((settings := read_settings()).clock)
@@ -36,9 +36,9 @@ def serve(host: str, port: int, workers: int, *, no_auth: bool = False) -> None:
     asyncio.run(_check_store(settings.store))
     check_port(host, port)
     raise_descriptor_limit()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again after its graceful stop
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises the signal again after its graceful stop.
     with _metrics_folder() as folder:
-        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder  # before prometheus_client is first imported
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder  # prometheus_client reads this when it is first imported.
         uvicorn.run(
             "rankd.api.app:create_app",
             factory=True,
@@ -58,9 +58,10 @@ def serve(host: str, port: int, workers: int, *, no_auth: bool = False) -> None:
 
 @contextmanager
 def _metrics_folder() -> Iterator[str]:
-    """In memory: a write to a mapped file on a disk can wait for that disk, as while a bundle is published.
+    """Yield a folder in which the workers share their metrics.
 
-    Its owner holds a lock, so the next start can tell the folder of a service that was killed.
+    It is in memory, because a write to a mapped file can wait for a busy disk, as while a bundle is published. Its
+    owner holds a lock in it, so that the next start can recognise and remove the folder of a service that was killed.
     """
     root = Path(_SHARED if os.access(_SHARED, os.W_OK) else gettempdir())
     for lock in root.glob(f"{_METRICS}*/lock"):
@@ -76,17 +77,18 @@ def _metrics_folder() -> Iterator[str]:
 
 
 async def _check_store(location: str) -> None:
-    """A wrong setting stops the command with one message, not each worker with a traceback."""
+    """Open the store once, so that a wrong setting gives one message and not a traceback from each worker."""
     store = open_store(location)
     try:
         await store.changes(None)
     except StoreUnavailable:
-        pass  # it may come up later
+        pass  # The store may come up later.
     finally:
         await store.close()
 
 
 def check_port(host: str, port: int) -> None:
+    """Raise a clear error if the service could not listen at this address."""
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:

@@ -1,4 +1,8 @@
-"""The models that a worker serves, kept in step with the models store and with the feed of changes."""
+"""The models that a worker serves.
+
+`refresh` hot-swaps in the versions that the registry prefers. `follow_feed` reads the store's feed of changes, and
+invalidates the cached items that were written.
+"""
 
 import asyncio
 import logging
@@ -25,25 +29,33 @@ from rankd.store.journal import Cursor
 
 log = logging.getLogger("rankd")
 
-_WARM_SECONDS, _WARM_CHUNK = 2.0, 32
-_PATIENCE = 1.0  # seconds
-_RETRY_SECONDS, _LISTING_SECONDS = 60.0, 1.0
+_WARM_SECONDS = 2.0  # A new version's item cache is warmed for this long at most,
+_WARM_CHUNK = 32  # and this many items at a time.
+_S3_WAIT_SECONDS = 1.0
+_RETRY_SECONDS = 60.0  # A rejected version is tried again this often.
+_LISTING_SECONDS = 1.0
 
 
 class Rejection(NamedTuple):
+    """Why a version could not be opened."""
+
     reason: str
-    files: frozenset[tuple[str, int, int]]  # it is tried again at once when these change, as when a copy ends
+    files: frozenset[tuple[str, int, int]]  # When these change, as when a copy ends, it is tried again at once.
     at: float
 
 
 class LiveModels:
+    """Holds the served version of each model, and what the worker knows of the store and the registry."""
+
     def __init__(self, settings: Settings, store: FeatureStore, counters: LiveCounters) -> None:
         self._settings, self._store, self._counters = settings, store, counters
         self.versions = open_registry(settings.models, refresh=False)
-        self.split, self.emptied = TrafficSplit(), 0
+        self.split = TrafficSplit()
+        self.emptied = 0  # how often the store was found emptied
         self.served: dict[str, ServedModel] = {}
         self.rejected: dict[tuple[str, str], Rejection] = {}
-        self.on_load: Callable[[str, ServedModel | None], None] = lambda name, model: None  # None: it was rejected
+        # This is called with each newly served model, or with None when a version was rejected.
+        self.on_load: Callable[[str, ServedModel | None], None] = lambda name, model: None
         self.store_answers = self.models_answer = True
         self._background = BackgroundThread()
         self._retired: list[ServedModel | None] = []
@@ -54,7 +66,10 @@ class LiveModels:
         self._remote_calls: dict[Callable[..., None], asyncio.Task[None]] = {}
 
     def get(self, name: str | None, key: str = "") -> ServedModel | None:
-        """The named model, the one that the split gives this key, or the default one; None while there is none."""
+        """Return the named model, else the one that the traffic split gives this key, else the default one.
+
+        The result is None while no model has been published.
+        """
         if name is None and self.split.shares:
             name = self.split.choose(key, self.served)
         if model := self.served.get(name or "main"):
@@ -67,15 +82,17 @@ class LiveModels:
         raise InvalidRequest("model", f"{problem}; the models are: {', '.join(self.served) or 'none yet'}")
 
     def lacks_data(self, model: ServedModel | None = None) -> bool:
-        """Whether this model, or any that is served, has learned from users and items that the store was not given."""
+        """Say whether this model, or any served one, has learned from users and items that the store was not given."""
         return self._filled is False and any(
             one.bundle.manifest.needs_load for one in ([model] if model else self.served.values())
         )
 
     async def follow_feed(self) -> None:
+        """Apply the store's latest changes to the caches, and note whether the store answers and holds its data."""
         before = self._cursor
         try:
-            filled = self._filled or await self._store.is_filled()  # first, so that the feed has all of that load
+            # This is asked first, so that the feed then holds every change of the load that filled the store.
+            filled = self._filled or await self._store.is_filled()
             cursor, changes = await self._store.changes(before)
             if emptied := before is not None and before.epoch != cursor.epoch:
                 filled = await self._store.is_filled()
@@ -106,15 +123,16 @@ class LiveModels:
         self._reported_unfilled = lacking
 
     def forget(self, items: list[str] | None) -> None:
+        """Drop these items, or all if None, from every model's cache."""
         for model in [*self.served.values(), *self._warming]:
             model.items.cache.drop(None if items is None else cache_keys(items))
 
     async def refresh(self) -> None:
-        """Serve each model's most preferred version that opens. A removed model goes, unless none would be left."""
-        if self._retired:  # by now no request holds an old model
+        """Serve each model's most preferred version that opens. Unload a removed model, unless it is the last one."""
+        if self._retired:  # By now no request holds the replaced models.
             await self._background.run(self._release)
-        await self._ask_models_store(self._list)
-        wanted = await asyncio.to_thread(self._look)
+        await self._call_registry(self._list)
+        wanted = await asyncio.to_thread(self._preferred_versions)
         self.rejected = {key: why for key, why in self.rejected.items() if key[1] in wanted.get(key[0], ())}
         for name, versions in wanted.items():
             for version in versions:
@@ -122,8 +140,8 @@ class LiveModels:
                 if current and current.bundle.version == version:
                     break
                 absent = self.models_answer and not (self.versions.root / name / version / MANIFEST).exists()
-                if absent and not await self._ask_models_store(self._fetch, name, version):
-                    if current:  # it serves until this one has arrived
+                if absent and not await self._call_registry(self._fetch, name, version):
+                    if current:  # It goes on serving until the new version has been downloaded.
                         break
                 elif bundle := await self._open(name, version):
                     build = partial(ServedModel, name, bundle, self._store, self._settings.item_cache_mb)
@@ -135,12 +153,15 @@ class LiveModels:
         self._retired.clear()
         release_memory()
 
-    async def _ask_models_store(self, call: Callable[..., None], *arguments: str) -> bool:
-        """Say whether the call has ended. Beside a local copy, S3 is not awaited for long, and the call goes on."""
+    async def _call_registry(self, call: Callable[..., None], *arguments: str) -> bool:
+        """Run a call that may wait for S3, and say whether it has ended.
+
+        If there is a local copy to serve, a slow call is left to finish in the background.
+        """
         if (task := self._remote_calls.get(call)) and not task.done():
             return False
         self._remote_calls[call] = task = asyncio.create_task(asyncio.to_thread(call, *arguments))
-        await asyncio.wait([task], timeout=_PATIENCE)
+        await asyncio.wait([task], timeout=_S3_WAIT_SECONDS)
         if not task.done() and (self.served or any(self.versions.root.glob(f"*/*/{MANIFEST}"))):
             return False
         await task
@@ -150,20 +171,21 @@ class LiveModels:
         try:
             self.versions.refresh(_LISTING_SECONDS)
             self.models_answer = True
-        except RankdError as error:  # the local copy goes on serving
+        except RankdError as error:  # The local copy goes on serving.
             if self.models_answer:
                 log.warning("%s", error)
             self.models_answer = False
 
     def _fetch(self, name: str, version: str) -> None:
-        with suppress(RankdError):  # it is then rejected for what it lacks
+        with suppress(RankdError):  # The version is then rejected for the files that it lacks.
             self.versions.path(name, version)
 
-    def _look(self) -> dict[str, list[str]]:
+    def _preferred_versions(self) -> dict[str, list[str]]:
         self.split = read_split(self.versions)
         return {name: self.versions.preferred(name) for name in self.versions.names()}
 
     async def _open(self, name: str, version: str) -> Bundle | None:
+        """Open a version, or record why it is rejected and return None."""
         folder, settings = self.versions.root / name / version, self._settings
         try:
             files = frozenset((p.name, p.stat().st_size, p.stat().st_ctime_ns) for p in folder.iterdir())
@@ -187,7 +209,7 @@ class LiveModels:
         return bundle
 
     async def _swap(self, model: ServedModel, old: ServedModel | None) -> None:
-        """Encode the items in use for the new vocabulary first, a few at a time between requests."""
+        """Warm the new model's cache with the old one's items, a few at a time between requests, and then serve it."""
         keys = await self._background.run(old.items.most_recent) if old else []
         deadline = time.monotonic() + _WARM_SECONDS
         self._warming.append(model)

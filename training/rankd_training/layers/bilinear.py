@@ -1,12 +1,14 @@
-"""FiBiNET's pairs of fields, and the linear layer over them.
+"""FiBiNET's bilinear interaction of pairs of fields, and the linear layer over those pairs.
 
-Pairs come in three blocks, because each has its own cheapest way: user × user is the same for all candidates,
-user × item is linear in the item, and only item × item has to be formed for each candidate.
+Pairs come in three blocks, because each has its own cheapest way to be computed: user × user is the same for all
+candidates, user × item is linear in the item, and only item × item has to be formed for each candidate.
 """
 
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rankd_training.layers.fields import Fields
@@ -20,17 +22,17 @@ CENTRE = 0.3
 
 
 class BilinearBlock(NamedTuple):
-    """Some pairs i < j of fields, numbered user side first, and the matrix of each."""
+    """Holds some pairs i < j of fields, which are numbered user side first, and the index of each pair's matrix."""
 
-    left: Tensor
-    right: Tensor
-    matrix: Tensor
+    left: NDArray[np.intp]
+    right: NDArray[np.intp]
+    matrix: NDArray[np.intp]
 
 
 def blocks(user: int, item: int, kind: Kind) -> tuple[BilinearBlock, BilinearBlock, BilinearBlock]:
-    """The user × user, user × item and item × item pairs."""
-    left, right = torch.triu_indices(user + item, user + item, 1)
-    matrix = {"all": left * 0, "each": left, "interaction": torch.arange(len(left))}[kind]
+    """Return the user × user, user × item and item × item pairs."""
+    left, right = np.triu_indices(user + item, 1)
+    matrix = {"all": left * 0, "each": left, "interaction": np.arange(len(left))}[kind]
     uu, ui, ii = (
         BilinearBlock(left[mask], right[mask], matrix[mask])
         for mask in (right < user, (left < user) & (right >= user), left >= user)
@@ -39,15 +41,15 @@ def blocks(user: int, item: int, kind: Kind) -> tuple[BilinearBlock, BilinearBlo
 
 
 def centred(fields: Fields) -> Fields:
-    """Embeddings as offsets from a constant.
+    """Treat the embeddings as offsets from a constant.
 
-    L2 then pulls a rare value to that and not to zero, where it would switch off every pair that it is in.
+    L2 then pulls a rare value towards that constant and not to zero, where it would switch off all of its pairs.
     """
     return fields._replace(user=fields.user + CENTRE, item=fields.item + CENTRE)
 
 
 class BilinearPairs(NamedTuple):
-    """`p_ij = (e_i W) ⊙ e_j`. A side with one field has no pairs of its own."""
+    """Holds the interactions `p_ij = (e_i W) ⊙ e_j`. A side with one field has no pairs of its own."""
 
     user: Tensor | None  # [B, 1, U(U−1)/2, D]
     item: Tensor | None  # [B, N, I(I−1)/2, D]
@@ -56,7 +58,7 @@ class BilinearPairs(NamedTuple):
 
 
 class Bilinear(nn.Module):
-    """One `W` for all pairs, for each left field, or for each pair."""
+    """The bilinear interaction layer. It has one `W` for all pairs, one for each left field, or one for each pair."""
 
     def __init__(self, user: int, item: int, dim: int, kind: Kind) -> None:
         super().__init__()
@@ -65,7 +67,7 @@ class Bilinear(nn.Module):
         self.weight = weights(count, dim, dim, fan_in=dim)
 
     def forward(self, user: Tensor, item: Tensor) -> BilinearPairs:
-        """From [B, 1, U, D] and [B, N, I, D]."""
+        """Return the pairs of the user side [B, 1, U, D] and the item side [B, N, I, D]."""
         uu, ui, ii = self.blocks
         left = reshape(self._left(user, ui, 0), 0, 0, self.users, -1)
         return BilinearPairs(self._within(user, uu, 0), self._within(item, ii, self.users), left, item)
@@ -78,7 +80,7 @@ class Bilinear(nn.Module):
         )
 
     def _left(self, e: Tensor, block: BilinearBlock, first: int) -> Tensor:
-        """`e_i W` for each pair of the block, computing each distinct product once."""
+        """Return `e_i W` for each pair of the block, computing each distinct product once."""
         products = list(zip((block.left - first).tolist(), block.matrix.tolist(), strict=True))
         distinct = {product: k for k, product in enumerate(dict.fromkeys(products))}
         fields, matrices = (torch.tensor(column) for column in zip(*distinct, strict=True))
@@ -88,7 +90,7 @@ class Bilinear(nn.Module):
 
 
 class PairLinear(nn.Module):
-    """The terms of a linear layer on all pairs: plain, or gated as `a_i a_j p_ij`."""
+    """Gives the terms of a linear layer over all pairs, which are plain or gated as `a_i a_j p_ij`."""
 
     def __init__(self, user: int, item: int, dim: int, out: int, fan_in: int) -> None:
         super().__init__()
@@ -115,7 +117,7 @@ class PairLinear(nn.Module):
         if basis is None:
             cross = to_bfloat16(pairs.left) * to_bfloat16(right) * to_bfloat16(gates[:, :, : self.users].unsqueeze(3))
             terms = Terms(item=(Term(reshape(cross, 0, 0, -1), self.cross.flatten(0, 1)),))
-        else:  # the user side folds into the weights here too, once for each of the few values that its gates are of
+        else:  # The user side folds into the weights here too, once for each value of its gates' low-rank basis.
             terms = self._cross(right * basis.values.unsqueeze(3), pairs.left * basis.mix[:, :, None])
         if pairs.user is not None:
             terms += Terms(products=(Product(self._pair_gates(gates, self.uu), pairs.user, self.user),))
@@ -125,6 +127,6 @@ class PairLinear(nn.Module):
         return terms
 
     def _pair_gates(self, gates: Tensor, block: BilinearBlock) -> Tensor:
-        """`a_i a_j`. Columns are picked by a product with 0 and 1: onnxruntime gathers single floats slowly."""
+        """Return `a_i a_j`. A product with 0 and 1 picks the columns, as onnxruntime gathers single floats slowly."""
         pick = identity(self.fields, gates)
-        return (gates @ pick[:, block.left]) * (gates @ pick[:, block.right])
+        return (gates @ pick[:, block.left.tolist()]) * (gates @ pick[:, block.right.tolist()])

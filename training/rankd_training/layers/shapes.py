@@ -1,4 +1,4 @@
-"""Moving values about, in fewer steps than torch or its exporter would take."""
+"""Reshaping, summing and selecting, in fewer operations than torch or its ONNX exporter would use."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,18 +23,18 @@ def _reshape(x: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def reshape(x: Tensor, *shape: int) -> Tensor:
-    """As in ONNX, a 0 keeps that axis's size. The exporter would otherwise compute each shape in a dozen nodes."""
+    """Reshape as ONNX does, where a 0 keeps that axis's size. The exporter would take a dozen nodes for that."""
     apply: Callable[..., Tensor] = _Reshape.apply if torch.onnx.is_in_onnx_export() else _reshape
     return apply(x, shape)
 
 
 def identity(size: int, like: Tensor) -> Tensor:
-    """A constant of the graph. torch.eye would export as a node."""
+    """Return an identity matrix that exports as a constant. torch.eye would export as a node."""
     return torch.tensor(np.eye(size), dtype=like.dtype)
 
 
 def total(x: Tensor) -> Tensor:
-    """The sum over a last axis of fixed size.
+    """Sum over the last axis, which must have a fixed size.
 
     It exports as a product: onnxruntime's sum rounds by a row's address, so equal candidates would not tie.
     """
@@ -44,11 +44,13 @@ def total(x: Tensor) -> Tensor:
 
 
 def join(parts: list[Tensor], axis: int) -> Tensor:
-    """torch.cat without the copy of a lone part."""
+    """Concatenate as torch.cat does, but without copying a single part."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
 
 
 class _Picked(torch.autograd.Function):
+    """index_select for distinct rows, whose gradients can be copied back instead of added up."""
+
     @staticmethod
     def forward(context: Any, x: Tensor, index: Tensor) -> Tensor:
         context.index, context.shape = index, x.shape
@@ -64,6 +66,6 @@ class _Picked(torch.autograd.Function):
 
 
 def picked(x: Tensor, index: Tensor) -> Tensor:
-    """Some rows, in order and each once. Their gradients are copied back: torch would add them up, which is slow."""
+    """Select rows by an ascending index without repeats. Its backward pass is faster than index_select's."""
     apply: Callable[..., Tensor] = _Picked.apply
     return x if len(index) == len(x) else apply(x, index)
