@@ -3,7 +3,15 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankd.features.ids import MISSING_ID, canonical, feature_id, feature_ids, record_key, record_keys
+from rankd.features.ids import (
+    MISSING_ID,
+    canonical,
+    feature_id,
+    feature_ids,
+    first_occurrences,
+    record_key,
+    record_keys,
+)
 
 
 @pytest.mark.parametrize(
@@ -81,3 +89,8 @@ def test_many_values_at_once_get_what_each_gets_alone(values):
     if texts is not None:
         expected = [xxhash.xxh3_64_intdigest(f"f\x1f{text}".encode()) if text else MISSING_ID for text in texts]
         assert feature_ids("fff", values) == expected
+
+
+@given(st.lists(st.sampled_from("abcde")))
+def test_deduplication_keeps_the_first_of_each_key_in_order(keys):
+    assert first_occurrences(keys) == [k for k, key in enumerate(keys) if key not in keys[:k]]

@@ -1,1 +1,1 @@
-"""The model bundle: its format, its versions on disk, and scoring with it."""
+"""The model bundle: the files of one immutable model version, and opening and running them."""

@@ -13,39 +13,41 @@ from rankd.features.schema import Schema
 FORMAT = 1
 MANIFEST = "manifest.json"
 EMBEDDINGS = "embeddings.npy"
-ROW_STARTS = "row_starts.npy"  # only with narrow rows
+ROW_STARTS = "row_starts.npy"  # only for an embedding table with narrow rows
 VOCABULARY = "vocabulary.npy"
-EXPLAINING = "explain.onnx"  # the part of the network that gives what `explains` names
-PROBES = "probes.npz"  # "<probe>/<input name>" and "<probe>/<precision>", the scores
+EXPLAINING = "explain.onnx"  # the part of the network that computes the outputs in `Manifest.explains`
+PROBES = "probes.npz"  # each probe's inputs as "<probe>/<input name>", and its scores as "<probe>/<precision>"
 
 Precision = Literal["float32", "int8"]
 GRAPHS: dict[Precision, str] = {"float32": "model.onnx", "int8": "model.int8.onnx"}
 
 
 class BrokenBundle(RankdError):
-    pass
+    """A bundle is damaged, incomplete or of another format, and cannot be served."""
 
 
 class FileFit(BaseModel):
-    """The fit to files that a model started from. The gate compares the next such fit with it."""
+    """The result of the training on files that a model started from. The gate compares the next such run with it."""
 
     quality: float | None  # on its test rows, from 0.5 for chance to 1
-    noise: float  # the standard error of that
+    noise: float  # the standard error of `quality`
     click_rate: float
     rows: int
     until: int  # the time of its last row, or 0
 
 
 class Manifest(BaseModel):
+    """The contents of manifest.json: what the model reads, how it was trained, and what its files must hash to."""
+
     format: int = FORMAT
-    type: str
+    type: str  # the architecture, such as "fibinet"
     created_at: int
     features: Schema
     precision: Precision  # what is served by default
-    probabilities: bool  # false after training on drawn negatives
+    probabilities: bool  # whether its scores are probabilities, which they are not after training on drawn negatives
     formula: str | None = None
-    places: list[int] | None = None  # with narrow rows: where each column is in a stored one
-    explains: dict[str, list[str]] = {}  # each with the names of its entries, if they have any
+    places: list[int] | None = None  # for a table with narrow rows, the place of each column in a stored row
+    explains: dict[str, list[str]] = {}  # the outputs of explain.onnx, each with its entries' names if they have any
     learned_until: int | None = None  # the end of the journal's last period that it has learned
     gate_from: tuple[int, str] | None = None  # the time and request where that period's unlearned gate rows begin
     file_fit: FileFit | None = None
@@ -53,7 +55,7 @@ class Manifest(BaseModel):
     needs_load: bool = False  # it learned from users, items, histories or counters that a new store lacks
     settings: dict[str, Any]
     metrics: dict[str, Any]
-    files: dict[str, str]  # name to XXH3-128
+    files: dict[str, str]  # each file's XXH3-128, by its name
 
     @property
     def knows_until(self) -> int:
@@ -62,16 +64,19 @@ class Manifest(BaseModel):
 
 
 class _AnyManifest(BaseModel):
+    """The one field that a manifest of any format has."""
+
     format: int
 
 
 def file_hash(path: Path) -> str:
-    """It guards against damage. A cryptographic one would add nothing, since the manifest is not signed."""
+    """A checksum against damage. A cryptographic hash would add nothing, since the manifest is not signed."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxh3_128).hexdigest()
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read a bundle's manifest. One that is missing, damaged or of another format raises BrokenBundle."""
     try:
         text = (folder / MANIFEST).read_bytes()
         if (found := _AnyManifest.model_validate_json(text).format) != FORMAT:
@@ -84,7 +89,12 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def check_files(folder: Path, manifest: Manifest) -> None:
-    optional = [ROW_STARTS] * bool(manifest.places) + [EXPLAINING] * bool(manifest.explains)
-    for name in {EMBEDDINGS, VOCABULARY, PROBES, GRAPHS["float32"], GRAPHS[manifest.precision], *optional}:
+    """Raise BrokenBundle unless every file that the bundle needs is there, with the hash in its manifest."""
+    needed = {EMBEDDINGS, VOCABULARY, PROBES, GRAPHS["float32"], GRAPHS[manifest.precision]}
+    if manifest.places:
+        needed.add(ROW_STARTS)
+    if manifest.explains:
+        needed.add(EXPLAINING)
+    for name in needed:
         if not (folder / name).is_file() or file_hash(folder / name) != manifest.files.get(name):
             raise BrokenBundle(f"{folder / name} is missing or does not match the hash in its manifest.")

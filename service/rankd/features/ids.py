@@ -1,9 +1,12 @@
-"""FeatureID: the one mapping from a raw value to the 64-bit key of its embedding."""
+"""Ids: the canonical spelling of a raw value, its FeatureID, and its key in the feature store.
+
+A FeatureID is the 64-bit hash under which a value's embedding is kept. `feature_ids` is the one place that makes them.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 from xxhash import xxh3_64_intdigest
 
@@ -11,6 +14,7 @@ MISSING_ID = 0
 MAX_ID_LENGTH = 256
 
 _MISSING = "", "NaN", "nan", "null", "NULL"
+# The missing values, and "true" and "false" in every mix of cases, each with its canonical spelling.
 _SPELLINGS = dict.fromkeys(_MISSING) | {
     "".join(letters): word for word in ("true", "false") for letters in product(*zip(word, word.upper(), strict=True))
 }
@@ -21,6 +25,7 @@ _LOST_DIGITS = "a float this large has lost digits; give it as an integer or as 
 
 
 def is_missing(value: object) -> bool:
+    """Whether a raw value stands for no value: None, NaN, blank text, or text such as "null"."""
     return value is None or value != value or (isinstance(value, str) and value.strip() in _MISSING)
 
 
@@ -48,18 +53,18 @@ def canonical(value: object) -> str | None:
 
 
 def _canonicals(values: Sequence[Any]) -> Sequence[str | None]:
-    """Most are texts that stay as they are, which is far quicker to tell of many at once."""
+    """`canonical` for many values. Most are text that needs no change, which is far quicker to check all at once."""
     try:
         texts = list(map(str.strip, values))
         if "." not in "".join(texts) and _SPELLINGS.keys().isdisjoint(texts):
             return texts
-    except TypeError:
+    except TypeError:  # some are not text
         pass
     return list(map(canonical, values))
 
 
 def feature_ids(namespaces: Iterable[str], values: Sequence[object]) -> list[int]:
-    """For each value, xxh3-64 of `namespace 0x1F text`, or MISSING_ID."""
+    """Each value's FeatureID: xxh3-64 of its namespace, 0x1F and its canonical spelling, or MISSING_ID."""
     pairs = zip(namespaces, _canonicals(values), strict=False)
     return [xxh3_64_intdigest(f"{namespace}\x1f{text}".encode()) if text else MISSING_ID for namespace, text in pairs]
 
@@ -69,19 +74,35 @@ def feature_id(namespace: str, value: object) -> int:
 
 
 def record_key(value: object) -> str | None:
-    """The key of a user or an item in the store, or None if there is no id."""
+    """The key of a user or an item in the store, or None if the id is missing. A bad id raises ValueError."""
     key = canonical(value)
-    if key is not None and len(key) > MAX_ID_LENGTH:
-        raise ValueError(f"an id has at most {MAX_ID_LENGTH} characters")
-    if key is not None and "\0" in key:
-        raise ValueError("an id cannot hold a NUL character")
+    if key is not None:
+        _check_key(key, len(key))
     return key
 
 
 def record_keys(values: Sequence[object]) -> list[str] | None:
-    """None unless all are ids; `record_key` then tells what is wrong with which."""
+    """The keys of many ids, or None if any is missing or bad. `record_key` can then tell which one, and why.
+
+    This checks the whole list at once, which for text is several times quicker than a call for each id. It runs on the
+    event loop, for a request's history and its uncached candidates, and for up to 200,000 items in a batch of events.
+    """
     try:
         keys: Any = _canonicals(values)
-        return keys if "\0" not in "".join(keys) and max(map(len, keys), default=0) <= MAX_ID_LENGTH else None
-    except ValueError, TypeError:
+        _check_key("".join(keys), max(map(len, keys), default=0))
+    except ValueError, TypeError:  # a missing id is None, which cannot be joined
         return None
+    return cast(list[str], keys)
+
+
+def _check_key(characters: str, length: int) -> None:
+    if length > MAX_ID_LENGTH:
+        raise ValueError(f"an id has at most {MAX_ID_LENGTH} characters")
+    if "\0" in characters:
+        raise ValueError("an id cannot hold a NUL character")
+
+
+def first_occurrences(keys: Sequence[str]) -> list[int]:
+    """Deduplicate keys: the index at which each distinct key first occurs, in ascending order."""
+    first = dict(zip(reversed(keys), reversed(range(len(keys))), strict=True))  # an earlier index overwrites a later
+    return sorted(first.values())

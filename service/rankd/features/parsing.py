@@ -1,4 +1,4 @@
-"""Raw values of one field to an array. It depends on the field's type alone, not on any model."""
+"""Parsing one field's raw values into an array. The result depends on the field alone, and on no vocabulary."""
 
 import math
 import re
@@ -26,16 +26,18 @@ _CHARACTERS_PER_TOKEN = 64  # text past max_values times this is not read
 
 
 class UnreadableValue(ValueError):
+    """A value does not fit its field's type. `index` is its place among the values that were parsed."""
+
     def __init__(self, index: int, message: str) -> None:
         super().__init__(message)
         self.index = index
 
 
 def parse(field: Field, values: Sequence[object], *, strict: bool = True) -> NDArray[Any]:
-    """One row a value. A bad value raises BadValue, or is missing if not `strict`.
+    """Parse n values into an array [n, W]. A bad value raises UnreadableValue, or is missing if not `strict`.
 
-    category, tags, text: FeatureIDs [n, W], filled up with MISSING_ID.
-    number, time, vector: floats [n, W], NaN where missing.
+    A category, tags or text field gives FeatureIDs, padded with MISSING_ID. A number, time or vector field gives
+    floats, which are NaN where the value is missing.
     """
     if field.type == "category":  # most values are of this type, and a tuple for each would cost more than its hash
         with suppress(ValueError):
@@ -57,7 +59,7 @@ def parse(field: Field, values: Sequence[object], *, strict: bool = True) -> NDA
 
 
 def tokens(text: str) -> list[str]:
-    """Words in lower case; for scripts without spaces, each character and each pair of neighbours."""
+    """Split text into lower-case words. A script without spaces gives each character and each pair of neighbours."""
     found: list[str] = []
     for match in _TOKEN.finditer(unicodedata.normalize("NFKC", text).casefold()):
         if run := match[1]:
@@ -73,13 +75,13 @@ def _category(field: Field, value: object) -> Sequence[int]:
 
 def _tags(field: Field, value: object) -> Sequence[int]:
     if isinstance(value, str):
-        value = _split(value.strip(), field.separator)
+        value = _split_tags(value.strip(), field.separator)
     values = value if isinstance(value, list | tuple) else [value]
     ids = dict.fromkeys(feature_ids(repeat(field.namespace), values))
     return [tag for tag in ids if tag != MISSING_ID][: field.max_values]
 
 
-def _split(text: str, separator: str | None) -> list[Any]:
+def _split_tags(text: str, separator: str | None) -> list[Any]:
     if text.startswith("[") and text.endswith("]"):  # a list, as JSON, Python or numpy wrote it to a CSV cell
         try:
             return msgspec.json.decode(text, type=list[str | int | float | bool | None])
@@ -92,7 +94,8 @@ def _split(text: str, separator: str | None) -> list[Any]:
 
 
 def _text(field: Field, value: object) -> Sequence[int]:
-    text = value if isinstance(value, str) and "e+" in value.lower() else canonical(value) or ""  # it is no id
+    # `canonical` would refuse "1.5e+12" as an id that has lost digits, but as text it is fine.
+    text = value if isinstance(value, str) and "e+" in value.lower() else canonical(value) or ""
     words = tokens(text[: field.max_values * _CHARACTERS_PER_TOKEN])
     ids = feature_ids(repeat(field.namespace), words[: field.max_values])
     return [token for token in ids if token != MISSING_ID]

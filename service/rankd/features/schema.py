@@ -1,10 +1,11 @@
-"""What a model reads: its fields, their sides, and what was fitted to them."""
+"""The feature schema: the fields that a model reads, the statistics that were fitted to them, and its heads."""
 
 from functools import cached_property
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+# User and item fields are kept in the feature store. Context and candidate fields come with each request.
 Side = Literal["user", "context", "item", "candidate"]
 FieldType = Literal["category", "number", "tags", "text", "time", "vector"]
 
@@ -12,19 +13,21 @@ HASHED = "category", "tags", "text"  # the types whose values are FeatureIDs
 CLICK = "click"
 MAX_HISTORY = 500  # the store keeps this many entries, so no model may read more
 
-# The first rows of the embedding table: padding, then an unknown and a missing row for each field.
+# The embedding table starts with this row, and then has an "unknown" and a "missing" row for each field.
 PADDING_ROW = 0
 
 
 class Field(BaseModel):
+    """One feature that a model reads."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str
     side: Side
     type: FieldType
-    share: str | None = None
-    separator: str | None = None
-    max_values: int = 64
+    share: str | None = None  # another field, whose embeddings this one uses
+    separator: str | None = None  # between the tags, or a vector's numbers, in one text
+    max_values: int = 64  # the most tags or words that are read
     dense: bool = False  # a number that joins the dense inputs in place of an embedded bucket
     buckets: int = 32
     edges: tuple[float, ...] = ()  # fitted: where each bucket of a number or an age starts
@@ -33,6 +36,7 @@ class Field(BaseModel):
 
     @property
     def namespace(self) -> str:
+        """The name that is hashed with a value. Fields with the same namespace share their embeddings."""
         return self.share or self.name
 
     @property
@@ -46,7 +50,7 @@ class Field(BaseModel):
 
 
 class Head(BaseModel):
-    """One thing that a model predicts."""
+    """One thing that a model predicts: the main label, or an auxiliary one."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -57,6 +61,8 @@ class Head(BaseModel):
 
 
 class Schema(BaseModel):
+    """All that a model reads and predicts. It is stored in the bundle, so serving encodes as training did."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     fields: tuple[Field, ...]
@@ -64,40 +70,47 @@ class Schema(BaseModel):
     item_id: str = "item_id"
     history_length: int = 0
     history_fields: tuple[str, ...] = ()
-    history_events: tuple[str, ...] = (CLICK,)  # a sequence for each
+    history_events: tuple[str, ...] = (CLICK,)  # the model reads a separate history for each of these types
     session_gap: int = 0  # milliseconds between two entries that start a new session; 0 if the model reads none
-    counters: int = 0  # for each candidate: none, or its own and one for each of these fields and labels
-    counter_fields: tuple[str, ...] = ()
+    counters: int = 0  # how many a candidate has: none, or its own and one for each of `counter_fields`
+    counter_fields: tuple[str, ...] = ()  # item fields, and auxiliary labels with a prefix
     click_rate: float = 0.0  # fitted: what the counters' rates are smoothed towards
-    heads: tuple[Head, ...] = (Head(),)  # the main one first
+    heads: tuple[Head, ...] = (Head(),)  # the main head comes first
 
     def side(self, side: Side) -> tuple[Field, ...]:
+        """The fields of one side."""
         return tuple(field for field in self.fields if field.side == side)
 
     @cached_property
     def per_request(self) -> tuple[Field, ...]:
+        """The fields that all of a request's candidates share."""
         return self.side("user") + self.side("context")
 
     @cached_property
     def per_candidate(self) -> tuple[Field, ...]:
+        """The fields that each candidate has its own value for."""
         return self.side("item") + self.side("candidate")
 
     @cached_property
     def per_history_entry(self) -> tuple[Field, ...]:
+        """The item fields that the model reads of each item in a user's history."""
         return tuple(field for field in self.side("item") if field.name in self.history_fields)
 
     @cached_property
     def sequences(self) -> dict[str, str]:
-        """The event type of each history, by the prefix of its inputs."""
+        """The event type of each history, by the prefix of its inputs' names: "history", "history1" and so on."""
         events = self.history_events if self.history_length else ()
         return {f"history{k or ''}": event for k, event in enumerate(events)}
 
     @property
     def reserved_rows(self) -> int:
+        """How many rows of the embedding table come before the vocabulary's."""
         return 1 + 2 * len(self.fields)
 
     def unknown_row(self, field: Field) -> int:
+        """The row of the field's default embedding for values that are not in the vocabulary."""
         return 1 + 2 * self.fields.index(field)
 
     def missing_row(self, field: Field) -> int:
+        """The row of the field's embedding for an absent value."""
         return self.unknown_row(field) + 1

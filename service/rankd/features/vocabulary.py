@@ -1,37 +1,45 @@
-"""Which FeatureIDs have an embedding of their own."""
+"""A model's vocabulary: the FeatureIDs that have an embedding of their own. unknown_ids.py deals with the rest."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-_MANY = 128  # with fewer ids, a binary search for each is quicker
+_MIN_IDS_TO_INTERPOLATE = 128  # with fewer ids, a binary search for each is quicker
 
 
 class Vocabulary:
-    """Sorted FeatureIDs. The one at position k owns row `first_row + k` of the embedding table."""
+    """A sorted array of FeatureIDs. The one at position k owns row `first_row + k` of the embedding table."""
 
     def __init__(self, ids: NDArray[np.uint64], first_row: int) -> None:
-        self.ids, self.first_row = ids, first_row
+        self.ids = ids
+        self.first_row = first_row
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def rows(self, ids: NDArray[np.uint64], unknown: NDArray[np.int32] | int) -> NDArray[np.int32]:
-        """The row of each id, and `unknown` for ids that have none."""
+        """The embedding row of each id. An out-of-vocabulary id gets the default row that `unknown` gives it."""
         if not len(self.ids):
             return np.full(ids.shape, unknown, np.int32)
-        positions = self.ids.searchsorted(ids) if ids.size < _MANY else self._interpolated(ids)
+        few = ids.size < _MIN_IDS_TO_INTERPOLATE
+        positions = self.ids.searchsorted(ids) if few else self._interpolation_search(ids)
         known = self.ids.take(positions, mode="clip") == ids
         return np.where(known, positions + self.first_row, unknown).astype(np.int32)
 
-    def _interpolated(self, ids: NDArray[np.uint64]) -> NDArray[np.intp]:
-        """As `searchsorted`. Hashes lie evenly, so a few guesses come close; and all ids wait for memory together."""
-        own, density = self.ids, len(self.ids) / 2**64
+    def _interpolation_search(self, ids: NDArray[np.uint64]) -> NDArray[np.intp]:
+        """Give the result of `searchsorted`, with fewer waits for memory.
+
+        Hashes are spread evenly, so a few guesses come close. Each guess is made for all ids at once, so their reads
+        from memory overlap.
+        """
+        known = self.ids
+        density = len(known) / 2**64
         at = (ids * density).astype(np.intp)
         for _ in range(4):
-            at += ((ids - own.take(at, mode="clip")).view(np.int64) * density).astype(np.intp)
+            at += ((ids - known.take(at, mode="clip")).view(np.int64) * density).astype(np.intp)
+        # A binary search among the 16 nearest places finishes nearly all of them, and `searchsorted` does the rest.
         at -= 7
         for step in (8, 4, 2, 1):
-            at += (own.take(at + (step - 1), mode="clip") < ids) * step
-        wrong = (own.take(at, mode="clip") < ids) | (own.take(at - 1, mode="clip") >= ids)
-        at[wrong] = own.searchsorted(ids[wrong])
+            at += (known.take(at + (step - 1), mode="clip") < ids) * step
+        wrong = (known.take(at, mode="clip") < ids) | (known.take(at - 1, mode="clip") >= ids)
+        at[wrong] = known.searchsorted(ids[wrong])
         return at

@@ -1,1 +1,1 @@
-"""From a request to a ranked list: fetch, encode, score, sort."""
+"""Answering a rank request. Start at pipeline.py, which runs the request's steps in order."""

@@ -1,4 +1,7 @@
-"""Rows of arrays under 64-bit keys, within a memory bound. A dict would spend its time waiting for memory."""
+"""An LRU cache of array rows under 64-bit keys, within a memory bound.
+
+It looks up all of a request's keys in a few array operations. A dict would spend its time waiting for memory.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,75 +14,94 @@ from rankd.memory import sparse_zeros
 
 Keys = NDArray[np.int64]
 Slots = NDArray[np.intp]
-_WAYS = 8  # a set's keys fill one line of the processor's cache
+_WAYS = 8  # slots in a set, so that a set's keys fill one line of the processor's cache
+_BOOKKEEPING_BYTES = 16  # of a slot: its tag and the time of its last use
 
 
 class LruCache:
-    """A key can sit in any slot of one set. In a full set, it replaces the one that was used longest ago."""
+    """A set-associative cache: a key belongs to one set, and can sit in any slot of it.
+
+    In a full set, a new key replaces the least recently used one. A slot is a row of each of `arrays`. Its tag is its
+    key with the lowest bit set, so that a tag of 0 marks a free slot.
+    """
 
     def __init__(self, like: Sequence[NDArray[Any]], megabytes: float, overhead: int = 0) -> None:
-        """`like` holds one row of each array; `overhead` is the bytes of the objects that a row refers to."""
-        self._sets = max(1, int(megabytes * 1e6 / (sum(row.nbytes for row in like) + 16 + overhead) / _WAYS))
+        """`like` holds one row of each array. `overhead` is the bytes of the Python objects that a row refers to."""
+        slot_bytes = sum(row.nbytes for row in like) + _BOOKKEEPING_BYTES + overhead
+        self._sets = max(1, int(megabytes * 1e6 / slot_bytes / _WAYS))
         self.capacity = self._sets * _WAYS
         self.arrays = [sparse_zeros((self.capacity, *row.shape[1:]), row.dtype) for row in like]
-        self._tags, self._used = (sparse_zeros(s, np.dtype(np.int64)) for s in ((self._sets, _WAYS), (self.capacity,)))
+        self._tags = sparse_zeros((self._sets, _WAYS), np.dtype(np.int64))
+        self._last_used = sparse_zeros((self.capacity,), np.dtype(np.int64))
         self._tick = 1
-        self._fetches: list[list[Keys | None]] = []
+        # For each read from the store that is under way: the keys invalidated since it began, where None means all.
+        self._reads_under_way: list[list[Keys | None]] = []
 
     def __len__(self) -> int:
         return int(np.count_nonzero(self._tags))
 
     def find(self, keys: Keys) -> tuple[Slots, Slots]:
-        """The indices of the keys that are held, and their slots, which are valid until the cache next changes."""
-        tags = keys | 1  # 0 is a free slot
+        """Return the indices of the keys that are cached, and their slots, which hold until the cache next changes."""
+        tags = keys | 1
         sets = (tags >> 1) % self._sets
         (matches,) = (self._tags.take(sets, 0).ravel() == tags.repeat(_WAYS)).nonzero()
-        held = matches // _WAYS
-        slots = (sets.take(held) - held) * _WAYS + matches
+        hits = matches // _WAYS
+        slots = (sets.take(hits) - hits) * _WAYS + matches  # a match is its key's index * _WAYS + its way
         self._tick += 1
-        self._used.put(slots, self._tick)
-        return held, slots
+        self._last_used.put(slots, self._tick)
+        return hits, slots
 
     def most_recent(self) -> Slots:
-        held = np.flatnonzero(self._tags)
-        return held[np.argsort(-self._used[held])]
+        """The slots that are in use, most recently used first."""
+        slots = np.flatnonzero(self._tags)
+        return slots[np.argsort(-self._last_used[slots])]
 
     def drop(self, keys: Keys | None) -> None:
-        """Forget these keys, or all."""
-        for outdated in self._fetches:
-            outdated.append(keys)
-        slots = np.flatnonzero(self._tags) if keys is None else self.find(keys)[1]
-        self._tags.ravel()[slots] = self._used[slots] = 0
+        """Invalidate these keys, or all keys if `keys` is None."""
+        for invalidated in self._reads_under_way:
+            invalidated.append(keys)
+        self._free(keys)
 
     def put(self, keys: Keys, rows: Sequence[NDArray[Any]]) -> None:
-        """For distinct keys."""
+        """Cache new values for distinct keys. `rows` has a row for each key in each array."""
         self.drop(keys)
-        sets = ((keys | 1) >> 1) % self._sets
-        order = np.argsort(sets)
-        turn = np.arange(len(keys)) - sets[order].searchsorted(sets[order])  # among the new keys of its set
-        order, turn = order[turn < _WAYS], turn[turn < _WAYS]
-        ways = self._used.reshape(-1, _WAYS)[sets[order]].argsort(axis=1, kind="stable")[np.arange(len(order)), turn]
-        slots = sets[order] * _WAYS + ways
-        self._tags.ravel()[slots], self._used[slots] = keys[order] | 1, self._tick
-        for array, new in zip(self.arrays, rows, strict=True):
-            array[slots] = new[order]
+        self._insert(keys, rows)
 
     @contextmanager
     def fetching(self, keys: Keys) -> Iterator[list[NDArray[Any]]]:
-        """Around a read from the store: the arrays that are added to the list are cached.
+        """Wrap a read of these keys from the store. The arrays that are added to the yielded list are then cached.
 
-        A key that changes meanwhile is not, since the read may predate the change.
+        A key that is invalidated meanwhile is not cached, since the read may have got its value from before the change.
         """
         rows: list[NDArray[Any]] = []
-        outdated: list[Keys | None] = []
-        self._fetches.append(outdated)
+        invalidated: list[Keys | None] = []
+        self._reads_under_way.append(invalidated)
         try:
             yield rows
         finally:
-            self._fetches = [other for other in self._fetches if other is not outdated]
-        changed = [part for part in outdated if part is not None]
-        if rows and len(changed) == len(outdated):
+            self._reads_under_way = [other for other in self._reads_under_way if other is not invalidated]
+        changed = [part for part in invalidated if part is not None]
+        if rows and len(changed) == len(invalidated):
             fresh = ~np.isin(keys, np.concatenate(changed)) if changed else slice(None)
-            others, self._fetches = self._fetches, []  # this is no change, so it outdates no other read
-            self.put(keys[fresh], [array[fresh] for array in rows])
-            self._fetches = others
+            # This is not `put`, because a read changes no value and so must not invalidate other reads.
+            self._free(keys[fresh])
+            self._insert(keys[fresh], [array[fresh] for array in rows])
+
+    def _free(self, keys: Keys | None) -> None:
+        slots = np.flatnonzero(self._tags) if keys is None else self.find(keys)[1]
+        self._tags.ravel()[slots] = self._last_used[slots] = 0
+
+    def _insert(self, keys: Keys, rows: Sequence[NDArray[Any]]) -> None:
+        """Add distinct keys that are not cached. The k-th new key of a set takes its k-th least recently used slot."""
+        tags = keys | 1
+        sets = (tags >> 1) % self._sets
+        order = np.argsort(sets)
+        rank_in_set = np.arange(len(keys)) - sets[order].searchsorted(sets[order])
+        fits = rank_in_set < _WAYS
+        order, rank_in_set = order[fits], rank_in_set[fits]
+        ways_by_age = self._last_used.reshape(-1, _WAYS)[sets[order]].argsort(axis=1, kind="stable")
+        slots = sets[order] * _WAYS + ways_by_age[np.arange(len(order)), rank_in_set]
+        self._tags.ravel()[slots] = tags[order]
+        self._last_used[slots] = self._tick
+        for array, new in zip(self.arrays, rows, strict=True):
+            array[slots] = new[order]

@@ -1,4 +1,7 @@
-"""A worker's copy of the counters. The feed brings their new states, so a warm request never asks for them."""
+"""A worker's cache of the counters.
+
+The store's feed of changes brings their new states, so a warm request never asks the store for them.
+"""
 
 import numpy as np
 
@@ -10,26 +13,35 @@ from rankd.store.feature_store import FeedChange
 
 
 class LiveCounters:
+    """Counter states, read through an LRU cache that all of a worker's models share."""
+
     def __init__(self, source: OnlineCounters, megabytes: float) -> None:
-        self.source, self.cache = source, LruCache([EMPTY[None]], megabytes)
+        self.source = source
+        self.cache = LruCache([EMPTY[None]], megabytes)
 
     def follow(self, change: FeedChange) -> None:
+        """Cache the new states that a line of the feed brings."""
         self.cache.put(np.frombuffer(change.ids, np.int64), [np.frombuffer(change.states).reshape(-1, WIDTH)])
 
     async def states(self, ids: Ids) -> tuple[States, bool]:
-        """For ids of any shape, and whether the store was needed and did not answer."""
+        """Return the states [*ids.shape, WIDTH], and whether the store was needed and did not answer.
+
+        If it did not, the counters that are not cached count as empty.
+        """
         keys = ids.ravel().view(np.int64)
-        held, slots = self.cache.find(keys)
-        found, failed = self.cache.arrays[0].take(slots, 0), False
-        if len(held) < len(keys):
-            cached, found = found, np.tile(EMPTY, (len(keys), 1))
-            found[held] = cached
-            misses = np.delete(np.arange(len(keys)), held)
-            wanted, which = np.unique(keys[misses], return_inverse=True)
+        hits, slots = self.cache.find(keys)
+        states = cached = self.cache.arrays[0].take(slots, 0)
+        failed = False
+        if len(hits) < len(keys):
+            states = np.tile(EMPTY, (len(keys), 1))
+            states[hits] = cached
+            misses = np.delete(np.arange(len(keys)), hits)
+            wanted, inverse = np.unique(keys[misses], return_inverse=True)
             try:
-                with self.cache.fetching(wanted) as fetched:
-                    fetched.append(await self.source.read(wanted.view(np.uint64), quick=True))
-                found[misses] = fetched[0][which]
+                with self.cache.fetching(wanted) as to_cache:
+                    fetched = await self.source.read(wanted.view(np.uint64), quick=True)
+                    to_cache.append(fetched)
+                states[misses] = fetched[inverse]
             except StoreUnavailable:
                 failed = True
-        return found.reshape(*ids.shape, WIDTH), failed
+        return states.reshape(*ids.shape, WIDTH), failed

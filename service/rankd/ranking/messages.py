@@ -1,4 +1,4 @@
-"""A rank request and its reply, for HTTP and Python alike."""
+"""A rank request and its reply, for HTTP and Python alike, and errors that name the bad field of a request."""
 
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
@@ -12,9 +12,10 @@ from rankd.errors import InvalidRequest
 from rankd.features.ids import MAX_ID_LENGTH, record_key, record_keys
 from rankd.features.times import parse_time
 
-STRICT = ConfigDict(extra="forbid", strict=True, cache_strings="keys")  # ids are too many for the cache to gain
+STRICT = ConfigDict(extra="forbid", strict=True, cache_strings="keys")  # there are too many ids to cache them
 
-type Many[T] = Annotated[list[T], Field(fail_fast=True)]  # or a million bad entries would make a million errors
+# A list stops at its first bad entry, or a million bad entries would make a million errors.
+type Many[T] = Annotated[list[T], Field(fail_fast=True)]
 Id = str | int | float | bool
 Features = dict[str, Any]
 Moment = Annotated[int, BeforeValidator(parse_time, json_schema_input_type=str | float)]
@@ -23,11 +24,15 @@ Name = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH)] | int
 
 @with_config(STRICT)
 class Candidate(TypedDict):
+    """An item to rank, with features that override its stored ones for this request."""
+
     id: Id
     features: NotRequired[Features | None]
 
 
 class RankRequest(BaseModel):
+    """The candidates to rank, and the user and context to rank them for."""
+
     model_config = STRICT
 
     candidates: Many[Annotated[str | int | Candidate | float | bool, Field(union_mode="left_to_right")]]
@@ -43,7 +48,7 @@ class RankRequest(BaseModel):
 
 
 class RankOptions(TypedDict, total=False):
-    """The request's other keys, as Python callers give them."""
+    """The keys of a request besides `candidates`, as Python callers give them."""
 
     user_id: Id | None
     context: Features | None
@@ -57,16 +62,22 @@ class RankOptions(TypedDict, total=False):
 
 
 class Used(msgspec.Struct):
+    """A feature's raw value, and whether the model knows that value."""
+
     value: Any
     status: Literal["known", "unknown", "partly unknown", "missing"]
 
 
 class Attended(msgspec.Struct):
+    """An item in the user's history, and the attention weight that the model gave it."""
+
     id: str
     weight: float
 
 
 class ItemExplanation(msgspec.Struct, omit_defaults=True):
+    """What went into one item's score."""
+
     features: dict[str, Used]
     counters: dict[str, dict[str, list[float]]] | None = None
     field_weights: dict[str, float] | None = None
@@ -74,36 +85,43 @@ class ItemExplanation(msgspec.Struct, omit_defaults=True):
 
 
 class Explanation(msgspec.Struct):
+    """The user and context features and the histories that all of a request's scores were made from."""
+
     features: dict[str, Used]
     histories: dict[str, list[str]]  # by event type, oldest first
 
 
 class Scored(msgspec.Struct, gc=False, omit_defaults=True):
+    """One ranked item. Its score is null while there is no model."""
+
     id: Id
     score: float | None
-    scores: dict[str, float] | None = None  # each head's, where the score is not simply the only one
+    scores: dict[str, float] | None = None  # each head's prediction, unless the score is simply the only head
     explain: ItemExplanation | None = None
 
 
 class Ranking(msgspec.Struct, omit_defaults=True):
+    """The reply to a rank request: its items, best first, and the model version that scored them."""
+
     request_id: str | int
     model: str | None
     version: str | None
-    degraded: list[str]
-    ignored: list[str]
-    missing: list[str]
+    degraded: list[str]  # what the ranking had to do without: "store", "data" or "model"
+    ignored: list[str]  # features that were sent, and that the model does not read
+    missing: list[str]  # context and candidate fields that the model reads, and that were not sent
     items: list[Scored]
     explain: Explanation | None = None
 
 
 def listed(candidates: Iterable[Any]) -> list[Any]:
+    """Make a list of a Python caller's candidates. A string or a dict is iterable too, but is surely a mistake."""
     if isinstance(candidates, str | dict):
         raise InvalidRequest("candidates", "expected a list of ids")
     return list(candidates)
 
 
 def plain(value: Any) -> Any:
-    """numpy's values as Python's. Left alone, a numpy integer would be read as a float."""
+    """Convert numpy's values to Python's, at any depth. Left alone, a numpy integer would be read as a float."""
     if isinstance(value, dict):
         return {name: plain(entry) for name, entry in value.items()}
     if isinstance(value, list | tuple):
@@ -114,18 +132,19 @@ def plain(value: Any) -> Any:
 
 
 def key_at(field: str, value: object) -> str:
-    """The store's key for an id that must be there."""
+    """The store's key for a required id. A missing or bad one raises InvalidRequest for `field`."""
     if (key := optional_key_at(field, value)) is None:
         raise InvalidRequest(field, "an id is needed, and cannot be empty, null or NaN")
     return key
 
 
 def keys_at(field: str, values: Sequence[object], first: int = 0) -> list[str]:
-    """For a list of ids, from its entry `first` on."""
+    """`key_at` for a list of ids, from its entry `first` on. An error names the entry."""
     return record_keys(values[first:]) or [key_at(f"{field}[{k}]", values[k]) for k in range(first, len(values))]
 
 
 def optional_key_at(field: str, value: object) -> str | None:
+    """The store's key for an id, or None if it is missing. A bad one raises InvalidRequest for `field`."""
     try:
         return record_key(value)
     except ValueError as error:
@@ -133,7 +152,7 @@ def optional_key_at(field: str, value: object) -> str | None:
 
 
 def validated[T](validate: Callable[[Any], T], data: Any, first: int = 0) -> T:
-    """Call a pydantic validator, and make its error one that names the JSON field.
+    """Call a pydantic validator, and turn its error into an InvalidRequest that names the JSON field.
 
     If the data holds only a slice of a list, `first` is the index where that slice starts.
     """
@@ -157,5 +176,6 @@ def validated[T](validate: Callable[[Any], T], data: Any, first: int = 0) -> T:
 
 
 def _names_a_type(part: str | int, error: Any) -> bool:
+    """Whether this part of an error's location is pydantic's name for a member of a union, and no key of the JSON."""
     is_key = error["type"] == "extra_forbidden" and part is error["loc"][-1]
     return part in ("str", "constrained-str", "int", "float", "bool", "Candidate") and not is_key

@@ -1,4 +1,4 @@
-"""Ranking inside a Python program."""
+"""`rankd.Ranker`: ranking inside a Python program. It runs an `Engine` on an event loop in a thread of its own."""
 
 import asyncio
 import threading
@@ -15,7 +15,7 @@ from rankd.settings import read_settings
 
 
 class Ranker:
-    """The service without HTTP: it reads the same store, and swaps in new versions as they are published.
+    """Ranks as the service does, without HTTP. It reads the same store, and swaps in each new model version.
 
     `models`, `store` and any other setting default to their RANKD_* variables. Any thread may call `rank`.
     """
@@ -32,7 +32,10 @@ class Ranker:
             raise
 
     def rank(self, candidates: Iterable[Any], **request: Unpack[RankOptions]) -> Ranking:
-        """Takes the keys of a POST /v1/rank body, and raises InvalidRequest where that answers 422."""
+        """Score the candidates for a user, best first.
+
+        It takes the keys of a POST /v1/rank body, and raises InvalidRequest where that route answers 422.
+        """
         body = plain({"candidates": listed(candidates), **request})
         try:
             return self._run(self._engine.rank(validated(RankRequest.model_validate, body)))
@@ -40,6 +43,7 @@ class Ranker:
             raise InvalidRequest("body", f"{error.object[:80]!r} is not valid Unicode") from None
 
     def close(self) -> None:
+        """Journal the rankings that are still buffered, and stop the thread. A second call does nothing."""
         if not self._loop.is_closed():
             self._run(self._engine.close())
             self._loop.call_soon_threadsafe(self._loop.stop)
