@@ -84,8 +84,8 @@ def record_key(value: object) -> str | None:
 def record_keys(values: Sequence[object]) -> list[str] | None:
     """The keys of many ids, or None if any is missing or bad. `record_key` can then tell which one, and why.
 
-    This checks the whole list at once, which for text is several times quicker than a call for each id. It runs on the
-    event loop, for a request's history and its uncached candidates, and for up to 200,000 items in a batch of events.
+    For text, checking a whole list at once takes about a third of the time of a call for each id. That keeps Python
+    work per candidate off the request's path, and shortens the event loop's pause for a large batch of events.
     """
     try:
         keys: Any = _canonicals(values)
