@@ -1,10 +1,15 @@
 """What a ranking leaves in the journal, and which of a request's values count."""
 
+import asyncio
+
 import msgspec
 import numpy as np
 import pytest
 
 from rankd import Ranker
+from rankd.ranking.engine import Engine
+from rankd.ranking.messages import RankRequest
+from rankd.settings import Settings
 from rankd.store.journal import RANKINGS, RankingLog, decode_lines
 from rankd.store.records import RecordWrite
 from tests.loops import on
@@ -38,6 +43,32 @@ def test_a_served_list_is_journalled_with_its_version_order_and_scores(site, new
 def test_a_list_served_without_a_model_is_journalled_without_scores(tmp_path):
     ((_, entry, inline),) = journalled(tmp_path, str(tmp_path / "s.sqlite"), {"candidates": [3, 1, 3, 2], "top_k": 2})
     assert (entry.items, entry.scores, inline.version) == (["3", "1"], None, None)
+
+
+def test_closing_during_a_write_to_the_journal_logs_each_list_once(tmp_path, new_store):
+    async def run():
+        engine = Engine(Settings(models=tmp_path, store=location))
+        append, written, acknowledged = engine.store.backend.append, asyncio.Event(), asyncio.Event()
+
+        async def slow_to_acknowledge(stream, lines):
+            await append(stream, lines)
+            written.set()
+            await acknowledged.wait()
+
+        engine.store.backend.append = slow_to_acknowledge
+        await engine.start()
+        await engine.rank(RankRequest(candidates=["a"], request_id="first"))
+        await written.wait()
+        await engine.rank(RankRequest(candidates=["a"], request_id="second"))
+        closing = asyncio.create_task(engine.close())
+        await asyncio.sleep(0)  # closing cancels the background jobs
+        acknowledged.set()
+        await closing
+
+    location = new_store()
+    asyncio.run(run())
+    entries = decode_lines(on(location, lambda store: store.read([RANKINGS], None, 10**8)).lines)
+    assert [entry.request for entry in entries] == ["first", "second"]
 
 
 def test_only_the_head_of_a_huge_list_has_its_inline_features_journalled(site, tmp_path):

@@ -1,5 +1,6 @@
 """The log step: record each served list in the journal, so that training sees what serving saw."""
 
+import asyncio
 import logging
 from typing import Any
 
@@ -73,6 +74,7 @@ class RankingLogger:
         self._store = store
         self._waiting = bytearray()  # JSON lines
         self._dropped = 0
+        self._writing = asyncio.Lock()
 
     def admit(self) -> bool:
         """Say whether the buffer has room for another entry. If it has none, that entry is counted as dropped."""
@@ -87,17 +89,25 @@ class RankingLogger:
     async def flush(self) -> None:
         """Append the buffered entries to the journal.
 
-        While the store does not answer, they stay in the buffer. An entry that is written twice does no harm.
+        While the store does not answer, they stay in the buffer and are sent again. An entry that is written twice
+        that way does no harm.
         """
-        left = len(self._waiting)
-        while left > 0:
-            end = self._waiting.index(b"\n", min(left, _BYTES_PER_APPEND) - 1) + 1
-            try:
-                await self._store.backend.append(RANKINGS, bytes(memoryview(self._waiting)[:end]))
-            except StoreUnavailable:
-                return
-            del self._waiting[:end]
-            left -= end
+        if self._waiting:
+            # Closing the engine cancels this job. A write that is under way must still take its entries off the
+            # buffer, or the last flush would repeat them.
+            await asyncio.shield(self._write())
+
+    async def _write(self) -> None:
+        async with self._writing:
+            left = len(self._waiting)
+            while left > 0:
+                end = self._waiting.index(b"\n", min(left, _BYTES_PER_APPEND) - 1) + 1
+                try:
+                    await self._store.backend.append(RANKINGS, bytes(memoryview(self._waiting)[:end]))
+                except StoreUnavailable:
+                    return
+                del self._waiting[:end]
+                left -= end
         if self._dropped:
             message = "%d rankings were not journalled while the store took no writes."
             logging.getLogger("rankd").warning(message, self._dropped)
