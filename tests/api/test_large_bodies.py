@@ -10,7 +10,7 @@ from rankd.api.bodies import LARGE, validate
 from rankd.api.events import Events
 from rankd.api.records import Items
 from rankd.errors import InvalidRequest
-from rankd.ranking import model
+from rankd.ranking import inline
 from rankd.ranking.engine import Engine
 from rankd.ranking.messages import RankRequest, validated
 from rankd.settings import Settings
@@ -70,7 +70,7 @@ def test_an_error_in_a_large_body_reads_as_it_does_without_slices(kind, body, fi
 
 def test_long_inline_titles_are_encoded_in_slices_to_the_same_scores(site, tmp_path, monkeypatch):
     parsed = []
-    monkeypatch.setattr(model, "parse", lambda f, values, own=model.parse: own(f, parsed.append(values) or values))
+    monkeypatch.setattr(inline, "parse", lambda f, values, own=inline.parse: own(f, parsed.append(values) or values))
 
     async def run():
         await (engine := Engine(Settings(models=site.models, store=str(tmp_path / "store.sqlite")))).start()

@@ -13,7 +13,8 @@ from rankd.api.logs import log
 from rankd.api.metrics import LATENCY, SECONDS, child, latencies
 from rankd.errors import StoreUnavailable
 from rankd.features.encoder import Encoded, Encoder
-from rankd.ranking.engine import STAGES, Engine, Trace
+from rankd.ranking.engine import Engine
+from rankd.ranking.trace import STAGES, Trace
 from rankd.store.backend import BackendHealth
 from rankd.store.backlog import journal_fill
 

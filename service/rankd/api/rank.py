@@ -16,9 +16,9 @@ from rankd.api.logs import RateLimitedLog, log
 from rankd.api.problems import on_error
 from rankd.errors import Overloaded, RankdError
 from rankd.ranking.engine import Engine
+from rankd.ranking.inline import check_inline
 from rankd.ranking.messages import RankRequest
 from rankd.ranking.model import CHUNK
-from rankd.ranking.recorder import check_inline
 
 _SLOW = 0.25  # seconds
 _sparing = RateLimitedLog()

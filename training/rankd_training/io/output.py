@@ -44,9 +44,14 @@ def with_column(rows: pl.DataFrame, column: pl.Series) -> pl.DataFrame:
 
 def score_columns(heads: NDArray[np.float32], schema: Schema, formula: str | None) -> pl.DataFrame:
     """`score`, and `score_<label>` for each head where the score is not simply the only one."""
-    names = [head.name for head in schema.heads]
-    own = {f"score_{name}": heads[:, k] for k, name in enumerate(names)} if len(names) > 1 or formula else {}
-    return pl.DataFrame({"score": Formula(formula, names)(heads), **own})
+    combine = Formula(formula, [head.name for head in schema.heads])
+    return prediction_columns(combine(heads), heads, combine)
+
+
+def prediction_columns(scores: NDArray[np.float32], heads: NDArray[np.float32], formula: Formula) -> pl.DataFrame:
+    """The same columns for heads that the formula has already turned into scores."""
+    own = {f"score_{name}": heads[:, k] for k, name in enumerate(formula.reported_heads)}
+    return pl.DataFrame({"score": scores, **own})
 
 
 def write_scores(path: Path, rows: pl.DataFrame, scores: pl.DataFrame) -> None:
