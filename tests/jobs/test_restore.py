@@ -6,8 +6,8 @@ import pytest
 from rankd.clock import DAY
 from rankd.store.feature_store import FeatureStore
 from rankd_training.jobs.restore import restore
+from rankd_training.online.journal.compaction import expire
 from rankd_training.online.journal.files import JournalFiles
-from rankd_training.online.journal.reader import expire
 from rankd_training.progress import Progress
 from tests.released.projects import unpack
 from tests.released.test_328349e import assert_same_answers

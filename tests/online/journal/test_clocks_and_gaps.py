@@ -14,7 +14,7 @@ from rankd.store.events import ValidEvent
 from rankd.store.journal import ITEMS, JournalEntry, encode_lines
 from rankd.store.records import RecordWrite
 from rankd_training.jobs.retrain import retrain
-from rankd_training.online.journal.files import JournalFiles, read
+from rankd_training.online.journal.files import JournalFiles, scan_entries
 from tests.loops import START, Shop
 
 
@@ -74,7 +74,7 @@ def test_a_write_that_was_dated_ahead_stays_before_the_next_one(tmp_path):
     shop.on_store(lambda store: store.backend.append(ITEMS, encode_lines(writes)))
     shop.clock.now += HOUR
     shop.retrain()
-    found = read(*JournalFiles(tmp_path / ".rankd/journal").paths()).filter(pl.col("kind") == "item").collect()
+    found = scan_entries(*JournalFiles(tmp_path / ".rankd/journal").paths()).filter(pl.col("kind") == "item").collect()
     assert found.select("at", "data").rows() == [(START - 1, '{"v":1}'), (START, '{"v":2}')]
 
 

@@ -16,10 +16,11 @@ from rankd.store.counting import OnlineCounters, field_counters
 from rankd.store.events import ValidEvent
 from rankd.store.journal import RANKINGS, STREAMS, JournalEntry, encode_lines
 from rankd.store.records import RecordWrite
+from rankd_training.online.journal.compaction import RollingSnapshot, expire
 from rankd_training.online.journal.drain import drain
 from rankd_training.online.journal.files import JournalFiles
 from rankd_training.online.journal.join import PeriodSpan
-from rankd_training.online.journal.reader import JournalReader, expire
+from rankd_training.online.journal.reader import JournalReader
 from rankd_training.samples.dataset import build_samples
 from tests.loops import START, Clock, Shop, on, user_of
 
@@ -92,8 +93,9 @@ def test_online_and_batch_drivers_are_equal(new_store, tmp_path_factory, steps, 
     record, history, counts = on(new_store(), work, clock)
     if expired:
         expire(files, clock.now - 2 * HOUR, clock.now)
-    facts, _ = JournalReader(JournalFiles(files.folder)).facts(PeriodSpan(clock.now - 1, clock.now - 1, clock.now, 0))
-    samples = build_samples(facts, SCHEMA, 0)
+    span = PeriodSpan(clock.now - 1, clock.now - 1, clock.now, 0)
+    source, _ = JournalReader(JournalFiles(files.folder)).read_period(span)
+    samples = build_samples(source, SCHEMA, 0)
     recent = [sequence.recent(np.arange(len(samples)), 3) for sequence in samples.sequences.values()]
     assert [samples.item_ids.gather(items[mask]).to_list() for items, _, mask in recent] == history
     assert samples.of(SECTION).parsed[samples.of(SECTION).codes[:], 0] == feature_id("section", record.get("section"))
@@ -187,7 +189,7 @@ def test_old_files_fold_into_one_snapshot(tmp_path):
 
 
 def test_an_idle_history_is_forgotten_by_both_drivers(tmp_path, new_store, monkeypatch):
-    for module in ("rankd.store.sqlite.backend", "rankd_training.online.journal.fold"):
+    for module in ("rankd.store.sqlite.backend", "rankd_training.online.journal.compaction"):
         monkeypatch.setattr(f"{module}.HISTORY_LIFE", -DAY)
     shop = Shop(tmp_path, location := new_store())
     for user in ("idle", "other"):
@@ -200,6 +202,7 @@ def test_an_idle_history_is_forgotten_by_both_drivers(tmp_path, new_store, monke
     else:
         assert shop.on_store(lambda store: user_of(store, "idle", 5)) == ({}, [])
     shop.on_store(lambda store: drain(store, JournalFiles(tmp_path / "journal"), []))
-    (reader := JournalReader(files := JournalFiles(tmp_path / "journal"))).move_to(START + HOUR)
-    reader.save()
+    snapshot = RollingSnapshot(files := JournalFiles(tmp_path / "journal"))
+    snapshot.move_to(START + HOUR)
+    snapshot.save()
     assert pl.read_parquet(files.snapshot(START + HOUR))["kind"].to_list() == ["counts"]

@@ -1,4 +1,4 @@
-"""`rankd load`: put the files' users, items, histories and counters in the store."""
+"""`rankd load`: backfill the feature store with the data files' users, items, histories and counters."""
 
 import asyncio
 import gc
@@ -21,24 +21,24 @@ from rankd.store.matching import not_stored
 from rankd.store.records import KINDS, Kind
 from rankd_training.config import Config
 from rankd_training.io.data_files import read_log
-from rankd_training.online.journal.announce import announce
+from rankd_training.online.announce import announce
 from rankd_training.online.journal.deletions import mark_deletions, read_deletions
 from rankd_training.progress import Progress
 from rankd_training.samples.backfill import (
     EventCounts,
     FileRecords,
+    as_history_entries,
     as_json,
-    by_user,
+    batches_by_user,
     check_limits,
     current_records,
-    entries,
     latest_clicks,
     matching_window,
 )
 
-_WRITERS = 3
+_WRITERS = 3  # batches in flight at a time
 
-Advance = Callable[[int], None]
+Advance = Callable[[int], None]  # moves a progress bar on
 
 
 def load(
@@ -49,9 +49,10 @@ def load(
     journal_mb: float = JOURNAL_MB,
     state: Path | None = None,
 ) -> dict[str, int]:
-    """Every file is read and checked before the first write. Returns what `rankd load --json` prints.
+    """Merge the files into the store at `location`, and return the counts that `rankd load --json` prints.
 
-    `state` is the trainer's folder, whose journal tells of deletions that an emptied store has forgotten.
+    A load is idempotent, and every file is read and checked before its first write.
+    `state` is the trainer's folder, whose journal knows the deletions that an emptied store has forgotten.
     """
     journal = (state or config.path.parent / ".rankd") / "journal"
     return asyncio.run(_load(config, location, progress or Progress(quiet=True), clock, journal_mb, journal))
@@ -65,20 +66,22 @@ async def _load(
         records = [(kind, part) for kind in KINDS for part in current_records(log, kind, clock())]
         for kind, part in records:
             check_limits(log, kind, part.rows)
-        clicks, events, deleted = latest_clicks(log), EventCounts(log, clock()), read_deletions(journal)
-        del log
-    store, total = open_store(location, clock, journal_mb), sum(len(part.rows) for _, part in records)
+        clicks = latest_clicks(log)
+        events = EventCounts(log, clock())
+        deleted = read_deletions(journal)
+        del log  # This frees the files' tables before the writes begin.
+    total = sum(len(part.rows) for _, part in records)
+    store = open_store(location, clock, journal_mb)
     counts = {"items": 0, "users": 0}
     try:
-        await store.changes(None)  # checks the store's format
+        await store.changes(None)  # This checks the store's format.
         with progress.bar("Loading", len(clicks) + len(events.all.ids) + total) as advance, without_collector():
             await mark_deletions(store, deleted)
-            await OnlineCounters(store).catch_up(
-                step=COUNTING_STEP
-            )  # before a large load can push events out of a stream
+            # Waiting events are counted first, because a large load can push them out of their streams.
+            await OnlineCounters(store).catch_up(step=COUNTING_STEP)
             for kind, part in records:
-                counts[f"{kind}s"] += await _put(store, kind, part, advance)
-            new_clicks = await _add_clicks(store, clicks, matching_window(config), advance)
+                counts[f"{kind}s"] += await _put_records(store, kind, part, advance)
+            new_clicks = await _add_histories(store, clicks, matching_window(config), advance)
             await announce(store, config)
             await load_counters(store, events, advance)
             await store.mark_filled()
@@ -89,40 +92,48 @@ async def _load(
 
 
 async def load_counters(store: FeatureStore, events: EventCounts, advance: Advance) -> None:
+    """Add the files' events to the counters, except those that the store's ledger shows to be counted already."""
     ledger = await read_ledger(store, events.all.ids)
     if events.span:
         work = CounterLoad(ledger, await store.coverage.read(), events.span)
-        ids, _, states = events.all if work.takes_all else events.chosen(work.takes)
+        ids, _, states = events.all if work.takes_all else events.filtered(work.takes)
         await work.write(store, ids, states, advance)
 
 
-async def _put(store: FeatureStore, kind: Kind, records: FileRecords, advance: Advance) -> int:
+async def _put_records(store: FeatureStore, kind: Kind, records: FileRecords, advance: Advance) -> int:
+    """Write the records, and count those for which the store now holds all of the files' values."""
+
     def put(part: pl.DataFrame) -> Awaitable[int]:
         keys, features, times, dated = (column.to_list() for column in part)
         return store.put_encoded(kind, keys, features, times, dated, records.columns)
 
-    slices = records.rows.iter_slices(100 * BATCH)
-    return sum([await _in_parts(as_json(some).iter_slices(BATCH), put, advance) for some in slices])
+    count = 0
+    for rows in records.rows.iter_slices(100 * BATCH):  # Only this many are held as JSON at a time.
+        count += await _write_concurrently(as_json(rows).iter_slices(BATCH), put, advance)
+    return count
 
 
-async def _add_clicks(store: FeatureStore, clicks: pl.DataFrame, window: int, advance: Advance) -> int:
-    """A click of a time when the service received events may be in the store under another identity."""
+async def _add_histories(store: FeatureStore, clicks: pl.DataFrame, window: int, advance: Advance) -> int:
+    """Add the clicks to their users' histories, and count those that are new.
+
+    A click from a time when the service received events may be stored already, under another deduplication key.
+    """
     covered = await store.coverage.read()
     spans = joined([*covered.live, *covered.unknown])
 
     async def add(part: pl.DataFrame) -> int:
-        own = entries(part)
-        if doubtful := [own[k] for k in np.flatnonzero(within(part["time"].to_numpy(), spans))]:
-            own = await not_stored(store, own, doubtful, window)
-        return await store.add_clicks(own)
+        entries = as_history_entries(part)
+        if maybe_stored := [entries[k] for k in np.flatnonzero(within(part["time"].to_numpy(), spans))]:
+            entries = await not_stored(store, entries, maybe_stored, window)
+        return await store.add_clicks(entries)
 
-    return await _in_parts(by_user(clicks), add, advance)
+    return await _write_concurrently(batches_by_user(clicks), add, advance)
 
 
-async def _in_parts(
+async def _write_concurrently(
     parts: Iterator[pl.DataFrame], write: Callable[[pl.DataFrame], Awaitable[int]], advance: Advance
 ) -> int:
-    """The sum of the writes' counts. While the store takes one part, the next ones are made ready."""
+    """Write the parts and sum the writes' counts. While the store takes one part, the next ones are prepared."""
 
     async def writer() -> int:
         count = 0
@@ -136,7 +147,10 @@ async def _in_parts(
 
 @contextmanager
 def without_collector() -> Iterator[None]:
-    """A part makes many thousands of containers and no cycle, and the collector would walk them again and again."""
+    """Let Python's garbage collector run only rarely.
+
+    A batch makes many thousands of containers and no cycle, and the collector would walk them again and again.
+    """
     before = gc.get_threshold()
     gc.set_threshold(1_000_000)
     try:

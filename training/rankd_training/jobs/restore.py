@@ -21,89 +21,105 @@ from rankd.store.records import KINDS, Kind, after_deletion, encode, from_journa
 from rankd_training.config import Config
 from rankd_training.io.data_files import read_log
 from rankd_training.jobs.load import load_counters, without_collector
-from rankd_training.online.journal.announce import announce
-from rankd_training.online.journal.deletions import Deleted, mark_deletions, read_deletions
+from rankd_training.online.announce import announce
+from rankd_training.online.journal.deletions import DeletionTimes, mark_deletions, read_deletions
 from rankd_training.online.journal.drain import drain
-from rankd_training.online.journal.files import JournalFiles, read
-from rankd_training.online.journal.lost import lost_counters, lost_files
+from rankd_training.online.journal.files import ITEM_ID, JournalFiles, scan_entries
+from rankd_training.online.journal.recovery import lost_counters, lost_files
 from rankd_training.progress import Progress
-from rankd_training.samples.backfill import EventCounts, by_user, matching_window
+from rankd_training.samples.backfill import EventCounts, batches_by_user, matching_window
 
 _COUNTERS_AT_ONCE = 100 * BATCH
 
 
 async def restore(store: FeatureStore, files: JournalFiles, config: Config, progress: Progress) -> dict[str, int]:
-    """The store must have been drained just before. Writes since it was emptied win, and counters add up.
+    """Write the lost contents that the journal has set aside back to the store. It is idempotent.
 
-    Returns how many items, users, history entries (`clicks`), links to anonymous ids and counters came back.
+    The store must have been drained just before. Writes since it was emptied win, and counters add up. It returns how
+    many items, users, history entries (`clicks`), links to anonymous ids and counters came back.
     """
-    lost, deleted = lost_files(files), read_deletions(files.folder)
+    lost = lost_files(files)
+    deleted = read_deletions(files.folder)
     counts = dict.fromkeys(["items", "users", "clicks", "links", "counters"], 0)
     with progress.bar("Restoring"), without_collector():
         await store.mark_restoring()
         await announce(store, config)
         await delete_again(store, deleted)
         if lost:
-            # The store can know a retry before it has its contents, and retries are on their way.
-            await _remember_events(store, files, max(lost))
+            # These keys come first: they need none of the other contents, and retries are already on their way.
+            await _restore_deduplication_keys(store, files, max(lost))
             counts["counters"] = await _restore_counters(store, lost, config, progress)
-        for moment, path in reversed(lost.items()):  # each goes under what is newer
+        for moment, path in reversed(lost.items()):  # The newest is first, since each only fills in under newer data.
             for kind in KINDS:
                 counts[f"{kind}s"] += await _restore_records(store, kind, path, deleted[kind])
             may_be_loaded = moment < max(lost) or await store.is_filled() or bool((await store.coverage.read()).loaded)
-            counts["clicks"] += await _restore_histories(store, path, moment, matching_window(config) * may_be_loaded)
+            window = matching_window(config) if may_be_loaded else 0
+            counts["clicks"] += await _restore_histories(store, path, moment, window)
             counts["links"] += await _restore_links(store, path, deleted["user"])
     if lost:
-        # The lost contents may go only once the journal's files hold them as the store's own.
+        # The lost files may be removed only once the restore's own writes have been drained to the journal's files.
         await drain(store, files, config.counted())
         if lost_files(files) != lost:
             raise RankdError("The store was emptied again while it was being restored; run `rankd restore` again.")
-    if lost:
         await store.mark_filled()
     for path in lost.values():
         path.unlink()
     return counts
 
 
-async def delete_again(store: FeatureStore, deleted: Deleted) -> None:
-    """A store that was emptied or set back may hold data of those whose deletion it has forgotten."""
+async def delete_again(store: FeatureStore, deleted: DeletionTimes) -> None:
+    """Repeat the deletions in a store that was emptied or set back, and so may have taken data for those ids."""
     await mark_deletions(store, deleted)
-    for kind in (kind for kind in KINDS if deleted[kind]):
-        for pages in [store.backend.keys(kind), *([store.backend.keys("click")] if kind == "user" else [])]:
+    for kind in KINDS:
+        if not deleted[kind]:
+            continue
+        listings = [store.backend.keys(kind)]
+        if kind == "user":  # A user may have a history and no record.
+            listings.append(store.backend.keys("click"))
+        for pages in listings:
             async for keys in pages:
-                for key in (key for key in keys if hashed(key) in deleted[kind]):
-                    await store.delete_again(kind, key)
+                for key in keys:
+                    if hashed(key) in deleted[kind]:
+                        await store.delete_again(kind, key)
 
 
 async def _restore_records(store: FeatureStore, kind: Kind, path: Path, deleted: dict[str, int]) -> int:
-    key, count = pl.col("user") if kind == "user" else pl.col("items").list.first(), 0
-    found = read(path).filter(kind=kind).select(key, "at", "data", "timestamp", "request").collect()
+    """Write a lost file's users or items, without what was deleted since, and count those that change the store."""
+    key_column = pl.col("user") if kind == "user" else ITEM_ID
+    found = scan_entries(path).filter(kind=kind).select(key_column, "at", "data", "timestamp", "request").collect()
+    count = 0
     for part in found.iter_slices(BATCH):
         records = {key: from_journal(*entry) for key, *entry in part.iter_rows()}
-        for name in (name for name in records if deleted and hashed(name) in deleted):
-            records[name] = after_deletion(records[name], deleted[hashed(name)])
-        count += await store.put_earlier(kind, {name: record for name, record in records.items() if not record.deleted})
+        for key in records:
+            if deleted and hashed(key) in deleted:
+                records[key] = after_deletion(records[key], deleted[hashed(key)])
+        count += await store.put_earlier(kind, {key: record for key, record in records.items() if not record.deleted})
     return count
 
 
 async def _restore_histories(store: FeatureStore, path: Path, moment: int, window: int) -> int:
-    """With a `window`, a load may have brought some of the entries under another identity."""
-    found = read(path).filter(kind="history").filter(pl.max("at").over("user") > store.clock() - HISTORY_LIFE)
-    entry = pl.col("items").list.first() + ITEM_END + pl.col("data")
+    """Write a lost file's histories that have not expired, and count the entries that are new.
+
+    A load may have brought some of them under another deduplication key. They are recognised by a time that is at most
+    `window` away. A `window` of 0 says that there was no load.
+    """
+    found = scan_entries(path).filter(kind="history").filter(pl.max("at").over("user") > store.clock() - HISTORY_LIFE)
+    entry = ITEM_ID + ITEM_END + pl.col("data")
     clicks = found.select("user", "timestamp", entry, pl.col("type").fill_null(CLICK)).sort("user").collect()
     if len(clicks):
         await store.coverage.add_restored(clicks.select(pl.max("timestamp")).item())
     stored = {user async for users in store.backend.keys("click") for user in users} if window else set()
     count = 0
-    for part in by_user(clicks):
-        own = list(map(HistoryEntry._make, part.iter_rows()))
-        count += await store.add_clicks(
-            await not_stored(store, own, [c for c in own if c.user in stored], window, moment)
-        )
+    for part in batches_by_user(clicks):
+        entries = list(map(HistoryEntry._make, part.iter_rows()))
+        maybe_stored = [click for click in entries if click.user in stored]
+        count += await store.add_clicks(await not_stored(store, entries, maybe_stored, window, moment))
     return count
 
 
 async def _restore_links(store: FeatureStore, path: Path, deleted: dict[str, int]) -> int:
+    """Write a lost file's links from users to their anonymous ids, and count those that are new."""
+
     def step(user: str, earlier: list[str], old: bytes | None) -> tuple[CompareAndSwap, int]:
         since = aliases_in(old)
         aliases = [*(alias for alias in earlier if alias not in since), *since][-ALIASES:]
@@ -111,21 +127,28 @@ async def _restore_links(store: FeatureStore, path: Path, deleted: dict[str, int
         return CompareAndSwap(user, ITEMS, old, encode(aliases), encode_lines(new), 2 * HISTORY_LIFE), len(new)
 
     links: dict[str, list[str]] = {}
-    for user, alias, at in read(path).filter(kind="alias").select("user", "data", "at").collect().iter_rows():
+    for user, alias, at in scan_entries(path).filter(kind="alias").select("user", "data", "at").collect().iter_rows():
         if at > deleted.get(hashed(user), 0):
             links.setdefault(user, []).append(alias)
     return await store.update("alias", {user: partial(step, user, aliases) for user, aliases in links.items()})
 
 
 async def _restore_counters(store: FeatureStore, lost: dict[int, Path], config: Config, progress: Progress) -> int:
-    (ids, states, spans), count, owed = lost_counters(lost, store.clock()), 0, False
+    """Add the lost counts to the store's counters, and count the counters that change.
+
+    Restored counts replace a load of the same time. If that load held other events too, they are loaded again.
+    """
+    ids, states, owed_spans = lost_counters(lost, store.clock())
+    count = 0
+    needs_load = False
     if len(ids):
         await store.coverage.add_restored(min(int(states[:, 0].max()), store.clock()))
     for start in range(0, len(ids), _COUNTERS_AT_ONCE):
         part = slice(start, start + _COUNTERS_AT_ONCE)
-        changed, owes = await restore_counters(store, ids[part], states[part], max(lost), spans)
-        count, owed = count + changed, owed or owes
-    if owed:
+        changed, owes = await restore_counters(store, ids[part], states[part], max(lost), owed_spans)
+        count += changed
+        needs_load = needs_load or owes
+    if needs_load:
         try:
             source = EventCounts(read_log(config, lenient=True), store.clock())
         except RankdError as error:
@@ -135,19 +158,19 @@ async def _restore_counters(store: FeatureStore, lost: dict[int, Path], config: 
     return count
 
 
-async def _remember_events(store: FeatureStore, files: JournalFiles, until: int) -> None:
-    """Let the store know a retry of the last events before it was emptied."""
+async def _restore_deduplication_keys(store: FeatureStore, files: JournalFiles, until: int) -> None:
+    """Give the store the deduplication keys of its last events before it was emptied, so that a retry counts once."""
 
     def step(key: str, sent: list[events.ValidEvent], old: bytes | None) -> tuple[CompareAndSwap, int]:
         swap, count = events.step(key, sent, old)
-        return swap._replace(lines=b"", clicks=()), count
+        return swap._replace(lines=b"", clicks=()), count  # Only the keys are written, and not the events again.
 
-    for sent in _events(files, store.clock() - events.RETRIES_KNOWN_FOR, until):
+    for sent in _retryable_events(files, store.clock() - events.RETRIES_KNOWN_FOR, until):
         await store.update("seen", {key: partial(step, key, part) for key, part in events.scopes(sent).items()})
 
 
-def _events(files: JournalFiles, start: int, end: int) -> Iterator[list[events.ValidEvent]]:
-    """Those that a retry can be told by without an `event_id`, which the journal does not keep."""
+def _retryable_events(files: JournalFiles, start: int, end: int) -> Iterator[list[events.ValidEvent]]:
+    """Yield batches of the events whose retry can be recognised without an `event_id`, which the journal lacks."""
     known = pl.col("request").is_not_null() | pl.col("timestamp").is_not_null()
     for span in files.hours(start, end):
         found = files.scan(*span).filter(known, kind="event").drop("state").collect()

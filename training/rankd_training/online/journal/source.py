@@ -1,4 +1,4 @@
-"""The facts of some journal entries. A value that a field cannot read is missing, as it is in serving."""
+"""The journal as a source of samples: the rows, with the records, histories and counters that serving saw for them."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,71 +13,84 @@ from rankd.features.counters import WIDTH
 from rankd.features.parsing import parse
 from rankd.features.schema import CLICK, Field
 from rankd.store.corrections import CLOCK_TOLERANCE
-from rankd.store.event_types import EventTypes
 from rankd.store.history import NOT_KEPT
 from rankd.store.journal import RankingLog
 from rankd.store.records import Kind
 from rankd_training.io.columns import Index, codes
+from rankd_training.online.journal.files import ITEM_ID
 from rankd_training.online.journal.join import JoinedEvents
-from rankd_training.samples.attribution import role
 from rankd_training.samples.point_in_time import Timeline, Times
 from rankd_training.samples.source import NOT_GIVEN, CounterUpdates, FieldSource, SampleSource, kind_of
 
-_NO_ROWS = pl.DataFrame(schema={"user": pl.String, "item": pl.String, "inline": pl.String})
-_NEVER = 2**62
+# The items of an event that counters count: those that are not over the frequency cap.
 COUNTED_ITEMS = (
     pl.when(pl.col("uncounted").is_null()).then("items").otherwise(pl.col("items").list.set_difference("uncounted"))
 )
-_decode_inline, _read_record = msgspec.json.Decoder(RankingLog).decode, msgspec.json.Decoder(dict[str, object]).decode
+_NO_ROWS = pl.DataFrame(schema={"user": pl.String, "item": pl.String, "inline": pl.String})
+_NEVER = 2**62
+_decode_log = msgspec.json.Decoder(RankingLog).decode
+_decode_features = msgspec.json.Decoder(dict[str, object]).decode
 
 
-def read_inline(text: str | None) -> RankingLog:
-    """What cannot be read, such as a number of thousands of digits, must not stop the loop."""
+def decode_ranking_log(text: str | None) -> RankingLog:
+    """Decode a ranking's data. Data that cannot be read, such as a number of thousands of digits, counts as empty.
+
+    A caller chose that data, so it must not be able to stop the loop.
+    """
     try:
-        return _decode_inline(text or "")
+        return _decode_log(text or "")
     except ValueError, RecursionError:
         return RankingLog(None, None)
 
 
-def with_roles(frame: pl.DataFrame, types: EventTypes) -> pl.DataFrame:
-    """Entries from the store, with each event's role as its type. That is how the journal's files hold them."""
-    return frame.with_columns(type=pl.when(kind="event").then(role(types)).otherwise("type"))
+def history_entries(entries: pl.DataFrame) -> pl.DataFrame:
+    """Return what the entries add to users' histories, as `user`, `item`, `time`, `arrival`, `type` and `data`.
 
-
-def history_entries(frame: pl.DataFrame) -> pl.DataFrame:
-    """user, item, time, arrival, type, and `data`, the identity. An entry that came twice counts from the first."""
-    clicked = (pl.col("kind") == "history") | ((pl.col("kind") == "event") & ~pl.col("type").is_in(NOT_KEPT))
-    found = frame.filter(clicked, pl.col("data").is_not_null())
-    found = found.with_columns(pl.col("type").fill_null(CLICK))
+    `data` is the event's deduplication key. An event that came twice counts from its first arrival.
+    """
+    is_event = pl.col("kind") == "event"
+    in_history = (pl.col("kind") == "history") | (is_event & ~pl.col("type").is_in(NOT_KEPT))
+    found = entries.filter(in_history, pl.col("data").is_not_null()).with_columns(pl.col("type").fill_null(CLICK))
     # An event's timestamp is this far ahead of its arrival only if the service's clock was ahead too.
-    ahead = (pl.col("kind") == "event") & (pl.col("timestamp") > pl.col("at") + CLOCK_TOLERANCE)
+    ahead = is_event & (pl.col("timestamp") > pl.col("at") + CLOCK_TOLERANCE)
     time = pl.when(ahead).then("at").otherwise(pl.coalesce("timestamp", "at"))
     found = found.select("user", "data", "type", item="items", time=time, arrival="at")
     return found.explode("item").unique(["user", "item", "data", "type"], keep="first", maintain_order=True)
 
 
 class JournalSource(SampleSource):
+    """The `SampleSource` of some journal entries. A value that its field cannot read is missing, as in serving."""
+
     has_own_ids = True
 
-    def __init__(self, frame: pl.DataFrame, counted: dict[str, int], joined: JoinedEvents | None = None) -> None:
-        """`frame` holds all that made the store's contents, in the order of arrival."""
-        self._frame, self._counted = frame, counted
-        self._records: dict[Kind, tuple[Index, Times, list[dict[str, object]]]] = {}
-        rows, self.only_clicks = (joined.rows, joined.only_clicks) if joined else (_NO_ROWS, False)
+    def __init__(self, entries: pl.DataFrame, counted: dict[str, int], joined: JoinedEvents | None = None) -> None:
+        """`entries` are all that made the store's contents, in the order of arrival.
+
+        `counted` says since when each item field has had counters. Without `joined` there are no rows.
+        """
+        self._entries = entries
+        self._counted = counted
+        self._versions: dict[Kind, tuple[Index, Times, list[dict[str, object]]]] = {}
+        self.only_clicks = joined.only_clicks if joined else False
+        rows = joined.rows if joined else _NO_ROWS
+
+        # The rows of a request share its log, so each distinct one is decoded once. The first is the empty log.
         texts = pl.concat([pl.Series("inline", [None], pl.String), rows["inline"]]).unique(maintain_order=True)
-        self._inline = [read_inline(text) for text in texts]
-        self._which, self.rows = codes(rows["inline"], texts), rows.drop("inline")
-        if any(inline.history is not None for inline in self._inline):
-            given = pl.Series([inline.history for inline in self._inline], dtype=pl.List(pl.String))
-            self.rows = self.rows.with_columns(history=given.gather(self._which))
-        self.clicks = history_entries(frame.join(rows.select("user").unique(), "user", "semi", maintain_order="left"))
+        self._logs = [decode_ranking_log(text) for text in texts]
+        self._log_of_row = codes(rows["inline"], texts)
+        self.rows = rows.drop("inline")
+        if any(log.history is not None for log in self._logs):
+            histories = pl.Series([log.history for log in self._logs], dtype=pl.List(pl.String))
+            self.rows = self.rows.with_columns(history=histories.gather(self._log_of_row))
+
+        self.clicks = history_entries(entries.join(rows.select("user").unique(), "user", "semi", maintain_order="left"))
         self.tallies = (
-            frame.filter(pl.col("kind").is_in(["event", "tally"]), pl.col("items").list.len() > 0)
+            entries.filter(pl.col("kind").is_in(["event", "tally"]), pl.col("items").list.len() > 0)
             .select("type", item=COUNTED_ITEMS, time=pl.min_horizontal("timestamp", "at"), arrival="at")
             .explode("item")
             .drop_nulls("item")
         )
-        added = frame.filter(kind="counts")
+        added = entries.filter(kind="counts")
         states = added["state"].list.to_array(WIDTH).to_numpy().reshape(-1, WIDTH)
         self.counts = CounterUpdates(added["request"].cast(pl.UInt64).to_numpy(), added["at"].to_numpy(), states)
 
@@ -86,50 +99,58 @@ class JournalSource(SampleSource):
 
     def source(self, field: Field, ids: dict[Kind, pl.Series]) -> FieldSource:
         kind = kind_of(field)
-        owners, since, records = self._stored(kind, ids[kind])
-        if field.side != kind:
+        owners, since, records = self._record_versions(kind, ids[kind])
+        if field.side != kind:  # Only requests give the values of context and candidate fields.
             owners, since, records = owners[:0], since[:0], []
-        own, places = self._candidates
         if kind == "user":
-            own = [i.user if field.side == "user" or i.context is None else i.context for i in self._inline]
-            places = self._which
-        given = [k for k, values in enumerate(own) if field.name in values]
-        parsed, found = _parsed(field, [record.get(field.name) for record in (*records, *(own[k] for k in given))])
-        own_codes = np.full(len(own), NOT_GIVEN, np.intp)
-        own_codes[given] = found[len(records) :]
-        return FieldSource(parsed, own_codes[places], Timeline(owners, since, found[: len(records)]))
+            # An older log has no `context`, and holds those values in `user`.
+            inline = [log.user if field.side == "user" or log.context is None else log.context for log in self._logs]
+            inline_of_row = self._log_of_row
+        else:
+            inline, inline_of_row = self._inline_candidates
+        given = [k for k, features in enumerate(inline) if field.name in features]
+        values = [record.get(field.name) for record in records] + [inline[k][field.name] for k in given]
+        parsed, value_codes = _parse_distinct(field, values)
+        inline_codes = np.full(len(inline), NOT_GIVEN, np.intp)
+        inline_codes[given] = value_codes[len(records) :]
+        return FieldSource(parsed, inline_codes[inline_of_row], Timeline(owners, since, value_codes[: len(records)]))
 
     @cached_property
-    def _candidates(self) -> tuple[list[dict[str, object]], Index]:
-        """Candidates' own features, and which are each row's. Drawn negatives have none, so their clicks get none."""
-        own: list[dict[str, object]] = [{}]
-        places = np.zeros(len(self.rows), np.intp)
-        if not self.only_clicks and any(inline.candidates for inline in self._inline):
-            for row, (which, item) in enumerate(zip(self._which.tolist(), self.rows["item"].to_list(), strict=True)):
-                if features := self._inline[which].candidates.get(item):
-                    places[row] = len(own)
-                    own.append(features)
-        return own, places
+    def _inline_candidates(self) -> tuple[list[dict[str, object]], Index]:
+        """The features that requests gave with their candidates, and each row's index into them.
 
-    def _stored(self, kind: Kind, ids: pl.Series) -> tuple[Index, Times, list[dict[str, object]]]:
-        """Every version of the records in use. A request in the very moment of a write sees it."""
-        if kind not in self._records:
-            key = pl.col("user") if kind == "user" else pl.col("items").list.first()
-            versions = self._frame.filter(kind=kind).select("at", "data", key=key)
-            versions = versions.with_columns(owner=codes(versions["key"], ids)).filter(pl.col("owner") != 0)
-            records = [_read_record(data) if data else {} for data in versions["data"]]
-            self._records[kind] = versions["owner"].to_numpy(), versions["at"].to_numpy() - 1, records
-        return self._records[kind]
+        Drawn negatives have no such features, so where clicks are the rows, the clicks get none either.
+        """
+        inline: list[dict[str, object]] = [{}]
+        inline_of_row = np.zeros(len(self.rows), np.intp)
+        if not self.only_clicks and any(log.candidates for log in self._logs):
+            for row, (log, item) in enumerate(zip(self._log_of_row.tolist(), self.rows["item"].to_list(), strict=True)):
+                if features := self._logs[log].candidates.get(item):
+                    inline_of_row[row] = len(inline)
+                    inline.append(features)
+        return inline, inline_of_row
+
+    def _record_versions(self, kind: Kind, ids: pl.Series) -> tuple[Index, Times, list[dict[str, object]]]:
+        """Return every version of the records of these ids: whose it is, since when it holds, and its features."""
+        if kind not in self._versions:
+            key = pl.col("user") if kind == "user" else ITEM_ID
+            writes = self._entries.filter(kind=kind).select("at", "data", key=key)
+            writes = writes.with_columns(owner=codes(writes["key"], ids)).filter(pl.col("owner") != 0)
+            records = [_decode_features(data) if data else {} for data in writes["data"]]
+            since = writes["at"].to_numpy() - 1  # A request in the very millisecond of a write sees it.
+            self._versions[kind] = writes["owner"].to_numpy(), since, records
+        return self._versions[kind]
 
 
-def _parsed(field: Field, values: Sequence[object]) -> tuple[NDArray[Any], Index]:
-    """The missing value and then each distinct one, parsed; and the code of each value."""
-    numbers: dict[object, int] = {None: 0}
+def _parse_distinct(field: Field, values: Sequence[object]) -> tuple[NDArray[Any], Index]:
+    """Parse each distinct value once. Return the parsed values, with the missing one first, and each value's index."""
+    code_of: dict[object, int] = {None: 0}
     distinct: list[object] = [None]
-    found = []
+    value_codes = []
     for value in values:
         key = value if value is None or type(value) is str else msgspec.json.encode(value)
-        found.append(code := numbers.setdefault(key, len(distinct)))
+        code = code_of.setdefault(key, len(distinct))
         if code == len(distinct):
             distinct.append(value)
-    return parse(field, distinct, strict=False), np.array(found, np.intp)
+        value_codes.append(code)
+    return parse(field, distinct, strict=False), np.array(value_codes, np.intp)

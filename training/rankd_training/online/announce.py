@@ -1,4 +1,4 @@
-"""What the workers must know of the config. They read it from the store, since `serve` needs no config."""
+"""Telling the workers what they must know of the config. They read it from the store, since `serve` needs no config."""
 
 from rankd.store.announcing import announce_types
 from rankd.store.counting import OnlineCounters
@@ -7,5 +7,6 @@ from rankd_training.config import Config
 
 
 async def announce(store: FeatureStore, config: Config) -> None:
+    """Write to the store which fields have counters, and what each event type means."""
     await OnlineCounters(store).count_by(config.counted())
     await announce_types(store, config.event_types(), config.event_columns())
