@@ -1,1 +1,1 @@
-"""Measures of ranking quality."""
+"""Offline evaluation: ranking metrics, the table of test results, the HTML report and a LightGBM baseline."""

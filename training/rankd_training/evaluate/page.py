@@ -1,6 +1,6 @@
-"""The report as one HTML file, which loads nothing and runs nothing."""
+"""The report as one self-contained HTML file, which loads nothing from the network and runs no script."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from html import escape
 from pathlib import Path
@@ -28,12 +28,13 @@ td:first-child, th:first-child { text-align: left; padding-left: 0; overflow-wra
 
 
 def check_page(path: Path | None) -> None:
-    """Called before the work, so that a slip does not cost it."""
+    """Refuse a path that the page cannot be written to. It is called before training, so that a typo wastes no run."""
     if path and (path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir() or path.is_dir()):
         raise RankdError(f"{path}: expected an .html file in a folder that exists.")
 
 
 def run_of(name: str, samples: Samples, rows: pl.DataFrame, *results: Any) -> ModelResults:
+    """Gather what the page shows of one model. `results` are the `slices`, `epochs` and `importance`."""
     rows = rows.with_columns(id=samples.item_ids.gather(rows["item"]))
     return ModelResults(name, rows, samples.heads[0].regression, samples.timed, *results)
 
@@ -41,54 +42,61 @@ def run_of(name: str, samples: Samples, rows: pl.DataFrame, *results: Any) -> Mo
 def write_page(
     path: Path, title: str, runs: Sequence[ModelResults], comparison: Sequence[Mapping[str, Any]] = ()
 ) -> None:
-    """The first of the runs is shown in detail."""
-    from rankd_training.evaluate import charts  # matplotlib takes a second, and most runs write no page
+    """Write the report. The curves show all the runs, and the tables show the first one.
+
+    `comparison` has the rows of `rankd compare`, if the page is that command's.
+    """
+    from rankd_training.evaluate import charts  # matplotlib takes a second to import, and most runs write no page.
 
     parts = [_HEAD, f"<title>{escape(title)}</title><h1>{escape(title)}</h1>"]
-
-    def section(heading: str, text: str, *contents: str) -> None:
-        parts.append(f"<section><h2>{escape(heading)}</h2><p>{escape(text)}</p>{''.join(contents)}</section>")
-
     if comparison:
         failures = " ".join(f"{row['model']} failed: {row['error']}." for row in comparison if row["error"])
+        table = _table(comparison_table(comparison))
         chart = charts.drawn(partial(charts.against_latency, rows=comparison), 4)
-        section("Models", f"On the same test rows. {failures}", _table(comparison_table(comparison)), chart)
-    for best in runs[:1]:
-        measures = {"rmse": "RMSE"} if best.regression else {"auc": "AUC", "log_loss": "log loss"}
-        section(f"Slices: {best.name}", "No row was learned before it was scored.", _table(quality_table(best.slices)))
-        if best.epochs:
-            curves = {"loss": "training loss"} | ({} if best.regression else {"validation_auc": "validation AUC"})
-            found = (
-                charts.drawn(partial(charts.learning, runs=runs, key=key, title=name)) for key, name in curves.items()
-            )
-            section("Learning curves", "The epoch that does best on the validation rows is kept.", *found)
-        if best.timed and len(best.rows):
-            found = (
-                charts.drawn(partial(charts.by_hour, runs=runs, key=key, title=name)) for key, name in measures.items()
-            )
-            section(
-                "Quality by hour",
-                "A fall shows how soon a model ages." if best.epochs else "The loop's learning curve.",
-                *found,
-            )
-        section(
-            "Calibration",
-            "On the dotted line, scores mean what they say.",
-            charts.drawn(partial(charts.calibration, runs=runs)),
-        )
-        if best.importance:
-            chart = charts.drawn(partial(charts.importance, run=best), 1 + 0.22 * min(30, len(best.importance)))
-            section(f"Field importance: {best.name}", "Fields that stand in for each other both look small.", chart)
-        items = best.rows.drop_nulls("id").group_by("id").agg(pl.len(), pl.mean("label", "score"))
-        if len(items):
-            rows = items.sort("len", "id", descending=[True, False]).head(10).rows()
-            section("The most shown items", "", _table((["item", "rows", "mean label", "mean score"], rows)))
+        parts.append(_section("Models", f"On the same test rows. {failures}", table, chart))
+    if runs:
+        parts += _result_sections(runs)
     with replacing(path) as draft:
         draft.write_text("\n".join(parts), encoding="utf-8")
+
+
+def _result_sections(runs: Sequence[ModelResults]) -> Iterator[str]:
+    from rankd_training.evaluate import charts  # It is imported late here too, for the same reason.
+
+    def chart_for_each(plot: Callable[..., None], titles: dict[str, str]) -> list[str]:
+        return [charts.drawn(partial(plot, runs=runs, key=key, title=title)) for key, title in titles.items()]
+
+    best = runs[0]
+    table = _table(quality_table(best.slices))
+    yield _section(f"Slices: {best.name}", "No row was learned before it was scored.", table)
+    if best.epochs:
+        titles = {"loss": "training loss"} | ({} if best.regression else {"validation_auc": "validation AUC"})
+        curves = chart_for_each(charts.plot_learning_curves, titles)
+        yield _section("Learning curves", "The epoch that does best on the validation rows is kept.", *curves)
+    if best.timed and len(best.rows):
+        titles = {"rmse": "RMSE"} if best.regression else {"auc": "AUC", "log_loss": "log loss"}
+        text = "A fall shows how soon a model ages." if best.epochs else "The loop's learning curve."
+        yield _section("Quality by hour", text, *chart_for_each(charts.plot_by_hour, titles))
+    chart = charts.drawn(partial(charts.plot_calibration, runs=runs))
+    yield _section("Calibration", "On the dotted line, scores mean what they say.", chart)
+    if best.importance:
+        height = 1 + 0.22 * min(charts.MAX_FIELDS, len(best.importance))
+        chart = charts.drawn(partial(charts.plot_importance, run=best), height)
+        yield _section(f"Field importance: {best.name}", "Fields that stand in for each other both look small.", chart)
+    items = best.rows.drop_nulls("id").group_by("id").agg(pl.len(), pl.mean("label", "score"))
+    if len(items):
+        rows = items.sort("len", "id", descending=[True, False]).head(10).rows()
+        yield _section("The most shown items", "", _table((["item", "rows", "mean label", "mean score"], rows)))
+
+
+def _section(heading: str, text: str, *contents: str) -> str:
+    """Make one section. The heading and the text are escaped, and the contents are HTML already."""
+    return f"<section><h2>{escape(heading)}</h2><p>{escape(text)}</p>{''.join(contents)}</section>"
 
 
 def _table(table: Table) -> str:
     def row(tag: str, cells: Iterable[Any]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(text_of(cell))}</{tag}>" for cell in cells) + "</tr>"
 
-    return f"<table>{row('th', table[0])}{''.join(row('td', cells) for cells in table[1])}</table>"
+    header, body = table
+    return f"<table>{row('th', header)}{''.join(row('td', cells) for cells in body)}</table>"

@@ -1,4 +1,7 @@
-"""The test table: all rows, those of unknown users and of unknown items, the popularity baseline, and further heads."""
+"""The table of test results, by slice.
+
+The slices are all rows, each auxiliary head, the cold-start rows of users and of items, and a popularity baseline.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,68 +15,82 @@ from rankd_training.io.columns import Index
 from rankd_training.samples.dataset import Samples
 from rankd_training.samples.splits import DataSplit
 
-_PRIOR_ROWS, _PARTS = 10, 8
+_PRIOR_ROWS = 10  # the weight of the overall click rate in an item's popularity
+_PARTS = 8  # the training rows are counted in this many parts, to save memory
 _KINDS = "user", "item"
-_SEEN = {"clicks": pl.col("label").sum(), "shown": pl.len()}
+_ITEM_TOTALS = {"clicks": pl.col("label").sum(), "shown": pl.len()}
 
 
 class ModelResults(NamedTuple):
-    """One model's results."""
+    """What the HTML report shows of one model."""
 
     name: str
-    rows: pl.DataFrame  # scored, with `id`, the item's
+    rows: pl.DataFrame  # the scored rows, with the item's id in `id`
     regression: bool
-    timed: bool
+    timed: bool  # whether the rows have real times
     slices: Mapping[str, Metrics]
     epochs: Sequence[Mapping[str, Any]] = ()
     importance: Mapping[str, float] = {}
 
 
 def scored(samples: Samples, rows: Index, heads: NDArray[np.float32], head: int = 0) -> pl.DataFrame:
-    """Those of the rows that have this head's label, with it as `label` and its prediction as `score`."""
+    """Return the rows whose label for one head is known, with it as `label` and the head's prediction as `score`."""
     frame = samples.rows[rows].with_columns(label=samples.targets[rows, head], score=heads[:, head])
     return frame.filter(pl.col("label").is_not_nan())
 
 
 def measure_head(samples: Samples, rows: pl.DataFrame, head: int = 0) -> Metrics:
+    """Compute one head's metrics from what `rows_with_scores` returned for it."""
     return measure(rows, requests=samples.has_requests, regression=samples.heads[head].regression)
 
 
 def measure_heads(samples: Samples, rows: Index, heads: NDArray[np.float32]) -> dict[str, Metrics]:
-    """`all` for the main one, and `label.<name>` for each further one."""
+    """Compute every head's metrics: the main one's under `all`, and each auxiliary one's under `label.<name>`."""
     names = ["all", *(f"label.{head.name}" for head in samples.heads[1:])]
     return {name: measure_head(samples, scored(samples, rows, heads, k), k) for k, name in enumerate(names)}
 
 
 def report(samples: Samples, split: DataSplit, heads: NDArray[np.float32]) -> dict[str, Metrics]:
-    """Unknown means: in no training row."""
-    test, slices = scored(samples, rows := samples.rows_of(split.test), heads), {}
-    for kind in _KINDS:
-        owners, own = samples.column(kind), test[kind].to_numpy()
-        shown, clicks = np.zeros((2, owners.max() + 1))
-        for learned in map(samples.rows_of, np.array_split(split.train, _PARTS)):
-            shown += np.bincount(owners[learned], minlength=len(shown))
-            clicks += np.bincount(owners[learned], samples.targets[learned, 0], len(shown))
-        if len(shown) > 1:
-            slices[f"unknown_{kind}s"] = test.filter((shown[own] == 0) | (own == 0))
-    seen = test.with_columns(shown=shown[own], clicks=clicks[own])
-    slices["popularity"] = seen.with_columns(score=_popularity(pl.lit(clicks.sum() / shown.sum())))
+    """Measure the predictions for a split's test rows. A user or an item is unknown if no training row has it."""
+    rows = samples.rows_of(split.test)
+    test = scored(samples, rows, heads)
+    totals = {kind: _training_totals(samples, split, kind) for kind in _KINDS}
+    slices = {}
+    for kind, (shown, _) in totals.items():
+        if len(shown) > 1:  # Code 0 stands for a missing id, so some row has a real one.
+            codes = test[kind].to_numpy()
+            slices[f"unknown_{kind}s"] = test.filter((shown[codes] == 0) | (codes == 0))
+    shown, clicks = totals["item"]
+    items = test["item"].to_numpy()
+    with_totals = test.with_columns(shown=shown[items], clicks=clicks[items])
+    slices["popularity"] = with_totals.with_columns(score=_popularity(pl.lit(clicks.sum() / shown.sum())))
     return measure_heads(samples, rows, heads) | {name: measure_head(samples, part) for name, part in slices.items()}
 
 
-def replay_report(samples: Samples, heads: NDArray[np.float32], every: int, since: int | None) -> dict[str, Metrics]:
-    """Of the rows whose score is not NaN. New means: in no row of an earlier period.
+def _training_totals(samples: Samples, split: DataSplit, kind: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Count each user's or each item's training rows, and sum their main label."""
+    codes = samples.column(kind)
+    shown, clicks = np.zeros((2, codes.max() + 1))
+    for rows in map(samples.rows_of, np.array_split(split.train, _PARTS)):
+        shown += np.bincount(codes[rows], minlength=len(shown))
+        clicks += np.bincount(codes[rows], samples.targets[rows, 0], len(shown))
+    return shown, clicks
 
-    The baseline is each item's click rate in the periods before.
+
+def replay_report(samples: Samples, heads: NDArray[np.float32], every: int, since: int | None) -> dict[str, Metrics]:
+    """Measure a replay with periods `every` long, on the rows from `since` on whose score is not NaN.
+
+    A user or an item is new if no earlier period has it. The baseline is each item's click rate in the earlier periods.
     """
     rows = scored(samples, np.arange(len(heads)), heads).with_columns(period=pl.col("time") // every)
-    seen = rows.group_by("item", "period").agg(**_SEEN).sort("period")
-    seen = seen.with_columns((pl.col(name).cum_sum() - pl.col(name)).over("item") for name in _SEEN)
-    rows = rows.join(seen, ["item", "period"], maintain_order="left")
+    totals = rows.group_by("item", "period").agg(**_ITEM_TOTALS).sort("period")
+    earlier = totals.with_columns((pl.col(name).cum_sum() - pl.col(name)).over("item") for name in _ITEM_TOTALS)
+    rows = rows.join(earlier, ["item", "period"], maintain_order="left")
     rows = rows.with_columns(
         (pl.col("period") == pl.col("period").min().over(kind)).alias(f"new_{kind}s") for kind in _KINDS
     )
-    rows = rows[wanted := np.flatnonzero(~np.isnan(heads[:, 0]) & (since is None or samples.column("time") >= since))]
+    wanted = np.flatnonzero(~np.isnan(heads[:, 0]) & (since is None or samples.column("time") >= since))
+    rows = rows[wanted]
     slices = {f"new_{kind}s": rows.filter(f"new_{kind}s") for kind in _KINDS if samples.column(kind).any()}
     slices["popularity"] = rows.with_columns(score=_popularity(pl.col("label").mean()))
     found = {name: measure_head(samples, part) for name, part in slices.items()}
@@ -81,5 +98,5 @@ def replay_report(samples: Samples, heads: NDArray[np.float32], every: int, sinc
 
 
 def _popularity(overall: pl.Expr) -> pl.Expr:
-    """Each item's mean label, pulled towards the overall one."""
+    """Score each item by its mean label, smoothed towards the overall mean."""
     return (pl.col("clicks").fill_null(0) + _PRIOR_ROWS * overall) / (pl.col("shown").fill_null(0) + _PRIOR_ROWS)
