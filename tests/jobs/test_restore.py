@@ -4,9 +4,12 @@ import polars as pl
 import pytest
 
 from rankd.clock import DAY
+from rankd.features.ids import feature_id
 from rankd.store.feature_store import FeatureStore
 from rankd_training.jobs.restore import restore
 from rankd_training.online.journal.compaction import expire
+from rankd_training.online.journal.deletions import forgotten_ids
+from rankd_training.online.journal.drain import drain
 from rankd_training.online.journal.files import JournalFiles
 from rankd_training.progress import Progress
 from tests.released.projects import unpack
@@ -110,6 +113,21 @@ def test_a_user_deleted_in_the_empty_store_stays_deleted_with_their_anonymous_id
     assert [word for word in ('"u"', "Ursula", "cookie", '"v"', "Victor", "patched") if word in text] == ["patched"]
     project.restore()
     assert [key for key in project.contents() if key[0] not in ("item", "count")] == []
+
+
+def test_the_embedding_of_an_anonymous_id_goes_with_its_user_although_the_store_lost_the_link(project):
+    project.empty()
+    project.write("delete", "user", "u")
+    project.step(lambda store: drain(store, project.files, project.config.counted(), ["user_id"]))
+    assert set(forgotten_ids(project.files).tolist()) == {feature_id("user_id", user) for user in ("u", "cookie")}
+
+
+def test_the_embedding_of_a_user_who_is_deleted_during_a_restore_goes_too(project):
+    project.empty()
+    project.drain()
+    project.write("delete", "user", "u")
+    project.step(lambda store: restore(store, project.files, project.config, Progress(quiet=True)))
+    assert feature_id("user_id", "u") in forgotten_ids(project.files).tolist()
 
 
 @pytest.mark.parametrize("method", ["put_earlier", "add_clicks", "mark_filled"])

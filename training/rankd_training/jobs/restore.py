@@ -22,7 +22,7 @@ from rankd_training.config import Config
 from rankd_training.io.data_files import read_log
 from rankd_training.jobs.load import load_counters, without_collector
 from rankd_training.online.announce import announce
-from rankd_training.online.journal.deletions import DeletionTimes, mark_deletions, read_deletions
+from rankd_training.online.journal.deletions import DeletionTimes, mark_deletions, read_deletions, user_id_namespaces
 from rankd_training.online.journal.drain import drain
 from rankd_training.online.journal.files import ITEM_ID, JournalFiles, scan_entries
 from rankd_training.online.journal.recovery import lost_counters, lost_files
@@ -58,7 +58,7 @@ async def restore(store: FeatureStore, files: JournalFiles, config: Config, prog
             counts["links"] += await _restore_links(store, path, deleted["user"])
     if lost:
         # The lost files may be removed only once the restore's own writes have been drained to the journal's files.
-        await drain(store, files, config.counted())
+        await drain(store, files, config.counted(), user_id_namespaces(config))
         if lost_files(files) != lost:
             raise RankdError("The store was emptied again while it was being restored; run `rankd restore` again.")
         await store.mark_filled()

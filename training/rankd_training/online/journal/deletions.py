@@ -20,6 +20,7 @@ from rankd.features.ids import feature_id
 from rankd.store.deletions import DeletionMark, hashed
 from rankd.store.feature_store import FeatureStore
 from rankd.store.records import KINDS, Kind
+from rankd_training.config import Config
 from rankd_training.online.journal.files import (
     ITEM_ID,
     JournalFiles,
@@ -72,20 +73,25 @@ async def mark_deletions(store: FeatureStore, deleted: DeletionTimes) -> None:
         await store.deletions.mark(kind, {id_hash: DeletionMark(at) for id_hash, at in times.items()})
 
 
+def user_id_namespaces(config: Config) -> set[str]:
+    """Return the namespaces in which a user's id is a FeatureID, and so may have an embedding."""
+    return {field.namespace for field in config.fields if field.name == config.data.user_id}
+
+
 def record_deletions(files: JournalFiles, user_namespaces: Collection[str]) -> None:
     """Add the deletions that have just been drained to both lists. This must come before the purge."""
     state = files.state
+    aliases = _lost_aliases(files)
+    if aliases:
+        state.deleted = aliases | state.deleted
+        files.commit()
+    new = _unrecorded_deletions(files.folder) + [_Deletion("user", hashed(alias), at) for alias, at in aliases.items()]
+    if new:
+        write_json(recovery_folder(files.folder) / _TIMES_FILE, _recorded_times_with(files.folder, new))
     if ids := [feature_id(namespace, user) for user in state.deleted for namespace in user_namespaces]:
         all_ids = np.concatenate([forgotten_ids(files), np.array(ids, np.uint64)])
         with replacing(files.folder / _FEATURE_IDS_FILE) as draft:
             np.save(draft, all_ids)
-    aliases = _lost_aliases(files)
-    new = _unrecorded_deletions(files.folder) + [_Deletion("user", hashed(alias), at) for alias, at in aliases.items()]
-    if new:
-        write_json(recovery_folder(files.folder) / _TIMES_FILE, _recorded_times_with(files.folder, new))
-    if aliases:
-        state.deleted = aliases | state.deleted
-        files.commit()
 
 
 def purge_deleted_users(files: JournalFiles) -> None:

@@ -29,7 +29,7 @@ async def drain(
 ) -> None:
     """Copy the store's new entries to the files, move the watermark up to now, and purge deleted users.
 
-    `user_namespaces` are the namespaces in which a user's id is a FeatureID, and so may have an embedding.
+    `user_namespaces` come from `user_id_namespaces`. Without them, deleted users' embeddings are never removed.
     """
     counters = OnlineCounters(store)
     state = files.state
