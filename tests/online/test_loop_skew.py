@@ -99,7 +99,7 @@ def test_every_training_row_reproduces_its_served_score(tmp_path, new_store, kin
                 eventually(lambda new=report["version"]: http.get("/v1/models").text.count(new))
     reader, gaps = JournalReader(JournalFiles(tmp_path / ".rankd/journal")), []
     for start in range(START + HOUR, START + 5 * HOUR, HOUR):
-        facts, _ = reader.facts(PeriodSpan(start, start, start + HOUR, 5 * MINUTE))
+        facts, _ = reader.read_period(PeriodSpan(start, start, start + HOUR, 5 * MINUTE))
         version, _ = served[facts.rows.select("request", "item").row(0)]
         bundle = Bundle(shop.settings.models / "main" / version, allow_int8=False)
         samples = build_samples(facts, bundle.schema, 0)

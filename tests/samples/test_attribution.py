@@ -71,7 +71,7 @@ def journalled(folder, config, events, location=None, then=None):
 
 
 def first_hour(files, config, labels=(), drawn=None):
-    facts, outcomes = JournalReader(files, config).facts(PeriodSpan(START, START, START + HOUR, WINDOW), labels, drawn)
+    facts, outcomes = JournalReader(files, config).read_period(PeriodSpan(START, START, START + HOUR, WINDOW), labels, drawn)
     return facts, facts.rows.filter(part=NEW), outcomes
 
 
@@ -117,11 +117,11 @@ def test_a_log_gives_the_same_rows_as_a_file_and_over_the_store(new_store, tmp_p
     files = journalled(folder, config, events, location, lambda store: OnlineCounters(store).catch_up())
     reader, found = JournalReader(files, config), []
     for start in range(START, START + 4 * HOUR, HOUR):
-        facts, _ = reader.facts(PeriodSpan(start, start, start + HOUR, WINDOW), [SECONDS])
+        facts, _ = reader.read_period(PeriodSpan(start, start, start + HOUR, WINDOW), [SECONDS])
         found += facts.rows.filter(part=NEW).select("user", "item", "label", "label.seconds").rows()
     assert found == expected
 
-    everything, _ = JournalReader(files, config).facts(PeriodSpan(START, START, START + DAY, WINDOW))
+    everything, _ = JournalReader(files, config).read_period(PeriodSpan(START, START, START + DAY, WINDOW))
     in_files = totals(everything, config)
     online = on(location, lambda store: OnlineCounters(store).read(np.array(list(in_files), np.uint64)))
     assert online[:, [6, 11]].tolist() == list(in_files.values())

@@ -16,7 +16,8 @@ from rankd_training.online.gate import Verdict
 from rankd_training.online.journal.click_rates import tally_clicks
 from rankd_training.online.journal.files import JournalFiles
 from rankd_training.online.journal.forgotten import forgotten_ids
-from rankd_training.online.journal.reader import earliest_needed, expire
+from rankd_training.online.journal.compaction import expire
+from rankd_training.online.journal.reader import earliest_needed
 from rankd_training.online.periods import JournalPeriods
 from rankd_training.online.project import Project, naming_damage
 from rankd_training.online.retrainer import Report, Retrainer

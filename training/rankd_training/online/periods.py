@@ -68,7 +68,7 @@ class JournalPeriods:
     def attribute(self, span: PeriodSpan, loop: OnlineLoop, live: Manifest | None) -> AttributedPeriod:
         span = span._replace(gate_from=loop.standing.gate_from)
         closed = [label for label in self._labels if label.window <= span.window]
-        facts, outcomes = self._reader.facts(span, closed, drawn := loop.standing.drawn if loop.trainer else None)
+        facts, outcomes = self._reader.read_period(span, closed, drawn := loop.standing.drawn if loop.trainer else None)
         schema, negatives = loop.trainer.schema if loop.trainer else loop.schema, self._config.negatives.count
         samples = build_samples(facts, schema, negatives)
         late = [part for window in self._late_readers for part in self._late(span, window, schema, outcomes, drawn)]
@@ -107,7 +107,7 @@ class JournalPeriods:
         start, end = max(span.start + span.window - window, state.start), span.end + span.window - window
         for first, last in pairwise([start, *(at for at in state.resets if start < at < end), end]):
             if self._files.first_event(first, last) is not None:
-                facts, found = self._late_readers[window].facts(
+                facts, found = self._late_readers[window].read_period(
                     PeriodSpan(first, first, last, span.window), labels, drawn
                 )
                 names = [label.name for label in labels]

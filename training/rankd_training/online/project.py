@@ -25,7 +25,7 @@ from rankd_training.config import Config
 from rankd_training.jobs.load import load
 from rankd_training.jobs.restore import delete_again, restore
 from rankd_training.online.journal.announce import announce
-from rankd_training.online.journal.deletions import read_deletions
+from rankd_training.online.journal.deletions import read_deletions, user_id_namespaces
 from rankd_training.online.journal.drain import drain, trim
 from rankd_training.online.journal.files import JournalFiles
 from rankd_training.progress import Progress
@@ -152,11 +152,10 @@ class Project:
 
     def drain(self, files: JournalFiles, *, free_store: bool = True) -> None:
         config, gaps = self.config, files.state.gaps
-        namespaces = {field.namespace for field in config.fields if field.name == config.data.user_id}
 
         async def work(store: FeatureStore) -> None:
             await announce(store, config)
-            await drain(store, files, config.counted(), namespaces)
+            await drain(store, files, config.counted(), user_id_namespaces(config))
             if files.state.gaps > gaps:
                 await delete_again(store, read_deletions(files.folder))
             data = config.data
