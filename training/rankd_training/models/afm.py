@@ -1,4 +1,4 @@
-"""AFM (Xiao et al. 2017): an FM whose pairs are weighted by attention."""
+"""AFM (Xiao et al. 2017) is a factorisation machine whose pairs of fields are weighted by attention."""
 
 import torch
 from pydantic import PositiveInt
@@ -14,6 +14,7 @@ from rankd_training.models.network import OverFields, ShallowConfig
 class AFM(OverFields):
     class Config(ShallowConfig):
         pair_attention: PositiveInt = 16
+        """The number of hidden units of the attention network that weighs the pairs of fields."""
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)

@@ -1,4 +1,4 @@
-"""AutoInt+ (Song et al. 2019): self-attention over the fields, beside an MLP."""
+"""AutoInt+ (Song et al. 2019) adds multi-head self-attention over the fields to an MLP."""
 
 import torch
 from pydantic import PositiveInt
@@ -34,8 +34,11 @@ class SelfAttention(nn.Module):
 class AutoInt(OverFields):
     class Config(DeepOnlyConfig):
         layers: PositiveInt = 2
+        """The number of self-attention layers."""
         heads: PositiveInt = 2
+        """The number of attention heads in each layer."""
         head_width: PositiveInt = 16
+        """The width of each head's queries, keys and values, in numbers."""
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)

@@ -1,4 +1,4 @@
-"""The user × item family: an MLP over the embeddings and a chosen product of chosen pairs."""
+"""Cross adds a linear term to an MLP over the embeddings and a chosen product of chosen pairs of fields."""
 
 from itertools import permutations, product
 from typing import Literal
@@ -44,8 +44,18 @@ def _turned(x: Tensor, matrices: Tensor) -> Tensor:
 class Cross(OverFields):
     class Config(DeepConfig):
         pairs: Literal["all", "triangle", "user_item", "none"] = "user_item"
+        """Which pairs of fields are multiplied: each user field with each item field (`"user_item"`), every pair once
+        (`"triangle"`), every pair in both orders (`"all"`), or `"none"`.
+        """
         product: Product = "elementwise"
+        """How a pair `a`, `b` is multiplied: `a ⊙ b` (`"elementwise"`), `⟨a, b⟩` (`"inner"`), or `aᵀ W b` with one
+        shared matrix (`"bilinear"`) or several (`"tensor"`). `"field_aware"` and `"elementwise_tensor"` are the inner
+        and the element-wise product after `a` and `b` have each passed through a matrix of that pair's own.
+        """
         slices: PositiveInt = 4
+        """The number of matrices of the `"tensor"` product, each of which gives one value for a pair. Other products
+        ignore it.
+        """
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)

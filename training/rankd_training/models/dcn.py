@@ -1,4 +1,4 @@
-"""DCN (Wang et al. 2017, 2021): a cross network beside an MLP."""
+"""DCN (Wang et al. 2017, 2021) adds a cross network to an MLP."""
 
 from typing import Literal
 
@@ -41,7 +41,9 @@ class CrossNetwork(nn.Module):
 class DCN(OverFields):
     class Config(DeepOnlyConfig):
         version: Literal[1, 2] = 2
+        """Which cross layer is used: version 1 has a weight vector, and version 2 (DCN-V2) a full matrix."""
         layers: PositiveInt = 3
+        """The number of cross layers."""
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)

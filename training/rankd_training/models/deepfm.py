@@ -1,4 +1,4 @@
-"""DeepFM (Guo et al. 2017): linear, FM and MLP terms over shared embeddings."""
+"""DeepFM (Guo et al. 2017) adds linear, FM and MLP terms over shared embeddings."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""DIEN (Zhou et al. 2019): a GRU finds the interests in the history, and a second follows those near the candidate."""
+"""DIEN (Zhou et al. 2019) finds interests in the history with a GRU, and evolves them with an attention-gated GRU."""
 
 import torch
 from pydantic import NonNegativeFloat
@@ -17,6 +17,9 @@ from rankd_training.models.network import Network, SequenceConfig
 class DIEN(Network):
     class Config(SequenceConfig):
         auxiliary: NonNegativeFloat = 0.1
+        """The weight of the auxiliary loss, which teaches the first GRU to predict the history's next item. 0 turns it
+        off.
+        """
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)

@@ -1,4 +1,4 @@
-"""DIN (Zhou et al. 2018): an MLP with Dice over the fields and the history as the candidate attends to it."""
+"""DIN (Zhou et al. 2018) pools the history by the candidate's attention, and feeds it and the fields to an MLP."""
 
 from pydantic import PositiveInt
 from torch import Tensor
@@ -12,6 +12,7 @@ from rankd_training.models.network import Network, SequenceConfig
 class DIN(Network):
     class Config(SequenceConfig):
         attention: PositiveInt = 36
+        """The number of hidden units of the attention over the history."""
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)

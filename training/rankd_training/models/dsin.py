@@ -1,4 +1,4 @@
-"""DSIN (Feng et al. 2019): self-attention within each session, a BiLSTM over the sessions, and attention to both."""
+"""DSIN (Feng et al. 2019) has self-attention within each session, a BiLSTM over the sessions, and attention to both."""
 
 import torch
 from pydantic import PositiveInt
@@ -40,7 +40,9 @@ class SessionInterests(nn.Module):
 class DSIN(Network):
     class Config(SequenceConfig):
         sessions: PositiveInt = 5
+        """The number of the history's latest sessions that the model reads. A session ends at a pause of 30 minutes."""
         heads: PositiveInt = 2
+        """The number of heads of the self-attention within a session."""
 
         def session_gap(self) -> int:
             return 30 * MINUTE

@@ -1,4 +1,4 @@
-"""Duet: the user side becomes a gate and an offset, and a narrow MLP reads the item side through them.
+"""Duet, rankd's own model, turns the user side into gates on the item's inputs, which a narrow MLP then reads.
 
 A gate on each of the item's inputs does the work of user × item pairs, for one multiplication a candidate.
 """
@@ -26,6 +26,8 @@ class Duet(OverFields):
         dropout: Rate = 0
         l2: NonNegativeFloat = 80
         summary: PositiveInt = 64
+        """The width of the user side's summary, in numbers. It is computed once a request, and gates the item's inputs.
+        """
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config.model_copy(update={"history": config.history or "sum"}))

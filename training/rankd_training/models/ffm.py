@@ -1,4 +1,4 @@
-"""FFM (Juan et al. 2016): an FM in which a value has an embedding for each partner field."""
+"""FFM (Juan et al. 2016) is a factorisation machine in which a value has an embedding for each partner field."""
 
 from pydantic import NonNegativeFloat
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""FiBiNET (Huang et al. 2019): an MLP over bilinear pairs of fields, plain and re-weighted by a SENET."""
+"""FiBiNET (Huang et al. 2019) feeds bilinear pairs of fields, plain and re-weighted by a SENET, to an MLP."""
 
 from typing import Literal
 
@@ -17,8 +17,14 @@ from rankd_training.models.network import DeepConfig, OverFields
 class FiBiNET(OverFields):
     class Config(DeepConfig):
         bilinear: Kind = "each"
+        """Which pairs of fields share a bilinear matrix: `"all"` has one for all pairs, `"each"` one for each left
+        field, and `"interaction"` one for each pair.
+        """
         squeeze: Literal["max", "mean"] = "max"
+        """How the SENET pools a field's embedding into one number."""
         reduction: PositiveInt = 8
+        """The SENET's reduction ratio. Its hidden layer has the number of fields divided by this, and at least 4 units.
+        """
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)

@@ -1,4 +1,4 @@
-"""The factorisation machine (Rendle 2010): a linear term and the inner products of all pairs."""
+"""The factorisation machine (Rendle 2010) adds the inner products of all pairs of fields to a linear term."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""FNN (Zhang et al. 2016): an MLP over embeddings and linear weights that start as those of a trained FM."""
+"""FNN (Zhang et al. 2016) is an MLP over embeddings and linear weights that start as those of a trained FM."""
 
 from torch import Tensor
 

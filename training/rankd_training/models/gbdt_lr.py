@@ -1,4 +1,4 @@
-"""GBDT + LR (He et al. 2014): logistic regression over the leaves of LightGBM's trees, and over the values."""
+"""GBDT + LR (He et al. 2014) is logistic regression over the values and the leaves of LightGBM's trees."""
 
 from collections.abc import Iterable
 from typing import Annotated
@@ -20,8 +20,11 @@ class GbdtLR(LR):
 
     class Config(LR.Config):
         trees: PositiveInt = 100
+        """The number of boosted trees that LightGBM grows."""
         leaves: Annotated[int, Field(ge=2, le=1024)] = 63
+        """The most leaves that a tree may have."""
         depth: PositiveInt = 10
+        """The most splits between a tree's root and a leaf."""
 
         def keyed(self) -> bool:
             return True

@@ -1,4 +1,4 @@
-"""Logistic regression: a weight for each value."""
+"""Logistic regression has one weight for each value and each dense input."""
 
 from typing import Annotated
 
@@ -13,6 +13,7 @@ from rankd_training.models.network import Network, NetworkConfig
 class LR(Network):
     class Config(NetworkConfig):
         dim: Annotated[int, Field(ge=0, le=0)] = 0
+        """It must be 0, because this model has a weight for each value and no embeddings."""
         l2: NonNegativeFloat = 5
 
         def extra(self, fields: int) -> int:

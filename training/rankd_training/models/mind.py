@@ -1,4 +1,4 @@
-"""MIND (Li et al. 2019): capsule routing groups the history into interests, and the candidate attends to them."""
+"""MIND (Li et al. 2019) groups the history into interests by capsule routing, and the candidate attends to them."""
 
 import torch
 from pydantic import PositiveInt
@@ -34,7 +34,9 @@ def squash(z: Tensor) -> Tensor:
 class MIND(Network):
     class Config(SequenceConfig):
         interests: PositiveInt = 4
+        """The number of interest capsules that the history is grouped into."""
         rounds: PositiveInt = 3
+        """The number of iterations of dynamic routing."""
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)

@@ -1,4 +1,4 @@
-"""An MLP over the embeddings and the summed history: the base that DIN is measured against."""
+"""The base MLP reads the embeddings and the summed history; it is the baseline that DIN is measured against."""
 
 from torch import Tensor
 

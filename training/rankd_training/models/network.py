@@ -21,23 +21,57 @@ class NetworkConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     type: str
+    """The name of a built-in model, or `"module:Class"` for your own. A section without it trains `"fibinet"`."""
     dim: PositiveInt = 16
+    """The width of each embedding, in numbers."""
     epochs: PositiveInt = 20
+    """The most passes over the training rows. Training stops sooner, three epochs after the best validation result."""
     batch_size: PositiveInt | None = None
+    """The number of rows in a training batch. If it is not set, a batch is 1/200 of the rows: from 32 to 4,096 in a
+    full fit, and from 128 (fewer in a very small period) to 1,024 in the hourly loop.
+    """
     learning_rate: PositiveFloat = 1e-3
+    """Adam's learning rate for the network's weights."""
     embedding_learning_rate: PositiveFloat = 2e-2
+    """Adam's learning rate for the embedding table, the rows of unknown and missing values, and the position bias."""
     l2: NonNegativeFloat = 50
+    """The strength of mini-batch-aware L2 regularisation on the embedding table. Each distinct id of a batch adds `l2 ·
+    w / n` to its gradient, where `n` is its frequency, so rare ids are pulled hardest.
+    """
     min_count: PositiveInt = 1
+    """The number of times that a value must occur to get an embedding. Rarer values are treated as unknown (OOV)."""
     stale_after: PositiveInt = 720
+    """The number of trained periods after which an id that has not been seen is evicted from the vocabulary."""
     id_dropout: Rate | None = None
+    """The share of ids that training hides as unknown, so that the model learns to handle a cold start. If it is not
+    set, each field uses the rate at which validation rows meet unknown values, kept within 2% to 10%.
+    """
     history_dropout: Rate = 0.1
+    """The share of training requests whose history is cut short. Half of those lose all of it."""
     keep_negatives: Annotated[float, Field(gt=0, le=1)] = 1
+    """The share of rows without a click that each pass keeps (negative down-sampling). The loss corrects for it, so
+    scores remain probabilities.
+    """
     score: str | None = None
+    """A formula over the labels that gives the ranking score, such as `"click * 0.1 + purchase"`. If it is not set,
+    items are ranked by the main label.
+    """
     res_embedding: tuple[str, ...] = ()
+    """The item fields for Res-embedding: the item id's embedding becomes a centre that comes from these fields' values,
+    plus a residual of its own. A new item therefore starts near similar ones.
+    """
     embedding_mb: PositiveFloat | None = None
+    """The most megabytes that the bundle's embedding table may take. Rarer values get narrower embeddings until it
+    fits.
+    """
     bfloat16: bool | None = None
+    """Whether training computes the heavy layers in bfloat16; the weights stay float32. If it is not set, bfloat16 is
+    used where the hardware supports it and the layers are wide enough to gain.
+    """
     device: Literal["cpu", "cuda"] = "cpu"
+    """Where the network's training passes run. The embedding table stays in main memory either way."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """The random seed. With the same seed, a run repeats on the same machine with the same number of threads."""
 
     def needs_history(self) -> bool | None:
         """None if the model reads a history where there is one."""
@@ -69,7 +103,11 @@ class FieldsConfig(NetworkConfig):
 
     embedding_learning_rate: PositiveFloat = 1e-2
     history: Pooling | None = None
+    """How the user's history becomes one more field: by DIN's `"attention"`, as a `"sum"`, or not at all with `"none"`.
+    If it is not set, a history is read where the data has one: `mlp` and `duet` sum it, and the others attend to it.
+    """
     attention: PositiveInt = 36
+    """The number of hidden units of the attention over the history, where the model attends to it."""
 
     def needs_history(self) -> bool | None:
         return None if self.history is None else self.history != "none"
@@ -86,7 +124,9 @@ class ShallowConfig(FieldsConfig):
 
 class DeepConfig(FieldsConfig):
     hidden: Widths = (400, 400, 400)
+    """The number of units in each of the MLP's hidden layers."""
     dropout: Rate = 0.3
+    """The share of the MLP's hidden units that are dropped in each training step."""
 
 
 class DeepOnlyConfig(DeepConfig):
@@ -110,7 +150,9 @@ class FieldAwareConfig(FieldsConfig):
 
 class SequenceConfig(NetworkConfig):
     hidden: Widths = (200, 80)
+    """The number of units in each of the MLP's hidden layers."""
     dropout: Rate = 0.1
+    """The share of the MLP's hidden units that are dropped in each training step."""
 
     def needs_history(self) -> bool:
         return True

@@ -1,4 +1,4 @@
-"""NFM (He and Chua 2017): a linear term, and an MLP over the sum of all element-wise products."""
+"""NFM (He and Chua 2017) adds a linear term to an MLP over the sum of all pairs' element-wise products."""
 
 from pydantic import PositiveInt
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""ONN (Yang et al. 2020): an MLP over plain embeddings and field-aware inner products, batch-normalised."""
+"""ONN (Yang et al. 2020) is an MLP over plain embeddings and field-aware inner products, both batch-normalised."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""PNN (Qu et al. 2016): an MLP over the embeddings and their inner products, or the outer product of their sum."""
+"""PNN (Qu et al. 2016) is an MLP over the embeddings and their inner products, or the outer product of their sum."""
 
 from typing import Literal
 
@@ -12,6 +12,9 @@ from rankd_training.models.network import DeepOnlyConfig, OverFields
 class PNN(OverFields):
     class Config(DeepOnlyConfig):
         product: Literal["inner", "outer", "both"] = "inner"
+        """Which products the MLP reads beside the embeddings: the `"inner"` product of each pair of fields, the
+        `"outer"` product of the fields' sum with itself, or `"both"`.
+        """
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)

@@ -1,4 +1,4 @@
-"""Poly2 (Chang et al. 2010): logistic regression with a hashed weight for each pair of values."""
+"""Poly2 (Chang et al. 2010) is logistic regression with a hashed weight for each pair of values."""
 
 from pydantic import PositiveInt
 from torch import Tensor
@@ -11,6 +11,7 @@ from rankd_training.models.lr import LR
 class Poly2(LR):
     class Config(LR.Config):
         buckets: PositiveInt = 2**20
+        """The number of weights that the pairs of values are hashed into."""
 
         def keyed(self) -> bool:
             return True

@@ -1,4 +1,4 @@
-"""TFNet (Wu et al. 2020): pairs through a tensor, with a gate over its slices and a sparse one over the pairs."""
+"""TFNet (Wu et al. 2020) multiplies pairs of fields through a tensor, gates the results, and feeds them to an MLP."""
 
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
@@ -13,7 +13,9 @@ from rankd_training.models.network import DeepConfig, OverFields
 class TFNet(OverFields):
     class Config(DeepConfig):
         slices: PositiveInt = 4
+        """The number of slices of the interaction tensor, each of which gives one value for a pair of fields."""
         l1: NonNegativeFloat = 1e-5
+        """The strength of the L1 penalty on the gate over pairs, which switches off the pairs that do not help."""
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)

@@ -1,4 +1,4 @@
-"""Wide & Deep (Cheng et al. 2016): a linear term with named crosses, and an MLP."""
+"""Wide & Deep (Cheng et al. 2016) adds a linear term with named feature crosses to an MLP."""
 
 from pydantic import PositiveInt
 from torch import Tensor
@@ -12,7 +12,11 @@ from rankd_training.models.network import DeepConfig, OverFields
 class WideDeep(OverFields):
     class Config(DeepConfig):
         crosses: tuple[tuple[str, str], ...] = ()
+        """The pairs of fields that the wide part crosses, such as `[["user_id", "section"]]`. Each pair of their values
+        gets a hashed weight.
+        """
         buckets: PositiveInt = 2**20
+        """The number of weights that the crossed values are hashed into."""
 
         def keyed(self) -> bool:
             return bool(self.crosses)

@@ -1,4 +1,4 @@
-"""xDeepFM (Lian et al. 2018): linear, CIN and MLP terms."""
+"""xDeepFM (Lian et al. 2018) adds a linear term, a compressed interaction network (CIN) and an MLP."""
 
 from itertools import pairwise
 
@@ -31,6 +31,7 @@ class CIN(nn.Module):
 class XDeepFM(OverFields):
     class Config(DeepConfig):
         maps: Widths = (16, 16)
+        """The number of feature maps in each layer of the compressed interaction network (CIN)."""
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)
