@@ -1,4 +1,4 @@
-"""A model of one's own: the mean logit of several `cross` networks, each on its own part of every embedding."""
+"""This example of a custom model averages several `cross` networks, each on its own slice of every embedding."""
 
 import torch
 from pydantic import PositiveInt
@@ -9,10 +9,14 @@ from rankd_training.models.network import Network
 
 
 class Committee(Network):
-    """For one label and no history. In training each row goes to one member, so that their errors differ."""
+    """An ensemble for one label and no history. Its logit is the mean of its members' logits.
+
+    In training each request goes to one member only, so that the members' errors differ.
+    """
 
     class Config(Cross.Config):
         members: PositiveInt = 3
+        """The number of networks. Each reads `dim / members` entries of every embedding."""
 
         def needs_history(self):
             return False
@@ -23,13 +27,13 @@ class Committee(Network):
         self.members = nn.ModuleList(Cross(sizes._replace(dim=self.dim), config) for _ in range(config.members))
 
     def forward(self, fields):
-        count, logits = len(self.members), []
-        split = self.training and len(fields.user) >= count
+        count = len(self.members)
+        split_batch = self.training and len(fields.user) >= count
+        logits = []
         for k, member in enumerate(self.members):
-            own = fields._replace(
-                **{side: getattr(fields, side)[..., k * self.dim : (k + 1) * self.dim] for side in ("user", "item")}
-            )
-            if split:
-                own = own._make(x.tensor_split(count)[k] if torch.is_tensor(x) else x for x in own)
-            logits.append(member(own))
-        return torch.cat(logits) if split else sum(logits) / count
+            columns = slice(k * self.dim, (k + 1) * self.dim)
+            share = fields._replace(user=fields.user[..., columns], item=fields.item[..., columns])
+            if split_batch:
+                share = share._make(x.tensor_split(count)[k] if torch.is_tensor(x) else x for x in share)
+            logits.append(member(share))
+        return torch.cat(logits) if split_batch else sum(logits) / count

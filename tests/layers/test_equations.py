@@ -1,4 +1,4 @@
-"""Each layer against its equation, written out plainly with the user tiled for every candidate."""
+"""These tests compare each layer with its equation, written out plainly with the user tiled for every candidate."""
 
 from itertools import combinations
 
@@ -15,7 +15,7 @@ from rankd_training.layers.terms import FOLD_FROM
 from rankd_training.models import DIEN, DIN, DSIN, FiBiNET
 
 B, D, T = 2, 4, 5
-CANDIDATES = [1, 3, FOLD_FROM + 1]  # both orders of calculation
+CANDIDATES = [1, 3, FOLD_FROM + 1]  # with and without folding
 
 
 @pytest.fixture(autouse=True)
@@ -23,8 +23,8 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def shaken(module):
-    """With no parameter or statistic left at its neutral start."""
+def randomised(module):
+    """Randomise the module, so that no parameter or statistic is left at its neutral start."""
     for name, tensor in module.state_dict().items():
         tensor.uniform_(0.5, 2) if name.endswith("variance") else tensor.normal_(0.1, 0.4)
     return module.eval()
@@ -75,7 +75,7 @@ def each_candidate(n, calculate):
 
 @pytest.mark.parametrize("squeeze", ["max", "mean"])
 def test_senet(squeeze):
-    senet, (_, fields) = shaken(Senet(3, 2, 8, squeeze)), random_fields(3, 2, 3)
+    senet, (_, fields) = randomised(Senet(3, 2, 8, squeeze)), random_fields(3, 2, 3)
     expected = each_candidate(3, lambda b, n: gates(senet, torch.cat([fields.user[b, 0], fields.item[b, n]])))
     assert expected.any()
     close(senet(fields.user, fields.item).values, expected)
@@ -83,7 +83,7 @@ def test_senet(squeeze):
 
 @pytest.mark.parametrize("n", CANDIDATES)
 def test_attention(n):
-    layer, (_, fields) = shaken(Attention(2 * D, 6)), random_fields(1, 3, n, history=2)
+    layer, (_, fields) = randomised(Attention(2 * D, 6)), random_fields(1, 3, n, history=2)
     close(layer(fields.history), each_candidate(n, lambda b, k: attended(layer, fields.history, b, k)))
 
 
@@ -94,7 +94,9 @@ def test_attention(n):
 )
 def test_fibinet(n, kind, users, items, history):
     sizes, fields = random_fields(users, items, n, history=2 * (history != "none"))
-    net = shaken(FiBiNET(sizes, FiBiNET.Config(type="fibinet", dim=D, hidden=(6, 5), bilinear=kind, history=history)))
+    net = randomised(
+        FiBiNET(sizes, FiBiNET.Config(type="fibinet", dim=D, hidden=(6, 5), bilinear=kind, history=history))
+    )
     users, items = users + (history == "sum"), items + (history == "attention")
     pairs = list(combinations(range(users + items), 2))
 
@@ -144,7 +146,7 @@ def test_what_no_candidate_changes_is_computed_once_a_request(network, parts):
 @pytest.mark.parametrize("n", CANDIDATES)
 def test_din(n):
     sizes, fields = random_fields(2, 3, n, history=2)
-    net = shaken(DIN(sizes, DIN.Config(type="din", dim=D, hidden=(6, 5))))
+    net = randomised(DIN(sizes, DIN.Config(type="din", dim=D, hidden=(6, 5))))
 
     def logit(b, k):
         user = [fields.user[b, 0].flatten(), fields.user_dense[b, 0]]
@@ -193,7 +195,7 @@ def test_a_list_sums_its_known_values_and_counts_unknown_ones_apart():
     schema = Schema(
         fields=(Field(name="id", side="item", type="category"), Field(name="tags", side="item", type="tags"))
     )
-    layer = shaken(FieldEmbedding(schema, D, D))
+    layer = randomised(FieldEmbedding(schema, D, D))
     table = torch.cat([layer.reserved_rows(), torch.randn(2, D)])
     rows, tags = torch.tensor([[[5], [1], [2]]]), torch.tensor([[[5, 6, 0], [3, 5, 3], [4, 0, 0]]])
     fields = layer(table, {"item.rows": rows.int(), "item.list0": tags.int()})

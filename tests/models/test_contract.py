@@ -1,4 +1,4 @@
-"""What every model does."""
+"""Every model must pass these tests: it learns, exports, checkpoints and serves in the same way."""
 
 from types import SimpleNamespace
 

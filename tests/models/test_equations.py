@@ -1,4 +1,4 @@
-"""Each model's own layer against loops over its paper's equation, for one user and one item at a time."""
+"""These tests compare each model's own layer with loops over its paper's equation, one user and item at a time."""
 
 from itertools import combinations, permutations, product
 
@@ -37,7 +37,7 @@ def network(kind, **settings):
 
 
 def agree(found, sides, equation):
-    """`equation` takes the fields [F, ·] of one row."""
+    """Assert that `found` equals `equation` for every row. The equation takes that row's fields [F, ·]."""
     user, item = sides
     expected = [[equation(torch.cat([user[b, 0], item[b, n]])) for n in range(3)] for b in range(2)]
     torch.testing.assert_close(found, torch.stack([torch.stack(row) for row in expected]), atol=1e-4, rtol=1e-4)
@@ -59,9 +59,9 @@ def test_duet(sides):
 
 
 def in_order(pairs, sides, function):
-    """[B, N, pairs, ·], whichever block each pair is in."""
+    """Return the function's results [B, N, P, ·] in the order of the pairs, whichever block each pair is in."""
     parts = pairs.map(*sides, lambda block: (function(block), block.numbers))
-    values, numbers = zip(*parts.shared, *parts.own, strict=True)
+    values, numbers = zip(*parts.per_request, *parts.per_candidate, strict=True)
     return torch.cat([x.expand(2, 3, *x.shape[2:]) for x in values], 2)[:, :, torch.cat(numbers).argsort()]
 
 
@@ -149,7 +149,7 @@ def test_tfnet(sides):
         s, gate = (torch.stack([a @ t[:, m] @ b for m in range(4)]) for t in (net.tensor, net.slice_gate))
         return s * gate.softmax(0) * net.pair_gate[k].clamp(min=0)
 
-    found = in_order(net.pairs, sides, net.gated)
+    found = in_order(net.pairs, sides, net.gated_product)
     agree(found, sides, lambda e: torch.stack([pair(k, e[i], e[j]) for k, (i, j) in enumerate(PAIRS)]))
 
 
@@ -176,8 +176,8 @@ def test_cross(sides, pairs, kind):
 
 
 def test_pairs_within_the_user_side_are_formed_once(sides):
-    shared, own = FieldPairs(U, I).map(*sides, lambda block: block.a * block.b)
-    assert [x.shape[1:3] for x in shared + own] == [(1, 3), (3, 6), (3, 1)]
+    per_request, per_candidate = FieldPairs(U, I).map(*sides, lambda block: block.a * block.b)
+    assert [x.shape[1:3] for x in per_request + per_candidate] == [(1, 3), (3, 6), (3, 1)]
 
 
 def test_the_recurrence_is_torchs_gru_and_attention_scales_its_update():

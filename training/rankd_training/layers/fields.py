@@ -1,4 +1,13 @@
-"""From the encoder's rows to what a network reads: an embedding for each field, and the dense inputs."""
+"""This module turns the encoder's inputs into what a network reads: an embedding for each field, and dense inputs.
+
+The encoder gives each value as a row number of the embedding table. The columns of a row are:
+
+    | embedding (D) | a linear weight for each auxiliary head | the network's extra columns | key, if it needs one |
+
+The extra columns hold such things as the value's linear weight and FFM's embeddings. The key is a whole number that
+comes from the value's FeatureID. Unlike the row number, it stays the same when the vocabulary changes, so hashed
+crosses and trees can rely on it.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
@@ -10,130 +19,181 @@ from torch.nn.functional import embedding, pad
 
 from rankd.features.counters import FEATURES
 from rankd.features.schema import PADDING_ROW, Field, Schema
-from rankd_training.layers.centres import Centres
+from rankd_training.layers.res_embedding import ResEmbedding
 from rankd_training.layers.shapes import join
 
 
 class History(NamedTuple):
-    keys: Tensor  # [B, T, H, D], newest first
-    query: Tensor  # [B, N, H, D], the same fields of each candidate
-    mask: Tensor  # [B, T], 0 for padding
-    candidates: Tensor | None  # as Fields.mask
-    sessions: Tensor | None = None  # [B, T]: each entry's, the latest being 0
+    """A user's embedded history of one event type, with what attention needs of the candidates."""
+
+    keys: Tensor  # [B, T, J, D]: the entries, newest first
+    query: Tensor  # [B, N, J, D]: the same fields of each candidate
+    mask: Tensor  # [B, T]: 0 for padding
+    candidate_mask: Tensor | None  # the same as Fields.mask
+    sessions: Tensor | None = None  # [B, T]: the number of each entry's session; the latest is 0
 
 
 class Fields(NamedTuple):
+    """Everything that a network reads about a batch of requests."""
+
     user: Tensor  # [B, 1, U, D]
     item: Tensor  # [B, N, I, D]
-    user_dense: Tensor  # [B, 1, ·]: OOV counts, value counts and dense numbers, the history's too
-    item_dense: Tensor  # [B, N, ·]: the same, and the counters
-    user_extra: Tensor  # [B, 1, U, ·]: what a table row holds after its embedding, such as a linear weight
+    user_dense: Tensor  # [B, 1, ·]: OOV counts and lengths of lists, also of the histories, and dense numbers
+    item_dense: Tensor  # [B, N, ·]: OOV counts, lengths of lists, dense numbers and the live counters
+    user_extra: Tensor  # [B, 1, U, ·]: the extra columns of each field's table row, and its key
     item_extra: Tensor  # [B, N, I, ·]
     history: History | None
-    mask: Tensor | None  # [B, N], 0 for padding; only training needs it
-    penalties: list[Tensor] | None  # in training, a network may add terms for each row's loss
-    sequences: tuple[History, ...] = ()  # those of the further event types
-    further: Tensor | None = None  # [B, N, ·]: for each further head, the sum of the values' own weights
+    mask: Tensor | None  # [B, N]: 0 for padding; only training needs it
+    penalties: list[Tensor] | None  # in training, a network may append terms that are added to each row's loss
+    other_histories: tuple[History, ...] = ()  # one for each event type after the first
+    auxiliary_linear: Tensor | None = None  # [B, N, H − 1]: each auxiliary head's linear term
 
 
 class Sizes(NamedTuple):
-    dim: int
-    user: int
-    item: int
+    """The sizes of the tensors in `Fields`, from which a network builds its layers."""
+
+    dim: int  # D
+    user: int  # U
+    item: int  # I
     user_dense: int
     item_dense: int
-    history_fields: int
-    history_length: int
-    names: tuple[str, ...]  # of the user side's fields and then the item side's
+    history_fields: int  # J, or 0 without a history
+    history_length: int  # the largest T
+    names: tuple[str, ...]  # the names of the user side's fields, and then of the item side's
+
+
+class _VectorField(NamedTuple):
+    """Says where a `vector` field is among its group's inputs."""
+
+    dense_columns: slice
+    position: int  # among the single-valued fields
 
 
 class GroupEmbedding(nn.Module):
-    """Embeds the fields of one group of the encoder's inputs: single-valued ones first, then tags and text."""
+    """Embeds one group of the encoder's inputs: the user side, the item side or a history's entries.
 
-    unknown_rows: Tensor
+    Single-valued fields come first, and then the lists (tags and text).
+    """
+
+    unknown_rows: Tensor  # the table row that stands for an unknown value of each single-valued field
 
     def __init__(self, group: str, fields: Sequence[Field], schema: Schema, width: int) -> None:
+        """`group` is the prefix of the inputs' names, and `width` is that of a table row without its key."""
         super().__init__()
-        self.group, self.reserved, self.width = group, schema.reserved_rows, width
+        self.group = group
+        self.width = width
+        self.first_known_row = schema.reserved_rows
         self.single = [field for field in fields if not field.dense and not field.multi_valued]
         self.lists = [field for field in fields if field.multi_valued]
-        self.list_unknown = [schema.unknown_row(field) for field in self.lists]
-        unknown = torch.tensor([schema.unknown_row(field) for field in self.single], dtype=torch.int32)
-        self.register_buffer("unknown_rows", unknown, persistent=False)
+        self.list_unknown_rows = [schema.unknown_row(field) for field in self.lists]
+        unknown_rows = torch.tensor([schema.unknown_row(field) for field in self.single], dtype=torch.int32)
+        self.register_buffer("unknown_rows", unknown_rows, persistent=False)
+        self.count_width = len(self.single) + 2 * len(self.lists)
+
+        # Vectors and dense numbers share the input `<group>.dense`, in the order of the fields.
         starts = dict(zip(fields, accumulate((field.dense_width for field in fields), initial=0), strict=False))
         vectors = [field for field in self.single if field.type == "vector"]
-        self.vectors = [(starts[field], field.size, self.single.index(field)) for field in vectors]
+        self.vectors = [
+            _VectorField(slice(starts[field], starts[field] + field.size), self.single.index(field))
+            for field in vectors
+        ]
         self.projections = nn.ModuleList(_projection(field.size, width) for field in vectors)
-        self.numbers = [starts[field] + k for field in fields if field.dense for k in range(field.dense_width)]
-        self.counts = len(self.single) + 2 * len(self.lists)
+        self.number_columns = [starts[field] + k for field in fields if field.dense for k in range(field.dense_width)]
 
     @property
     def fields(self) -> list[Field]:
+        """The embedded fields, in the order of their embeddings."""
         return self.single + self.lists
 
     def forward(self, table: Tensor, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """Embeddings [B, n, fields, width], and each field's count of unknown values and each list's length."""
+        """Return each field's table row [B, n, fields, ·] and the counts [B, n, count_width], for n = 1, N or T.
+
+        The counts are each field's number of unknown values, and each list's length.
+        """
         embedded, counts = [], []
         if self.single:
             rows = inputs[f"{self.group}.rows"]
-            single = embedding(rows, table)
-            for (start, size, k), project in zip(self.vectors, self.projections, strict=True):
-                vector = project(inputs[f"{self.group}.dense"][:, :, start : start + size])
-                single = single + pad(
-                    vector.unsqueeze(2), (0, int(table.shape[1]) - self.width, k, len(self.single) - k - 1)
-                )
-            embedded.append(single)
+            embedded.append(self._add_vectors(embedding(rows, table), table, inputs))
             counts.append((rows == self.unknown_rows).to(table.dtype))
-        for k, unknown_row in enumerate(self.list_unknown):
+        for k, unknown_row in enumerate(self.list_unknown_rows):
             rows = inputs[f"{self.group}.list{k}"]
             is_unknown = rows == unknown_row
-            unknown = is_unknown.to(table.dtype).sum(2, keepdim=True)
-            known = _summed(rows.masked_fill(is_unknown, PADDING_ROW), table)
+            unknown_count = is_unknown.to(table.dtype).sum(2, keepdim=True)
+            known_sum = _sum_pool(rows.masked_fill(is_unknown, PADDING_ROW), table)
             # However many values are unknown, the default row enters once, so that it cannot swamp the known ones.
-            embedded.append((known + unknown.clamp(max=1) * table[unknown_row]).unsqueeze(2))
-            counts += [unknown, unknown + (rows >= self.reserved).to(table.dtype).sum(2, keepdim=True)]
+            embedded.append((known_sum + unknown_count.clamp(max=1) * table[unknown_row]).unsqueeze(2))
+            known_count = (rows >= self.first_known_row).to(table.dtype).sum(2, keepdim=True)
+            counts += [unknown_count, unknown_count + known_count]
         return join(embedded, 2), join(counts, 2)
 
+    def _add_vectors(self, embedded: Tensor, table: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        """Add each `vector` field's linear projection to that field's row."""
+        for vector, project in zip(self.vectors, self.projections, strict=True):
+            projected = project(inputs[f"{self.group}.dense"][:, :, vector.dense_columns])
+            key_columns = int(table.shape[1]) - self.width
+            later_fields = len(self.single) - vector.position - 1
+            embedded = embedded + pad(projected.unsqueeze(2), (0, key_columns, vector.position, later_fields))
+        return embedded
+
     def dense_numbers(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
-        return [inputs[f"{self.group}.dense"][:, :, self.numbers]] if self.numbers else []
+        """Return the fields with `dense = true` as a list of one tensor [B, n, ·], or an empty list without any."""
+        return [inputs[f"{self.group}.dense"][:, :, self.number_columns]] if self.number_columns else []
 
 
 class FieldEmbedding(nn.Module):
-    """The table is an argument: training passes the rows of one batch, and serving the mapped file."""
+    """Makes the `Fields` of a batch.
+
+    The embedding table is an argument and not a parameter: training passes just the rows that one batch uses, and
+    serving passes the memory-mapped file.
+    """
 
     def __init__(
-        self, schema: Schema, dim: int, width: int, *, keyed: bool = False, centres: Sequence[str] = ()
+        self, schema: Schema, dim: int, width: int, *, keyed: bool = False, res_embedding: Sequence[str] = ()
     ) -> None:
-        """A row holds an embedding, a weight for each further head, and the network's extras.
+        """`width` counts the learned columns of a table row. If `keyed` is set, the key follows them.
 
-        If `keyed`, one more entry follows: a whole number from its FeatureID. `centres` are Res-embedding's fields.
+        `res_embedding` names the fields that give the item id's embedding a centre.
         """
         super().__init__()
-        self.dim, self.width, self.keyed, self.further = dim, width, keyed, len(schema.heads) - 1
+        self.dim = dim
+        self.width = width
+        self.keyed = keyed
+        self.auxiliary_heads = len(schema.heads) - 1
         self.user = GroupEmbedding("user", schema.per_request, schema, width)
         self.item = GroupEmbedding("item", schema.per_candidate, schema, width)
         self.histories = [GroupEmbedding(group, schema.per_history_entry, schema, width) for group in schema.sequences]
-        self.owned = nn.ModuleList(self.histories)
-        self.query = [self.item.fields.index(field) for history in self.histories[:1] for field in history.fields]
-        self.centres = Centres(schema.item_id, centres, dim) if centres else None
+        self.owned = nn.ModuleList(self.histories)  # This registers them; the plain list keeps their type.
+        history_fields = self.histories[0].fields if self.histories else []
+        self.query_fields = [self.item.fields.index(field) for field in history_fields]
+        self.centres = ResEmbedding(schema.item_id, res_embedding, dim) if res_embedding else None
+        # Each field has a default row for an unknown (OOV) value, and one for a missing value. The second is learned as
+        # an offset from the first, which is the best guess until a missing value has been seen.
         self.unknown = nn.Parameter(torch.randn(len(schema.fields), width) * 0.01)
-        # Missing is learned as an offset from unknown, which is the best guess until it has been seen.
         self.missing = nn.Parameter(torch.zeros(len(schema.fields), width))
+        # A schema with no user side gets one constant field, so that no model needs a special case.
         self.everyone = None if self.user.fields else nn.Parameter(torch.randn(1, 1, 1, width) * 0.1)
-        history = sum(history.counts + 1 for history in self.histories)
-        self.sizes = Sizes(
-            dim=dim,
-            user=max(1, len(self.user.fields)),
-            item=len(self.item.fields),
-            user_dense=max(1, self.user.counts) + len(self.user.numbers) + history,
-            item_dense=self.item.counts + len(self.item.numbers) + schema.counters * FEATURES,
-            history_fields=len(self.query),
+        self.sizes = self._sizes(schema)
+
+    def _sizes(self, schema: Schema) -> Sizes:
+        user_names = [field.name for field in self.user.fields] or [""]
+        item_names = [field.name for field in self.item.fields]
+        history_counts = sum(history.count_width + 1 for history in self.histories)  # the 1 is its length
+        return Sizes(
+            dim=self.dim,
+            user=len(user_names),
+            item=len(item_names),
+            user_dense=max(1, self.user.count_width) + len(self.user.number_columns) + history_counts,
+            item_dense=self.item.count_width + len(self.item.number_columns) + schema.counters * FEATURES,
+            history_fields=len(self.query_fields),
             history_length=schema.history_length,
-            names=(*([f.name for f in self.user.fields] or [""]), *(f.name for f in self.item.fields)),
+            names=(*user_names, *item_names),
         )
 
     def reserved_rows(self) -> Tensor:
-        """The first rows of the table. They belong to the network, so they learn while the table is frozen."""
+        """Return the table's first rows: the padding row, and then each field's unknown and missing rows.
+
+        They are parameters of the network, so they keep learning while the table is frozen.
+        """
         defaults = torch.stack([self.unknown, self.unknown + self.missing], 1).flatten(0, 1)
         rows = pad(defaults, (0, 0, 1, 0))
         return torch.cat([rows, torch.arange(len(rows)).unsqueeze(1)], 1) if self.keyed else rows
@@ -145,47 +205,69 @@ class FieldEmbedding(nn.Module):
         mask: Tensor | None = None,
         penalties: list[Tensor] | None = None,
     ) -> Fields:
-        item, item_counts = self.item(table, inputs)
+        """Look the encoder's `inputs` up in `table`. `mask` and `penalties` are handed on to the network."""
+        item_rows, item_counts = self.item(table, inputs)
         if self.everyone is None:
-            user, user_counts = self.user(table, inputs)
-        else:  # a schema with no user side gets one constant field, so that no model needs a special case
-            user_counts = item_counts[:, :1, :1] * 0
-            user = pad(self.everyone, (0, int(self.keyed))) + user_counts.unsqueeze(3)
-        own = slice(self.dim, self.dim + self.further)
-        further = user[:, :, :, own].sum(2) + item[:, :, :, own].sum(2) if self.further else None
-        user_extra, item_extra = user[:, :, :, own.stop :], item[:, :, :, own.stop :]
-        user, item, histories = self._embeddings(user), self._embeddings(item, self.item), []
+            user_rows, user_counts = self.user(table, inputs)
+        else:
+            user_counts = item_counts[:, :1, :1] * 0  # These zeros give the constant field its axis B.
+            user_rows = pad(self.everyone, (0, int(self.keyed))) + user_counts.unsqueeze(3)
+
+        auxiliary = slice(self.dim, self.dim + self.auxiliary_heads)
+        auxiliary_linear = None
+        if self.auxiliary_heads:
+            auxiliary_linear = user_rows[:, :, :, auxiliary].sum(2) + item_rows[:, :, :, auxiliary].sum(2)
+        user_extra, item_extra = user_rows[:, :, :, auxiliary.stop :], item_rows[:, :, :, auxiliary.stop :]
+        user, item = self._embeddings(user_rows), self._item_embeddings(item_rows, self.item)
+
+        histories = []
         for entries in self.histories:
-            keys, counts = entries(table, inputs)
-            present, sessions = inputs[f"{entries.group}.mask"], inputs.get(f"{entries.group}.sessions")
-            totals = [present.unsqueeze(1) @ counts, present.unsqueeze(1).sum(2, keepdim=True)]
-            user_counts = torch.cat([user_counts, *totals], 2)
-            histories.append(History(self._embeddings(keys, entries), item[:, :, self.query], present, mask, sessions))
-        user_dense = join([_scaled(user_counts), *self.user.dense_numbers(inputs)], 2)
+            entry_rows, entry_counts = entries(table, inputs)
+            present = inputs[f"{entries.group}.mask"]
+            total_counts = present.unsqueeze(1) @ entry_counts
+            length = present.unsqueeze(1).sum(2, keepdim=True)
+            user_counts = torch.cat([user_counts, total_counts, length], 2)
+            keys, query = self._item_embeddings(entry_rows, entries), item[:, :, self.query_fields]
+            histories.append(History(keys, query, present, mask, inputs.get(f"{entries.group}.sessions")))
+
         counters = [inputs["item.counters"]] if "item.counters" in inputs else []
-        item_dense = join([_scaled(item_counts), *self.item.dense_numbers(inputs), *counters], 2)
-        first, others = next(iter(histories), None), tuple(histories[1:])
         return Fields(
-            user, item, user_dense, item_dense, user_extra, item_extra, first, mask, penalties, others, further
+            user=user,
+            item=item,
+            user_dense=join([_scale_counts(user_counts), *self.user.dense_numbers(inputs)], 2),
+            item_dense=join([_scale_counts(item_counts), *self.item.dense_numbers(inputs), *counters], 2),
+            user_extra=user_extra,
+            item_extra=item_extra,
+            history=histories[0] if histories else None,
+            mask=mask,
+            penalties=penalties,
+            other_histories=tuple(histories[1:]),
+            auxiliary_linear=auxiliary_linear,
         )
 
-    def _embeddings(self, rows: Tensor, items: GroupEmbedding | None = None) -> Tensor:
-        found = rows[:, :, :, : self.dim] if self.width + self.keyed > self.dim else rows
-        return self.centres.added(found, items.fields) if self.centres and items else found
+    def _embeddings(self, rows: Tensor) -> Tensor:
+        """Return the first D columns of table rows [B, n, fields, ·]."""
+        return rows[:, :, :, : self.dim] if self.width + self.keyed > self.dim else rows
+
+    def _item_embeddings(self, rows: Tensor, group: GroupEmbedding) -> Tensor:
+        """Return the embeddings of candidates or history entries, with Res-embedding's centres if those are on."""
+        embeddings = self._embeddings(rows)
+        return embeddings if self.centres is None else self.centres.add_centres(embeddings, group.fields)
 
 
-def _summed(rows: Tensor, table: Tensor) -> Tensor:
-    """The sum of each list's rows. Most are padding, which training skips."""
+def _sum_pool(rows: Tensor, table: Tensor) -> Tensor:
+    """Sum the table rows of each list in `rows` [B, n, values]. Most values are padding, which training skips."""
     if not table.requires_grad:
         return embedding(rows, table).sum(2)
     real = rows != PADDING_ROW
-    owners = real.flatten(0, 1).nonzero()[:, 0]
+    list_of_each_value = real.flatten(0, 1).nonzero()[:, 0]
     sums = table.new_zeros(rows.shape[0] * rows.shape[1], table.shape[1])
-    return sums.index_add_(0, owners, table.index_select(0, rows[real])).view(*rows.shape[:2], -1)
+    return sums.index_add_(0, list_of_each_value, table.index_select(0, rows[real])).view(*rows.shape[:2], -1)
 
 
-def _scaled(counts: Tensor) -> Tensor:
-    return (counts + 1).sqrt()  # a zero input would give its weight no gradient; the root tames long histories
+def _scale_counts(counts: Tensor) -> Tensor:
+    # A zero input would give its weight no gradient, and the root keeps the counts of long histories small.
+    return (counts + 1).sqrt()
 
 
 def _projection(size: int, width: int) -> nn.Linear:

@@ -1,4 +1,4 @@
-"""Further heads on a network, which gives the main one."""
+"""Auxiliary heads make any network a multi-task model. The network itself gives the main head."""
 
 from collections.abc import Sequence
 
@@ -12,19 +12,24 @@ _HIDDEN = 64
 
 
 class AuxiliaryHeads(nn.Module):
-    """Each is its own weight for each value, plus a small MLP over the embeddings and what the network made of them."""
+    """Each head is a linear term of its own, plus a small MLP over the embeddings and the network's outputs.
 
-    def __init__(self, sizes: Sizes, count: int, shared: int) -> None:
-        """`shared` is the width of the network's last hidden layers and its logit."""
+    Those outputs are the last hidden layer of each of the network's MLPs, and its logit.
+    """
+
+    def __init__(self, sizes: Sizes, count: int, outputs_width: int) -> None:
         super().__init__()
-        user, item = sizes.user * sizes.dim, sizes.item * sizes.dim + shared
-        towers = [Tower(sizes, user, item, [_HIDDEN], 0) for _ in range(count)]
-        self.towers, self.embedded = nn.ModuleList(towers), bool(sizes.dim)
-        for tower in towers:  # until its first label comes, a head leaves the order alone
+        user_width = sizes.user * sizes.dim
+        item_width = sizes.item * sizes.dim + outputs_width
+        towers = [Tower(sizes, user_width, item_width, [_HIDDEN], dropout=0) for _ in range(count)]
+        for tower in towers:  # Until its first label comes, a head is nearly constant and leaves the ranking alone.
             nn.init.zeros_(tower.mlp.weights[-1])
+        self.towers = nn.ModuleList(towers)
+        self.has_embeddings = bool(sizes.dim)
 
-    def forward(self, fields: Fields, shared: Sequence[Tensor]) -> Tensor:
-        """[B, N, count]."""
-        assert fields.further is not None
-        user, item = ([fields.user], [fields.item]) if self.embedded else ([], [])
-        return torch.stack([tower(fields, user, [*item, *shared]) for tower in self.towers], 2) + fields.further
+    def forward(self, fields: Fields, network_outputs: Sequence[Tensor]) -> Tensor:
+        """Return logits [B, N, H − 1], given the network's outputs [B, N, ·]."""
+        assert fields.auxiliary_linear is not None
+        user, item = ([fields.user], [fields.item]) if self.has_embeddings else ([], [])
+        logits = [tower(fields, user, [*item, *network_outputs]) for tower in self.towers]
+        return torch.stack(logits, 2) + fields.auxiliary_linear

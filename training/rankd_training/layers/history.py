@@ -1,4 +1,4 @@
-"""The history as one more field of an interaction model, and as a sequence."""
+"""Models read the history in two ways: pooled into one more field, or as a sequence with padding."""
 
 from typing import Literal
 
@@ -14,25 +14,25 @@ Pooling = Literal["attention", "sum", "none"]
 
 
 class HistoryField(nn.Module):
-    """Attended, it differs by candidate and joins the item side. Summed, it joins the user side."""
+    """Pools the history into one embedding, and appends it to the fields.
+
+    With attention, that embedding differs by candidate and joins the item side. A sum joins the user side.
+    """
 
     def __init__(self, sizes: Sizes, pooling: Pooling | None, hidden: int) -> None:
         super().__init__()
         self.sizes = sizes
         attended = bool(sizes.history_fields) and pooling != "sum"
+        summed = bool(sizes.history_fields) and pooling == "sum"
         self.attention = Attention(sizes.history_fields * sizes.dim, hidden) if attended else None
-        self.user = sizes.user + (bool(sizes.history_fields) and not attended)
-        self.item = sizes.item + attended
-        user, item = sizes.names[: sizes.user], sizes.names[sizes.user :]
-        self.names = [
-            *(f"user.{name}" for name in user),
-            *["history"] * (self.user - sizes.user),
-            *(f"item.{name}" for name in item),
-            *["history"] * attended,
-        ]
+        self.user_fields = sizes.user + summed
+        self.item_fields = sizes.item + attended
+        user_names = [f"user.{name}" for name in sizes.names[: sizes.user]] + (["history"] if summed else [])
+        item_names = [f"item.{name}" for name in sizes.names[sizes.user :]] + (["history"] if attended else [])
+        self.names = user_names + item_names
 
     def forward(self, fields: Fields) -> tuple[Tensor, Tensor]:
-        """The user side [B, 1, U, D] and the item side [B, N, I, D]."""
+        """Return the user side [B, 1, U, D] and the item side [B, N, I, D], one of which now ends in the history."""
         user, item, history = fields.user, fields.item, fields.history
         if history is None:
             return user, item
@@ -46,16 +46,18 @@ class HistoryField(nn.Module):
 
 
 def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
-    """Over the last axis of [B, n, T], and 0 for padding."""
+    """Take the softmax over the last axis of `scores` [B, N, T]. The result is 0 wherever `mask` [B, T] is."""
     mask = mask.unsqueeze(1)
     return (scores + (mask - 1) * 1e4).softmax(2) * mask
 
 
-def full_length(history: History, length: int) -> tuple[Tensor, Tensor]:
-    """The keys [B, T, H·D] and the mask. A graph has no loop, so for an export they are padded to a fixed length."""
+def unrollable_history(history: History, length: int) -> tuple[Tensor, Tensor]:
+    """Return the keys [B, T, W] and the mask [B, T] for a recurrent layer.
+
+    The exported graph has no loop, so in an export they are padded to the fixed `length` that it unrolls.
+    """
     keys, mask = reshape(history.keys, 0, 0, -1), history.mask
-    if not torch.onnx.is_in_onnx_export():
-        return keys, mask
-    return reshape(pad(keys, (0, 0, 0, length))[:, :length], 0, length, -1), reshape(
-        pad(mask, (0, length))[:, :length], 0, length
-    )
+    if torch.onnx.is_in_onnx_export():
+        keys = reshape(pad(keys, (0, 0, 0, length))[:, :length], 0, length, -1)
+        mask = reshape(pad(mask, (0, length))[:, :length], 0, length)
+    return keys, mask

@@ -1,4 +1,7 @@
-"""Pairs of fields, in blocks by side, so that those within the user side are formed once a request."""
+"""This module forms pairs of fields for the feature-interaction models.
+
+Pairs are grouped in blocks by the sides of their members, so that those within the user side are formed once a request.
+"""
 
 from collections.abc import Callable, Iterable
 from itertools import combinations
@@ -12,76 +15,89 @@ from rankd_training.layers.terms import should_fold
 
 
 class PairBlock(NamedTuple):
-    """P pairs. Each member is [B, 1 or N, P, ·]."""
+    """P pairs whose first members are all of one side, as are their second members."""
 
-    a: Tensor
-    b: Tensor
-    numbers: Tensor  # [P]: each pair's place among all
-    one_sided: bool  # `a` is the request's and `b` each candidate's
+    a: Tensor  # [B, 1 or N, P, ·]: the first member of each pair
+    b: Tensor  # [B, 1 or N, P, ·]: the second member
+    numbers: Tensor  # [P]: each pair's index in `FieldPairs.pairs`
+    user_by_item: bool  # whether `a` is of the user side and `b` of the item side
 
 
-class Sides(NamedTuple):
-    """Tensors that a request's candidates share, [B, 1, …], and those of each candidate, [B, N, …]."""
+class PairProducts(NamedTuple):
+    """The product of each block of pairs."""
 
-    shared: list[Tensor]
-    own: list[Tensor]
+    per_request: list[Tensor]  # [B, 1, P, …]: the block within the user side, if there is one
+    per_candidate: list[Tensor]  # [B, N, P, …]: the blocks that involve the item side
 
     def total(self) -> Tensor:
-        """[B, N], from parts [B, ·, P]."""
-        first, *others = map(total, self.shared + self.own)
+        """Sum products that are one number a pair, giving [B, N]."""
+        first, *others = map(total, self.per_request + self.per_candidate)
         return sum(others, first)
 
 
 class FieldPairs:
-    """Fields are numbered user side first. By default the pairs are all i < j.
+    """A fixed choice of pairs among `user` + `item` fields, which are numbered user side first.
 
-    With `partners`, a side holds that many embeddings for each field in a row, and a pair takes the one for the other.
+    By default the pairs are all i < j. For a field-aware model, `partners` is the number of embeddings that each field
+    has in a row, and a pair takes each member's embedding for the other member.
     """
 
     def __init__(self, user: int, item: int, pairs: Iterable[tuple[int, int]] | None = None, partners: int = 0) -> None:
         self.pairs = list(combinations(range(user + item), 2) if pairs is None else pairs)
-        self.shared = sum(max(pair) < user for pair in self.pairs)
-        self.own = len(self.pairs) - self.shared
+        self.user_pairs = sum(max(pair) < user for pair in self.pairs)  # how many lie within the user side
+        self.item_pairs = len(self.pairs) - self.user_pairs  # how many involve the item side
+
+        def index_in_side(field: int, partner: int) -> int:
+            index = field if field < user else field - user
+            return index * partners + partner if partners else index
+
+        # A block's key says for each member whether it is of the item side.
         self._blocks: dict[tuple[bool, bool], list[tuple[int, int, int]]] = {}
-
-        def place(field: int, other: int) -> int:
-            within = field if field < user else field - user
-            return within * partners + other if partners else within
-
         for number, (i, j) in enumerate(self.pairs):
-            self._blocks.setdefault((i >= user, j >= user), []).append((place(i, j), place(j, i), number))
+            block = self._blocks.setdefault((i >= user, j >= user), [])
+            block.append((index_in_side(i, j), index_in_side(j, i), number))
 
-    def map(self, user: Tensor, item: Tensor, product: Callable[[PairBlock], Tensor]) -> Sides:
-        """From [B, 1, U, ·] and [B, N, I, ·]."""
-        result, sides = Sides([], []), (user, item)
-        for (left, right), pairs in self._blocks.items():
-            a, b, numbers = (torch.tensor(column) for column in zip(*pairs, strict=True))
-            block = PairBlock(sides[left].index_select(2, a), sides[right].index_select(2, b), numbers, right > left)
-            result[left or right].append(product(block))
-        return result
+    def map(self, user: Tensor, item: Tensor, product: Callable[[PairBlock], Tensor]) -> PairProducts:
+        """Apply `product` to each block of pairs of the user side [B, 1, U, ·] and the item side [B, N, I, ·]."""
+        products = PairProducts([], [])
+        for (a_is_item, b_is_item), pairs in self._blocks.items():
+            a_index, b_index, numbers = (torch.tensor(column) for column in zip(*pairs, strict=True))
+            a = (item if a_is_item else user).index_select(2, a_index)
+            b = (item if b_is_item else user).index_select(2, b_index)
+            results = products.per_candidate if a_is_item or b_is_item else products.per_request
+            results.append(product(PairBlock(a, b, numbers, user_by_item=b_is_item and not a_is_item)))
+        return products
 
 
 def inner(block: PairBlock) -> Tensor:
+    """Return `⟨a, b⟩`, of shape [B, 1 or N, P]."""
     return total(block.a * block.b)
 
 
 def elementwise(block: PairBlock) -> Tensor:
+    """Return `a ⊙ b`, of shape [B, 1 or N, P, D]."""
     return block.a * block.b
 
 
-def through(block: PairBlock, tensor: Tensor) -> Tensor:
-    """`aᵀ T b` for each slice of T [D, m, D]: [B, ·, P, m]."""
+def tensor_product(block: PairBlock, tensor: Tensor) -> Tensor:
+    """Return `aᵀ M b` for each slice M of `tensor` [D, slices, D], of shape [B, 1 or N, P, slices]."""
     left: Tensor = (block.a @ tensor.flatten(1)).unflatten(3, tensor.shape[1:])
-    if block.one_sided and should_fold(block.b):  # one product for each pair, over all candidates
+    if block.user_by_item and should_fold(block.b):  # Each pair is then one matrix product over all candidates.
         return (block.b.transpose(1, 2) @ left.squeeze(1).transpose(2, 3)).transpose(1, 2)
     return total(left * block.b.unsqueeze(3))
 
 
 def pooled_pairs(user: Tensor, item: Tensor) -> Tensor:
-    """`Σ_{i<j} e_i ⊙ e_j` in linear time: [B, N, D]."""
+    """Return `Σ_{i<j} e_i ⊙ e_j` [B, N, D], from the user side [B, 1, U, D] and the item side [B, N, I, D].
+
+    It takes linear time, by FM's identity: the sum is half of `(Σ e_i)² − Σ e_i²`.
+    """
     return ((user.sum(2) + item.sum(2)).square() - user.square().sum(2) - item.square().sum(2)) / 2
 
 
 def tiled(user: Tensor, item: Tensor) -> Tensor:
-    """Both sides along axis 2, for layers in which every field depends on the candidate."""
+    """Repeat the user side for each candidate, and concatenate both sides along axis 2.
+
+    This gives up the sharing, so it is for layers in which every field comes to depend on the candidate.
+    """
     return torch.cat([user.expand(-1, item.shape[1], *[-1] * (user.ndim - 2)), item], 2)

@@ -1,4 +1,4 @@
-"""FiBiNET's squeeze and excitation: a weight for each field."""
+"""FiBiNET's squeeze-and-excitation network (SENET) gives each field a weight, which is called its gate here."""
 
 from typing import Literal, NamedTuple
 
@@ -8,48 +8,65 @@ from torch import Tensor, nn
 from rankd_training.layers.shapes import join, total
 from rankd_training.layers.terms import weights
 
-_NARROWEST = 4  # with one or two hidden units, all gates can die together
+_MIN_HIDDEN = 4  # With one or two hidden units, all gates can die together.
 
 
 class Basis(NamedTuple):
-    """The user side's gates as `values @ mix`, where R is well under U."""
+    """A low-rank form of the user side's gates: they equal `values @ mix`, where R is at most half of U.
+
+    The gated user × item pairs can then be folded into R sets of weights for each request.
+    """
 
     values: Tensor  # [B, N, R]
     mix: Tensor  # [R, U]
 
 
 class Gates(NamedTuple):
+    """The SENET's weight for each field."""
+
     values: Tensor  # [B, N, F]
-    basis: Basis | None = None
+    basis: Basis | None = None  # only in an export, and only if the user side's gates have a low rank
 
 
 class Senet(nn.Module):
-    """`a = ReLU(W2 ReLU(W1 z))`, where `z_i` is the max or the mean of field i's embedding."""
+    """Computes the gates `a = ReLU(W2 ReLU(W1 z))`, where `z_i` is the max or the mean of field i's embedding."""
 
     def __init__(self, user: int, item: int, reduction: int, squeeze: Literal["max", "mean"]) -> None:
         super().__init__()
-        fields, self.squeeze = user + item, squeeze
-        hidden = max(_NARROWEST, fields // reduction)
-        self.user, self.item = weights(user, hidden, fan_in=fields), weights(item, hidden, fan_in=fields)
+        self.squeeze = squeeze
+        fields = user + item
+        hidden = max(_MIN_HIDDEN, fields // reduction)
+        self.user = weights(user, hidden, fan_in=fields)
+        self.item = weights(item, hidden, fan_in=fields)
         self.out = weights(hidden, fields, fan_in=hidden)
-        with torch.no_grad():  # with no bias, only positive weights start every gate open
+        # There is no bias, so only positive weights make every gate start open. The last ones also start away from 0,
+        # so that most stay positive, which `_basis` relies on.
+        with torch.no_grad():
             self.user.abs_()
             self.item.abs_()
-            self.out.abs_().add_(0.5 / hidden**0.5).div_(2)  # away from 0, so that most stay positive: see `_basis`
+            self.out.abs_().add_(0.5 / hidden**0.5).div_(2)
 
     def forward(self, user: Tensor, item: Tensor) -> Gates:
-        """From [B, 1, U, D] and [B, N, I, D]."""
-        z_user, z_item = (e.amax(3) if self.squeeze == "max" else total(e) / int(e.shape[3]) for e in (user, item))
+        """Return the gates for the user side [B, 1, U, D] and the item side [B, N, I, D]."""
+        z_user, z_item = self._squeezed(user), self._squeezed(item)
         hidden = torch.relu(z_item @ self.item + z_user @ self.user)
         gates = torch.relu(hidden @ self.out)
         return Gates(gates, self._basis(hidden, gates) if torch.onnx.is_in_onnx_export() else None)
 
+    def _squeezed(self, embeddings: Tensor) -> Tensor:
+        return embeddings.amax(3) if self.squeeze == "max" else total(embeddings) / int(embeddings.shape[3])
+
     def _basis(self, hidden: Tensor, gates: Tensor) -> Basis | None:
-        """A gate whose weights are all positive is never cut by its ReLU, and so is linear in the hidden units."""
-        out = torch.tensor(self.out.tolist())[:, : len(self.user)]  # as constants, which the graph's shape depends on
+        """Write the user side's gates as a mix of a few values, or return None if that would take too many.
+
+        A gate whose weights are all positive is never cut by its ReLU, so it is linear in the hidden units. The values
+        are therefore the hidden units, followed by each gate that is not linear.
+        """
+        # The graph's shape depends on these weights, so they pass through a list to become constants.
+        out = torch.tensor(self.out.tolist())[:, : len(self.user)]
         linear = (out >= 0).all(0)
         mix = torch.cat([out * linear, torch.eye(len(linear))[~linear]])
         if 2 * len(mix) > len(linear):
             return None
-        others = [gates[:, :, k : k + 1] for k, is_linear in enumerate(linear.tolist()) if not is_linear]
-        return Basis(join([hidden, *others], 2), torch.tensor(mix.tolist()))
+        nonlinear_gates = [gates[:, :, k : k + 1] for k, is_linear in enumerate(linear.tolist()) if not is_linear]
+        return Basis(join([hidden, *nonlinear_gates], 2), torch.tensor(mix.tolist()))

@@ -1,4 +1,7 @@
-"""Places inside a network where others may listen: further heads, and explanations."""
+"""Hook points mark activations inside a network, so that code outside it can read them with forward hooks.
+
+Auxiliary heads read the points named "hidden". Explanations read "attention" and "field_weights".
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,20 +10,25 @@ from torch import Tensor, nn
 
 
 class Tap(nn.Identity):
+    """A layer that changes nothing, and gives a name to the activation that passes through it."""
+
     def __init__(self, name: str, labels: Sequence[str] = ()) -> None:
-        """`labels` name the entries of the last axis."""
+        """`labels` name the entries of the activation's last axis."""
         super().__init__()
-        self.name, self.labels = name, labels
+        self.name = name
+        self.labels = labels
 
 
 def taps(network: nn.Module, *names: str) -> list[Tap]:
+    """Find the network's hook points that have one of these names."""
     return [module for module in network.modules() if isinstance(module, Tap) and module.name in names]
 
 
 @contextmanager
-def listening(places: Sequence[Tap]) -> Iterator[dict[Tap, Tensor]]:
-    heard: dict[Tap, Tensor] = {}
+def listening(points: Sequence[Tap]) -> Iterator[dict[Tap, Tensor]]:
+    """Yield a dictionary in which forward passes inside the block leave the activation at each of these points."""
+    activations: dict[Tap, Tensor] = {}
     with ExitStack() as hooks:
-        for tap in places:
-            hooks.enter_context(tap.register_forward_hook(lambda tap, _, x: heard.update({tap: x})))
-        yield heard
+        for point in points:
+            hooks.enter_context(point.register_forward_hook(lambda module, _, x: activations.update({module: x})))
+        yield activations

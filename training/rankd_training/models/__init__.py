@@ -1,4 +1,8 @@
-"""The rankers, one file each. A new one needs its file and a line here."""
+"""This package holds the ranking models, one file each. A new model needs its file and a line in `NETWORKS`.
+
+`network` has the base classes and their settings. `scorer` wraps a network with the embeddings, the auxiliary heads and
+the calibration. The `layers` package explains the shape letters. In the equations, `e_i` is field i's embedding.
+"""
 
 from pkgutil import resolve_name
 
@@ -58,7 +62,10 @@ NETWORKS: dict[str, type[Network]] = {
 
 
 def network_of(kind: str) -> type[Network]:
-    """One of the table's, or a user's own as `module:Class`."""
+    """Return the class that a model's `type` names: one of `NETWORKS`, or a user's own, given as `module:Class`.
+
+    An error's message is the second half of a sentence, which the caller begins with the setting and its value.
+    """
     if ":" not in kind:
         if kind not in NETWORKS:
             raise RankdError(suggest(kind, list(NETWORKS)))

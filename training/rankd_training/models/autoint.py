@@ -12,26 +12,33 @@ from rankd_training.models.network import DeepOnlyConfig, OverFields
 
 
 class SelfAttention(nn.Module):
-    """`ReLU(heads + W_res e)`. As in the paper, the dot product is not scaled."""
+    """One interacting layer: `ReLU(heads + W_res e)`. As in the paper, the dot product is not scaled."""
 
     def __init__(self, dim: int, heads: int, width: int) -> None:
         super().__init__()
-        self.heads, self.width = heads, width
-        self.weight = weights(dim, 4 * heads * width, fan_in=dim)  # query, key, value, residual
+        self.heads = heads
+        self.width = width
+        self.weight = weights(dim, 4 * heads * width, fan_in=dim)  # query, key, value and residual, side by side
 
     def forward(self, x: Tensor) -> Tensor:
-        """[B, N, F, heads·width] from [B, N, F, D].
+        """Return [B, N, F, heads·width], from the fields `x` [B, N, F, D].
 
-        `(x Wq)(x Wk)ᵀ` is `x (Wq Wkᵀ) xᵀ`, and Wv can wait until after the mixing, so all heads read `x` as it lies.
+        `(x Wq)(x Wk)ᵀ` equals `x (Wq Wkᵀ) xᵀ`, and Wv can be applied after the attention. All heads can therefore read
+        `x` itself, without a projected copy for each.
         """
-        dim, own = int(self.weight.shape[0]), self.weight.view(-1, 4, self.heads, self.width).permute(1, 2, 0, 3)
-        asking = (own[0] @ own[1].transpose(1, 2)).transpose(0, 1).flatten(1)
-        value = (own[2].unsqueeze(2) * identity(self.heads, x)[:, None, :, None]).flatten(2).flatten(0, 1)
-        mixed = (reshape(x @ asking, 0, 0, -1, dim) @ x.transpose(2, 3)).softmax(3) @ x
-        return torch.relu(reshape(mixed, 0, 0, -1, self.heads * dim) @ value + x @ own[3].transpose(0, 1).flatten(1))
+        dim = int(self.weight.shape[0])
+        w = self.weight.view(-1, 4, self.heads, self.width).permute(1, 2, 0, 3)  # [4, heads, D, width]
+        query_key = (w[0] @ w[1].transpose(1, 2)).transpose(0, 1).flatten(1)  # every head's Wq Wkᵀ: [D, heads·D]
+        # The heads' Wv become one block-diagonal matrix [heads·D, heads·width].
+        value = (w[2].unsqueeze(2) * identity(self.heads, x)[:, None, :, None]).flatten(2).flatten(0, 1)
+        attention = (reshape(x @ query_key, 0, 0, -1, dim) @ x.transpose(2, 3)).softmax(3)  # [B, N, F·heads, F]
+        heads = reshape(attention @ x, 0, 0, -1, self.heads * dim) @ value
+        return torch.relu(heads + x @ w[3].transpose(0, 1).flatten(1))
 
 
 class AutoInt(OverFields):
+    """The logit is `wᵀ SelfAttention(e) + MLP(e)`, with one or more layers of self-attention."""
+
     class Config(DeepOnlyConfig):
         layers: PositiveInt = 2
         """The number of self-attention layers."""
@@ -47,8 +54,9 @@ class AutoInt(OverFields):
         self.later = nn.ModuleList(
             SelfAttention(width, config.heads, config.head_width) for _ in range(config.layers - 1)
         )
-        total = (self.users + self.items) * width
-        self.out, self.deep = weights(total, 1, fan_in=total), self.tower(config)
+        flat_width = (self.users + self.items) * width
+        self.out = weights(flat_width, 1, fan_in=flat_width)
+        self.deep = self.tower(config)
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
         x = self.first(tiled(user, item))

@@ -9,6 +9,8 @@ from rankd_training.models.network import DeepConfig, OverFields
 
 
 class DeepFM(OverFields):
+    """The logit is `linear + Σ_{i<j} ⟨e_i, e_j⟩ + MLP(e)`."""
+
     Config = DeepConfig
 
     def __init__(self, sizes: Sizes, config: DeepConfig) -> None:

@@ -10,13 +10,16 @@ from rankd_training.models.network import Network, SequenceConfig
 
 
 class DIN(Network):
+    """The logit is `MLP([e, attention(candidate, history)])`, with Dice as the MLP's activation."""
+
     class Config(SequenceConfig):
         attention: PositiveInt = 36
         """The number of hidden units of the attention over the history."""
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)
-        self.attention = Attention(width := sizes.history_fields * sizes.dim, config.attention)
+        width = sizes.history_fields * sizes.dim
+        self.attention = Attention(width, config.attention)
         user, item = sizes.user * sizes.dim, sizes.item * sizes.dim + width
         self.deep = Tower(sizes, user, item, config.hidden, config.dropout, dice=True)
 

@@ -9,6 +9,8 @@ from rankd_training.models.network import FieldAwareConfig, OverFields
 
 
 class FFM(OverFields):
+    """The logit is `linear + Σ_{i<j} ⟨e_{i,j}, e_{j,i}⟩`, where `e_{i,j}` is field i's embedding for the partner j."""
+
     class Config(FieldAwareConfig):
         l2: NonNegativeFloat = 5
 
@@ -17,5 +19,5 @@ class FFM(OverFields):
         self.products = FieldAware(sizes, self.users, self.items)
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
-        total: Tensor = self.products(fields, user, item).total()
-        return total
+        logits: Tensor = self.products(fields, user, item).total()
+        return logits

@@ -15,6 +15,12 @@ from rankd_training.models.network import DeepConfig, OverFields
 
 
 class FiBiNET(OverFields):
+    """The logit is `linear + MLP([p, q])` over all pairs i < j, with `p_ij = (e_i W) ⊙ e_j`.
+
+    `q` is the same product of the re-weighted fields `a_i e_i`, where `a = SENET(e)`. Both branches share W, so
+    `q_ij = a_i a_j p_ij`, and no second bilinear pass is needed.
+    """
+
     class Config(DeepConfig):
         bilinear: Kind = "each"
         """Which pairs of fields share a bilinear matrix: `"all"` has one for all pairs, `"each"` one for each left
@@ -28,22 +34,25 @@ class FiBiNET(OverFields):
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)
-        user, item, first = self.users, self.items, config.hidden[0]
-        fan_in = (user + item) * (user + item - 1) * sizes.dim + sizes.user_dense + sizes.item_dense
-        self.senet = Senet(user, item, config.reduction, config.squeeze)
+        users, items, first_width = self.users, self.items, config.hidden[0]
+        pairs = (users + items) * (users + items - 1) // 2
+        fan_in = 2 * pairs * sizes.dim + sizes.user_dense + sizes.item_dense
+        self.senet = Senet(users, items, config.reduction, config.squeeze)
         self.tap = Tap("field_weights", self.with_history.names)
-        self.bilinear = Bilinear(user, item, sizes.dim, config.bilinear)
-        self.plain, self.gated = (PairLinear(user, item, sizes.dim, first, fan_in) for _ in range(2))
-        self.dense = SplitLinear(sizes.user_dense, sizes.item_dense, first, fan_in)
+        self.bilinear = Bilinear(users, items, sizes.dim, config.bilinear)
+        # The MLP's first layer has three blocks: for p, for q, and for the dense inputs.
+        self.plain = PairLinear(users, items, sizes.dim, first_width, fan_in)
+        self.gated = PairLinear(users, items, sizes.dim, first_width, fan_in)
+        self.dense = SplitLinear(sizes.user_dense, sizes.item_dense, first_width, fan_in)
         self.mlp = MLP(config.hidden, ReluLayer, config.dropout)
 
     def forward(self, fields: Fields) -> Tensor:
         return super().forward(centred(fields))
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
-        pairs, gates = self.bilinear(user, item), self.senet(user, item)
+        pairs = self.bilinear(user, item)
+        gates = self.senet(user, item)
         self.tap(gates.values)
-        # The pairs of the re-weighted fields `a_i e_i` are `a_i a_j p_ij`, so they need no second bilinear pass.
-        first = self.plain(pairs) + self.gated(pairs, gates) + self.dense(fields.user_dense, fields.item_dense)
-        logits: Tensor = self.mlp(first, fields.mask)
+        terms = self.plain(pairs) + self.gated(pairs, gates) + self.dense(fields.user_dense, fields.item_dense)
+        logits: Tensor = self.mlp(terms, fields.mask)
         return logits

@@ -9,6 +9,8 @@ from rankd_training.models.network import OverFields, ShallowConfig
 
 
 class FM(OverFields):
+    """The logit is `linear + Σ_{i<j} ⟨e_i, e_j⟩`."""
+
     Config = ShallowConfig
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:

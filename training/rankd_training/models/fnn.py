@@ -7,13 +7,17 @@ from rankd_training.models.network import DeepConfig, FieldsConfig, OverFields
 
 
 class FNN(OverFields):
+    """The logit is `MLP([e, w])`, where `w_i` is field i's linear weight. A pretrained FM initialises both."""
+
     class Config(DeepConfig):
         def first_phase(self) -> dict[str, object]:
+            # The FM keeps its own default of `l2`, because a model without an MLP needs a weaker one.
             return self.model_dump(include=set(FieldsConfig.model_fields) - {"l2"}) | {"type": "fm"}
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)
-        self.linear, self.deep = None, self.tower(config, sizes.user, sizes.item)
+        self.linear = None
+        self.deep = self.tower(config, sizes.user, sizes.item)
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
         logits: Tensor = self.deep(fields, [user, fields.user_extra], [item, fields.item_extra])

@@ -16,7 +16,9 @@ from rankd_training.models.lr import LR
 
 
 class GbdtLR(LR):
-    grown_on: Tensor  # rows
+    """The logit is `linear` plus a learned weight for the leaf that the row reaches in each tree."""
+
+    grown_on: Tensor  # the number of rows that the trees were grown on
 
     class Config(LR.Config):
         trees: PositiveInt = 100
@@ -26,42 +28,58 @@ class GbdtLR(LR):
         depth: PositiveInt = 10
         """The most splits between a tree's root and a leaf."""
 
-        def keyed(self) -> bool:
+        def needs_keys(self) -> bool:
             return True
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)
-        self.config, self.forest = config, Forest(config.trees, config.leaves, config.depth, sizes.user + sizes.item)
+        self.config = config
+        self.forest = Forest(config.trees, config.leaves, config.depth, sizes.user + sizes.item)
         self.leaf = nn.Parameter(torch.zeros(len(self.forest.feature)))
         self.register_buffer("grown_on", torch.zeros(()))
 
     def forward(self, fields: Fields) -> Tensor:
-        logits: Tensor = self.linear(fields) + total(self.leaf[self.forest(self._coded(*_features(fields)))])
-        return logits
+        linear: Tensor = self.linear(fields)
+        leaves = self.forest(self._tree_features(*_keys_and_numbers(fields)))
+        return linear + total(self.leaf[leaves])
 
-    def _coded(self, keys: Tensor, numbers: Tensor) -> Tensor:
+    def _tree_features(self, keys: Tensor, numbers: Tensor) -> Tensor:
         return torch.cat([self.forest.codes(keys).to(numbers.dtype), numbers], -1)
 
     def prepare(self, rows: int, batches: Iterable[tuple[Fields, Tensor, Tensor]], regression: bool) -> None:
-        """Grow the trees, unless they have seen half as many rows. The leaves' weights start as the trees' own."""
+        """Grow the trees, unless the present ones were grown on more than half as many rows.
+
+        The leaves' weights start as the values that LightGBM gave them.
+        """
         if rows < 2 * self.grown_on:
             return
-        real = ([x[weights > 0] for x in (*_features(fields), labels, weights)] for fields, labels, weights in batches)
-        keys, numbers, labels, weights = map(torch.cat, zip(*real, strict=True))
+        keys, numbers, labels, weights = _training_rows(batches)
         self.forest.learn_codes(keys)
-        x, categories, config = self._coded(keys, numbers).numpy(), list(range(keys.shape[1])), self.config
-        data = LightGbmDataset(data=x, label=labels.numpy(), weight=weights.numpy(), categorical_feature=categories)
+        data = LightGbmDataset(
+            data=self._tree_features(keys, numbers).numpy(),
+            label=labels.numpy(),
+            weight=weights.numpy(),
+            categorical_feature=list(range(keys.shape[1])),
+        )
         settings = {
             "objective": "l2" if regression else "binary",
-            "num_leaves": config.leaves,
-            "max_depth": config.depth,
-            "seed": config.seed % 2**31,
+            "num_leaves": self.config.leaves,
+            "max_depth": self.config.depth,
+            "seed": self.config.seed % 2**31,
         }
-        self.leaf.copy_(self.forest.load(boosted_trees(settings, config.trees, data)))
+        self.leaf.copy_(self.forest.load(boosted_trees(settings, self.config.trees, data)))
         self.grown_on.fill_(rows)
 
 
-def _features(fields: Fields) -> tuple[Tensor, Tensor]:
-    """Each field's key, and the dense inputs."""
+def _keys_and_numbers(fields: Fields) -> tuple[Tensor, Tensor]:
+    """Return each field's key [B, N, F] and the dense inputs [B, N, ·]."""
     keys = tiled(fields.user_extra[:, :, :, -1], fields.item_extra[:, :, :, -1])
     return keys.detach(), tiled(fields.user_dense, fields.item_dense)
+
+
+def _training_rows(batches: Iterable[tuple[Fields, Tensor, Tensor]]) -> list[Tensor]:
+    """Return the keys, numbers, labels and weights of the batches' rows, without those of weight 0 such as padding."""
+    parts = []
+    for fields, labels, weights in batches:
+        parts.append([column[weights > 0] for column in (*_keys_and_numbers(fields), labels, weights)])
+    return [torch.cat(column) for column in zip(*parts, strict=True)]

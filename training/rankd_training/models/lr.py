@@ -11,12 +11,14 @@ from rankd_training.models.network import Network, NetworkConfig
 
 
 class LR(Network):
+    """The logit is the linear term alone."""
+
     class Config(NetworkConfig):
         dim: Annotated[int, Field(ge=0, le=0)] = 0
         """It must be 0, because this model has a weight for each value and no embeddings."""
         l2: NonNegativeFloat = 5
 
-        def extra(self, fields: int) -> int:
+        def extra_columns(self, fields: int) -> int:
             return 1
 
     def __init__(self, sizes: Sizes, config: Config) -> None:

@@ -7,6 +7,8 @@ from rankd_training.models.network import DeepConfig, DeepOnlyConfig, OverFields
 
 
 class BaseMLP(OverFields):
+    """The logit is `MLP(e)`."""
+
     Config = DeepOnlyConfig
 
     def __init__(self, sizes: Sizes, config: DeepConfig) -> None:

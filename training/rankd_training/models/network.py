@@ -1,4 +1,7 @@
-"""What every model has in common."""
+"""This module has the base classes of the models, and of their settings.
+
+The string after a setting is its entry in the config reference, which is generated from this code.
+"""
 
 from collections.abc import Iterable
 from typing import Annotated, ClassVar, Literal
@@ -16,7 +19,10 @@ Widths = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
 
 
 class NetworkConfig(BaseModel):
-    """The settings of `[models.NAME]` that every type has."""
+    """The settings of `[models.NAME]` that every type of model has.
+
+    Its methods tell the trainer what a model needs before that model is built: which inputs, and which table columns.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -74,32 +80,35 @@ class NetworkConfig(BaseModel):
     """The random seed. With the same seed, a run repeats on the same machine with the same number of threads."""
 
     def needs_history(self) -> bool | None:
-        """None if the model reads a history where there is one."""
+        """Return True if the model needs a history, False if it reads none, and None if it reads one where it can."""
         return False
 
     def session_gap(self) -> int:
-        """The pause, in milliseconds, that ends a session of the history; 0 if the model reads no sessions."""
+        """Return the pause, in milliseconds, that ends a session of the history, or 0 if the model has no sessions."""
         return 0
 
-    def extra(self, fields: int) -> int:
-        """How many entries a table row has after its embedding, with at most this many fields."""
+    def extra_columns(self, fields: int) -> int:
+        """Count the columns that the network adds to a table row's embedding, for at most `fields` fields."""
         return 0
 
-    def depths(self, fields: int) -> list[int]:
-        """For each of those entries, its place within an embedding, or -1. A narrow row ends at some depth."""
-        return [-1] * self.extra(fields)
+    def extra_depths(self, fields: int) -> list[int]:
+        """Return the depth of each extra column: its index within an embedding, or -1 if it is not part of one.
 
-    def keyed(self) -> bool:
-        """Whether a row ends in a key to hash."""
+        Under `embedding_mb`, a row keeps only the columns whose depth is less than that row's width.
+        """
+        return [-1] * self.extra_columns(fields)
+
+    def needs_keys(self) -> bool:
+        """Say whether a table row must end in its value's key, which hashed crosses and trees read."""
         return False
 
     def first_phase(self) -> dict[str, object] | None:
-        """The settings of a model that is trained first, to start the embeddings."""
+        """Return the settings of a model that is trained first to initialise the embeddings, if there is one."""
         return None
 
 
 class FieldsConfig(NetworkConfig):
-    """Of a model over fields, which can take the history as one more."""
+    """The settings of a feature-interaction model, which can read the history as one more field."""
 
     embedding_learning_rate: PositiveFloat = 1e-2
     history: Pooling | None = None
@@ -112,17 +121,19 @@ class FieldsConfig(NetworkConfig):
     def needs_history(self) -> bool | None:
         return None if self.history is None else self.history != "none"
 
-    def extra(self, fields: int) -> int:
+    def extra_columns(self, fields: int) -> int:
         return 1  # the linear weight
 
 
 class ShallowConfig(FieldsConfig):
-    """Of a model without an MLP. Nothing can scale its embeddings back up, so they bear less L2."""
+    """The settings of a model without an MLP. Nothing can scale its embeddings back up, so its L2 is weaker."""
 
     l2: NonNegativeFloat = 10
 
 
 class DeepConfig(FieldsConfig):
+    """The settings of a feature-interaction model with an MLP."""
+
     hidden: Widths = (400, 400, 400)
     """The number of units in each of the MLP's hidden layers."""
     dropout: Rate = 0.3
@@ -130,25 +141,27 @@ class DeepConfig(FieldsConfig):
 
 
 class DeepOnlyConfig(DeepConfig):
-    """Of a model without a linear term."""
+    """The settings of a model with an MLP and no linear term."""
 
-    def extra(self, fields: int) -> int:
+    def extra_columns(self, fields: int) -> int:
         return 0
 
 
 class FieldAwareConfig(FieldsConfig):
-    """Of a model in which a value has an embedding for each partner field, and one for the pooled history."""
+    """The settings of a model in which a value has an embedding for each partner field and for the pooled history."""
 
     dim: PositiveInt = 8
 
-    def extra(self, fields: int) -> int:
+    def extra_columns(self, fields: int) -> int:
         return 1 + (fields + 1) * self.dim
 
-    def depths(self, fields: int) -> list[int]:
+    def extra_depths(self, fields: int) -> list[int]:
         return [-1, *list(range(self.dim)) * (fields + 1)]
 
 
 class SequenceConfig(NetworkConfig):
+    """The settings of a sequence model, which needs a history and ends in an MLP."""
+
     hidden: Widths = (200, 80)
     """The number of units in each of the MLP's hidden layers."""
     dropout: Rate = 0.1
@@ -159,37 +172,54 @@ class SequenceConfig(NetworkConfig):
 
 
 class Network(nn.Module):
+    """The base class of every model. A network turns embedded fields into the main head's logits.
+
+    It holds no embedding table, loss or optimiser. `Scorer` and the trainer supply those.
+    """
+
     Config: ClassVar[type[NetworkConfig]] = NetworkConfig
 
     def __init__(self, sizes: Sizes, config: NetworkConfig) -> None:
         super().__init__()
 
     def forward(self, fields: Fields) -> Tensor:
-        """Logits [B, N]."""
+        """Return logits [B, N]."""
         raise NotImplementedError
 
     def prepare(self, rows: int, batches: Iterable[tuple[Fields, Tensor, Tensor]], regression: bool) -> None:
-        """Before the first steps, fit what gradients cannot to batches of fields, main labels and weights."""
+        """Fit what gradient descent cannot, such as trees, before the first training step.
+
+        Each batch is the fields, the main labels [B, N] and the rows' weights [B, N]. They hold `rows` rows in all.
+        """
 
 
 class OverFields(Network):
-    """A linear term, and what `interact` makes of the fields. `users` and `items` count them, with the history."""
+    """The base class of the feature-interaction models. The logit is a linear term plus the result of `interact`.
+
+    The pooled history is one of the fields. `users` and `items` are the numbers of fields U and I, including it.
+    """
 
     def __init__(self, sizes: Sizes, config: FieldsConfig) -> None:
         super().__init__(sizes, config)
-        self.sizes, self.with_history = sizes, HistoryField(sizes, config.history, config.attention)
-        self.users, self.items, self.dim = self.with_history.user, self.with_history.item, sizes.dim
-        self.linear: LinearTerm | None = LinearTerm(sizes) if config.extra(0) else None
+        self.sizes = sizes
+        self.dim = sizes.dim
+        self.with_history = HistoryField(sizes, config.history, config.attention)
+        self.users = self.with_history.user_fields
+        self.items = self.with_history.item_fields
+        has_linear_weights = config.extra_columns(fields=0) > 0
+        self.linear: LinearTerm | None = LinearTerm(sizes) if has_linear_weights else None
 
-    def tower(self, config: DeepConfig, shared: int = 0, own: int = 0) -> Tower:
-        """One for the embeddings and this many further inputs of each side."""
-        shared, own = self.users * self.dim + shared, self.items * self.dim + own
-        return Tower(self.sizes, shared, own, config.hidden, config.dropout)
+    def tower(self, config: DeepConfig, more_user: int = 0, more_item: int = 0) -> Tower:
+        """Make an MLP over the embeddings, the dense inputs, and this many more inputs of each side."""
+        user_width = self.users * self.dim + more_user
+        item_width = self.items * self.dim + more_item
+        return Tower(self.sizes, user_width, item_width, config.hidden, config.dropout)
 
     def forward(self, fields: Fields) -> Tensor:
-        logits = self.interact(fields, *self.with_history(fields))
+        user, item = self.with_history(fields)
+        logits = self.interact(fields, user, item)
         return logits if self.linear is None else logits + self.linear(fields)
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
-        """[B, N], from the user side [B, 1, U, D] and the item side [B, N, I, D]."""
+        """Return logits [B, N], from the user side [B, 1, U, D] and the item side [B, N, I, D]."""
         raise NotImplementedError

@@ -11,12 +11,15 @@ from rankd_training.models.network import DeepConfig, OverFields
 
 
 class NFM(OverFields):
+    """The logit is `linear + MLP(BN(Σ_{i<j} e_i ⊙ e_j))`. The paper calls that sum bi-interaction pooling."""
+
     class Config(DeepConfig):
         dim: PositiveInt = 32
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)
-        self.norm, self.deep = BatchNorm(sizes.dim), Tower(sizes, 0, sizes.dim, config.hidden, config.dropout)
+        self.norm = BatchNorm(sizes.dim)
+        self.deep = Tower(sizes, 0, sizes.dim, config.hidden, config.dropout)
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
         logits: Tensor = self.deep(fields, [], [self.norm(pooled_pairs(user, item), fields.mask)])

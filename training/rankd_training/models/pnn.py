@@ -10,6 +10,8 @@ from rankd_training.models.network import DeepOnlyConfig, OverFields
 
 
 class PNN(OverFields):
+    """The logit is `MLP([e, products])`: `⟨e_i, e_j⟩` for all i < j (IPNN), `s sᵀ` with `s = Σ e_i` (OPNN), or both."""
+
     class Config(DeepOnlyConfig):
         product: Literal["inner", "outer", "both"] = "inner"
         """Which products the MLP reads beside the embeddings: the `"inner"` product of each pair of fields, the
@@ -20,12 +22,13 @@ class PNN(OverFields):
         super().__init__(sizes, config)
         self.pairs = FieldPairs(self.users, self.items, [] if config.product == "outer" else None)
         self.outer = config.product != "inner"
-        self.deep = self.tower(config, self.pairs.shared, self.pairs.own + self.outer * sizes.dim**2)
+        outer_width = sizes.dim**2 if self.outer else 0
+        self.deep = self.tower(config, self.pairs.user_pairs, self.pairs.item_pairs + outer_width)
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
-        shared, own = self.pairs.map(user, item, inner)
+        user_products, item_products = self.pairs.map(user, item, inner)
         if self.outer:
-            total = user.sum(2) + item.sum(2)
-            own.append(total.unsqueeze(3) * total.unsqueeze(2))
-        logits: Tensor = self.deep(fields, [user, *shared], [item, *own])
+            summed = user.sum(2) + item.sum(2)
+            item_products.append(summed.unsqueeze(3) * summed.unsqueeze(2))
+        logits: Tensor = self.deep(fields, [user, *user_products], [item, *item_products])
         return logits

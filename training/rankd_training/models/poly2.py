@@ -9,11 +9,13 @@ from rankd_training.models.lr import LR
 
 
 class Poly2(LR):
+    """The logit is `linear + Σ_{i<j} w[hash(id_i, id_j)]`."""
+
     class Config(LR.Config):
         buckets: PositiveInt = 2**20
         """The number of weights that the pairs of values are hashed into."""
 
-        def keyed(self) -> bool:
+        def needs_keys(self) -> bool:
             return True
 
     def __init__(self, sizes: Sizes, config: Config) -> None:

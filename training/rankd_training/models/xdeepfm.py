@@ -12,14 +12,14 @@ from rankd_training.models.network import DeepConfig, OverFields, Widths
 
 
 class CIN(nn.Module):
-    """`x^k_h = Σ_ij W^k_hij x^{k−1}_i ⊙ x^0_j`, with no activation. Every layer is summed over D."""
+    """A compressed interaction layer is `x^k_h = Σ_ij W^k_hij x^{k−1}_i ⊙ x^0_j`, with no activation."""
 
     def __init__(self, fields: int, maps: Widths) -> None:
         super().__init__()
         self.weights = nn.ParameterList(weights(a * fields, b, fan_in=a * fields) for a, b in pairwise([fields, *maps]))
 
     def forward(self, fields: Tensor) -> Tensor:
-        """[B, N, all maps], from [B, N, F, D]."""
+        """Return every layer's feature maps summed over D, of shape [B, N, all maps], from `fields` [B, N, F, D]."""
         x = x0 = fields.transpose(2, 3)
         pooled = []
         for weight in self.weights:
@@ -29,13 +29,16 @@ class CIN(nn.Module):
 
 
 class XDeepFM(OverFields):
+    """The logit is `linear + wᵀ CIN(e) + MLP(e)`."""
+
     class Config(DeepConfig):
         maps: Widths = (16, 16)
         """The number of feature maps in each layer of the compressed interaction network (CIN)."""
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)
-        self.cin, self.deep = CIN(self.users + self.items, config.maps), self.tower(config)
+        self.cin = CIN(self.users + self.items, config.maps)
+        self.deep = self.tower(config)
         self.out = weights(sum(config.maps), 1, fan_in=sum(config.maps))
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
