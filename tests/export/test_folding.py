@@ -1,4 +1,4 @@
-"""FiBiNET with many user fields, whose export folds the user side of both branches into each request's weights."""
+"""With many user fields, FiBiNET's export folds the user side of both branches into each request's weights."""
 
 import numpy as np
 import onnx
@@ -35,13 +35,15 @@ def test_both_graphs_give_torchs_scores_however_many_gates_the_relu_can_cut(trai
     batches = [
         trainer.batches.inputs(random.integers(3000, size=9), random.integers(3000, size=(9, 20))) for _ in range(6)
     ]
-    whole, _ = to_onnx(trainer.scorer, inputs := batches.pop())
-    small = quantise(whole, table.numpy(), batches)
-    exact, quick = (Graph(onnx.ModelProto.SerializeToString(graph), table.numpy()) for graph in (whole, small))
+    float_model, _ = to_onnx(trainer.scorer, inputs := batches.pop())
+    int8_model = quantise(float_model, table.numpy(), batches)
+    float_graph, int8_graph = (
+        Graph(onnx.ModelProto.SerializeToString(graph), table.numpy()) for graph in (float_model, int8_model)
+    )
     with torch.no_grad():
         expected = trainer.scorer(table, tensors(inputs)).numpy()
-    assert sum(node.op_type == "QLinearConv" for node in small.graph.node) == folds
-    np.testing.assert_allclose(exact.heads(inputs), expected, rtol=0, atol=1e-5)
-    assert np.abs(quick.heads(inputs) - expected).mean() < 0.05 * expected.std()
+    assert sum(node.op_type == "QLinearConv" for node in int8_model.graph.node) == folds
+    np.testing.assert_allclose(float_graph.heads(inputs), expected, rtol=0, atol=1e-5)
+    assert np.abs(int8_graph.heads(inputs) - expected).mean() < 0.05 * expected.std()
     few = {name: array[:, [7, 2]] if name.startswith("item") else array for name, array in inputs.items()}
-    np.testing.assert_allclose(quick.heads(few), quick.heads(inputs)[:, [7, 2]], rtol=0, atol=1e-6)
+    np.testing.assert_allclose(int8_graph.heads(few), int8_graph.heads(inputs)[:, [7, 2]], rtol=0, atol=1e-6)

@@ -1,3 +1,5 @@
+"""An exported bundle gives torch's scores, or it is not published."""
+
 import numpy as np
 import onnx
 import polars as pl
@@ -39,14 +41,13 @@ def test_every_kind_of_fibinet_passes_the_exports_check(tmp_path, options):
 
 def test_int8_is_served_close_to_float32_with_weights_that_cannot_saturate(site):
     model = site.trained["main"]
-    quick = Bundle(model.path)
-    assert quick.precision == "int8"
-    gap = model.trainer.batches.heads(model.split.test, quick.graph.heads) - model.trainer.heads(model.split.test)
+    bundle = Bundle(model.path)
+    assert bundle.precision == "int8"
+    gap = model.trainer.batches.heads(model.split.test, bundle.graph.heads) - model.trainer.heads(model.split.test)
     assert 0 < np.abs(gap).mean() < 0.005
-    tensors_ = onnx.load(model.path / "model.int8.onnx").graph.initializer
-    assert {np.abs(onnx.numpy_helper.to_array(t)).max() for t in tensors_ if t.data_type == onnx.TensorProto.INT8} == {
-        64
-    }
+    constants = onnx.load(model.path / "model.int8.onnx").graph.initializer
+    weights = [onnx.numpy_helper.to_array(t) for t in constants if t.data_type == onnx.TensorProto.INT8]
+    assert {np.abs(matrix).max() for matrix in weights} == {64}
 
 
 def test_int8_that_costs_too_much_auc_is_left_out(site, tmp_path, monkeypatch):

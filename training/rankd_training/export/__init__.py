@@ -1,1 +1,1 @@
-"""From a fitted model to a checked bundle."""
+"""Export turns a trained model into a bundle: it writes the ONNX graphs, quantises them to int8, and checks both."""

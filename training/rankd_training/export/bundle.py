@@ -1,9 +1,12 @@
-"""Writing a trained model as a bundle, and checking it."""
+"""This module writes a trained model as a bundle.
+
+The float32 graph must give torch's scores, or nothing is written. An int8 graph is added if it ranks as well.
+"""
 
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import onnx
@@ -35,53 +38,64 @@ from rankd_training.fit.stage import tensors
 from rankd_training.fit.trainer import Diverged, Trainer
 from rankd_training.io.columns import Index
 
-EXPORT_TOLERANCE = 1e-5
-INT8_AUC_COST = 0.0005
-_JUDGED_ROWS = 200_000
-_RANGE_BATCHES = 16
+EXPORT_TOLERANCE = 1e-5  # the largest difference between the float32 graph's scores and torch's
+INT8_AUC_COST = 0.0005  # the most AUC that int8 may lose on any head and still be served
+_TRIAL_ROWS = 200_000  # int8 is compared with float32 on at most about this many rows
+_CALIBRATION_BATCHES = 16
+_BATCH_ROWS = 256
 
 
 class Int8Trial(TypedDict):
-    auc_cost: float | None
+    """The result of comparing the int8 graph with the float32 one, as the manifest's metrics record it."""
+
+    auc_cost: float | None  # the loss of the head that loses most; None if no head can be measured on these rows
     mean_score_change: float
     served: bool
 
 
+class _ExportedGraph(NamedTuple):
+    """A graph that goes into the bundle, with the scores [B, N, H] that it must give for each probe."""
+
+    model: onnx.ModelProto
+    probe_scores: list[NDArray[np.float32]]
+
+
 def write_bundle(trainer: Trainer, validation: Index, folder: Path, facts: dict[str, Any]) -> Bundle:
-    """Returns it opened, as a worker will. `facts` are the manifest's `created_at`, `probabilities` and `metrics`."""
-    table, probes = trainer.whole_table().numpy(), probe_requests(trainer, validation)
-    whole, explaining = to_onnx(trainer.scorer, probes[0])
-    graphs: dict[Precision, onnx.ModelProto] = {"float32": whole}
-    exact = _open(graphs["float32"], table)
-    with torch.no_grad():
-        expected = {"float32": [trainer.scorer(torch.from_numpy(table), tensors(p)).numpy() for p in probes]}
-    if not all(np.isfinite(array).all() for array in (table, *expected["float32"])):
-        raise Diverged("The model gives NaN scores; nothing was published.")
-    for probe, scores in zip(probes, expected["float32"], strict=True):
-        if not (found := gap(exact.heads(probe), scores)) <= EXPORT_TOLERANCE:
-            raise RankdError(
-                f"The ONNX graph differs from torch by {found:.2g} at shape {scores.shape[:2]}; nothing was published."
-            )
+    """Write the trainer's model to `folder`, and return the bundle, opened as a worker will open it.
+
+    The `validation` groups supply the probes, and calibrate and judge int8. `facts` holds the manifest's fields that
+    only the caller knows, such as `created_at`, `probabilities` and `metrics`.
+    """
+    table = trainer.whole_table().numpy()
+    probes = probe_requests(trainer, validation)
+
+    float_model, explaining_model = to_onnx(trainer.scorer, probes[0])
+    float_graph = _open(float_model, table)
+    torch_scores = _torch_scores(trainer, table, probes)
+    _check_against_torch(float_graph, probes, torch_scores)
+    graphs: dict[Precision, _ExportedGraph] = {"float32": _ExportedGraph(float_model, torch_scores)}
+
     trial = None
-    if small := quantise(graphs["float32"], table, _range_batches(trainer, validation)):
-        quick = _open(small, table, fused=True)
-        trial = _judge(trainer, validation, exact, quick)
+    if int8_model := quantise(float_model, table, _calibration_batches(trainer, validation)):
+        int8_graph = _open(int8_model, table, fused=True)
+        trial = _try_int8(trainer, validation, float_graph, int8_graph)
         if trial["served"]:
-            graphs["int8"], expected["int8"] = small, [quick.heads(probe) for probe in probes]
+            graphs["int8"] = _ExportedGraph(int8_model, [int8_graph.heads(probe) for probe in probes])
+
     for precision, graph in graphs.items():
-        onnx.save(graph, folder / GRAPHS[precision])
-    if explaining:
-        onnx.save(explaining, folder / EXPLAINING)
+        onnx.save(graph.model, folder / GRAPHS[precision])
+    if explaining_model:
+        onnx.save(explaining_model, folder / EXPLAINING)
     places = _write_table(folder, table, trainer)
     np.save(folder / VOCABULARY, trainer.table.vocabulary.ids)
-    _write_probes(folder, probes, expected)
+    _write_probes(folder, probes, graphs)
     manifest = Manifest(
         type=trainer.config.type,
         features=trainer.schema,
         precision="int8" if "int8" in graphs else "float32",
         formula=trainer.config.score,
         places=places,
-        explains={name: list(tap.labels) for name, tap in explained(trainer.scorer).items()},
+        explains={name: list(point.labels) for name, point in explained(trainer.scorer).items()},
         settings=trainer.config.model_dump(),
         files={path.name: file_hash(path) for path in sorted(folder.iterdir())},
         **facts | {"metrics": facts["metrics"] | {"int8": trial}},
@@ -90,48 +104,82 @@ def write_bundle(trainer: Trainer, validation: Index, folder: Path, facts: dict[
     return Bundle(folder, threads=torch.get_num_threads())
 
 
+def _open(model: onnx.ModelProto, table: NDArray[np.float32], *, fused: bool = False) -> Graph:
+    return Graph(model.SerializeToString(), table, torch.get_num_threads(), fused=fused)
+
+
+def _torch_scores(trainer: Trainer, table: NDArray[np.float32], probes: list[Inputs]) -> list[NDArray[np.float32]]:
+    """Score the probes in torch, and refuse a model whose table or scores are not finite."""
+    with torch.no_grad():
+        scores = [trainer.scorer(torch.from_numpy(table), tensors(probe)).numpy() for probe in probes]
+    if not all(np.isfinite(array).all() for array in (table, *scores)):
+        raise Diverged("The model gives NaN scores; nothing was published.")
+    return scores
+
+
+def _check_against_torch(graph: Graph, probes: list[Inputs], torch_scores: list[NDArray[np.float32]]) -> None:
+    for probe, expected in zip(probes, torch_scores, strict=True):
+        difference = gap(graph.heads(probe), expected)
+        if not difference <= EXPORT_TOLERANCE:  # written so that NaN fails too
+            raise RankdError(
+                f"The ONNX graph differs from torch by {difference:.2g} at shape {expected.shape[:2]}; "
+                "nothing was published."
+            )
+
+
+def _calibration_batches(trainer: Trainer, groups: Index) -> Iterator[Inputs]:
+    """Yield the batches from which quantisation learns the range of each layer's input.
+
+    Every fourth batch is repeated as a cold start, with most ids unknown. Such requests are rare in a log and common
+    on a bad day, so the ranges must cover them.
+    """
+    random = np.random.default_rng(0)
+    cold_start = FeatureDropout(trainer.schema, dict.fromkeys(trainer.schema.fields, 0.7), 0.5)
+    for k, batch in enumerate(islice(trainer.batches.of(groups, _BATCH_ROWS, random), _CALIBRATION_BATCHES)):
+        yield batch.inputs
+        if k % 4 == 0:
+            yield cold_start(batch.inputs, random)
+
+
+def _try_int8(trainer: Trainer, groups: Index, float_graph: Graph, int8_graph: Graph) -> Int8Trial:
+    """Score the same rows with both graphs, and decide whether int8 ranks well enough to be served."""
+    stride = 1 + int(trainer.samples.sizes[groups].sum()) // _TRIAL_ROWS
+    groups = groups[::stride]
+    labels = trainer.samples.targets[trainer.samples.rows_of(groups)]
+    float_scores = trainer.batches.heads(groups, float_graph.heads, _BATCH_ROWS)
+    int8_scores = trainer.batches.heads(groups, int8_graph.heads, _BATCH_ROWS)
+    before = quality(trainer.schema.heads, labels, float_scores)
+    after = quality(trainer.schema.heads, labels, int8_scores)
+    cost = max((before[name] - after[name] for name in before), default=None)
+    change = float(np.abs(float_scores - int8_scores).mean())
+    return Int8Trial(auc_cost=cost, mean_score_change=change, served=cost is not None and cost <= INT8_AUC_COST)
+
+
 def _write_table(folder: Path, table: NDArray[np.float32], trainer: Trainer) -> list[int] | None:
-    """If some rows are narrow, each is stored up to its depth, and the result is each column's place in such a row."""
+    """Write the embedding table. Return the manifest's `places`, or None if every row has its full width.
+
+    Under `embedding_mb`, a row keeps only the columns whose depth (their index within an embedding) is less than the
+    row's width. The columns are then sorted by depth, which makes the kept ones a prefix of each row, and those
+    prefixes are stored end to end. `places` gives each column's index in such a stored row.
+    """
+    # The trainer's table lacks the key column and the reserved rows. Neither is ever cut.
     depths = np.pad(trainer.table.depths, (0, table.shape[1] - len(trainer.table.depths)), constant_values=-1)
     widths = np.pad(trainer.table.widths.numpy(), ((trainer.schema.reserved_rows, 0), (0, 0)), constant_values=np.inf)
     if widths.min() > depths.max():
         np.save(folder / EMBEDDINGS, table)
         return None
-    order = np.argsort(depths, kind="stable")
-    kept = depths[order] < widths
-    starts = np.append(0, kept.sum(axis=1).cumsum())
-    np.save(folder / EMBEDDINGS, table[:, order][kept])
-    np.save(folder / ROW_STARTS, starts.astype(np.min_scalar_type(starts[-1])))
-    return list(np.argsort(order).tolist())
+    by_depth = np.argsort(depths, kind="stable")
+    kept = depths[by_depth] < widths
+    row_starts = np.append(0, kept.sum(axis=1).cumsum())
+    np.save(folder / EMBEDDINGS, table[:, by_depth][kept])
+    np.save(folder / ROW_STARTS, row_starts.astype(np.min_scalar_type(row_starts[-1])))
+    return list(np.argsort(by_depth).tolist())
 
 
-def _open(graph: onnx.ModelProto, table: NDArray[np.float32], *, fused: bool = False) -> Graph:
-    return Graph(graph.SerializeToString(), table, torch.get_num_threads(), fused=fused)
-
-
-def _range_batches(trainer: Trainer, groups: Index) -> Iterator[Inputs]:
-    """Rows to take int8's ranges from. Some are all strangers: that is rare in a log, and common on a bad day."""
-    random = np.random.default_rng(0)
-    strangers = FeatureDropout(trainer.schema, dict.fromkeys(trainer.schema.fields, 0.7), 0.5)
-    for k, batch in enumerate(islice(trainer.batches.of(groups, 256, random), _RANGE_BATCHES)):
-        yield batch.inputs
-        if k % 4 == 0:
-            yield strangers(batch.inputs, random)
-
-
-def _judge(trainer: Trainer, groups: Index, exact: Graph, quick: Graph) -> Int8Trial:
-    groups = groups[:: 1 + int(trainer.samples.sizes[groups].sum()) // _JUDGED_ROWS]
-    labels = trainer.samples.targets[trainer.samples.rows_of(groups)]
-    full, rounded = (trainer.batches.heads(groups, graph.heads, 256) for graph in (exact, quick))
-    before, after = (quality(trainer.schema.heads, labels, heads) for heads in (full, rounded))
-    cost = max((before[name] - after[name] for name in before), default=None)
-    change = float(np.abs(full - rounded).mean())
-    return Int8Trial(auc_cost=cost, mean_score_change=change, served=cost is not None and cost <= INT8_AUC_COST)
-
-
-def _write_probes(folder: Path, probes: list[Inputs], scores: dict[str, list[NDArray[np.float32]]]) -> None:
+def _write_probes(folder: Path, probes: list[Inputs], graphs: dict[Precision, _ExportedGraph]) -> None:
+    """Store probe k's inputs as `k/<input>`, and its expected scores as `k/<precision>`."""
     arrays: dict[str, Any] = {}
     for k, probe in enumerate(probes):
-        entries = probe | {precision: found[k] for precision, found in scores.items()}
-        arrays |= {f"{k}/{name}": array for name, array in entries.items()}
+        arrays |= {f"{k}/{name}": array for name, array in probe.items()}
+        arrays |= {f"{k}/{precision}": graph.probe_scores[k] for precision, graph in graphs.items()}
     np.savez(folder / PROBES, **arrays)
