@@ -1,4 +1,4 @@
-"""DeepFM (Guo et al. 2017): linear, FM and MLP terms over shared embeddings."""
+"""DeepFM (Guo et al. 2017) adds linear, FM and MLP terms over shared embeddings."""
 
 from torch import Tensor
 
@@ -9,6 +9,8 @@ from rankd_training.models.network import DeepConfig, OverFields
 
 
 class DeepFM(OverFields):
+    """The logit is `linear + Σ_{i<j} ⟨e_i, e_j⟩ + MLP(e)`."""
+
     Config = DeepConfig
 
     def __init__(self, sizes: Sizes, config: DeepConfig) -> None:

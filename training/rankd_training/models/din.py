@@ -1,4 +1,4 @@
-"""DIN (Zhou et al. 2018): an MLP with Dice over the fields and the history as the candidate attends to it."""
+"""DIN (Zhou et al. 2018) pools the history by the candidate's attention, and feeds it and the fields to an MLP."""
 
 from pydantic import PositiveInt
 from torch import Tensor
@@ -10,12 +10,16 @@ from rankd_training.models.network import Network, SequenceConfig
 
 
 class DIN(Network):
+    """The logit is `MLP([e, attention(candidate, history)])`, with Dice as the MLP's activation."""
+
     class Config(SequenceConfig):
         attention: PositiveInt = 36
+        """The number of hidden units of the attention over the history."""
 
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)
-        self.attention = Attention(width := sizes.history_fields * sizes.dim, config.attention)
+        width = sizes.history_fields * sizes.dim
+        self.attention = Attention(width, config.attention)
         user, item = sizes.user * sizes.dim, sizes.item * sizes.dim + width
         self.deep = Tower(sizes, user, item, config.hidden, config.dropout, dice=True)
 

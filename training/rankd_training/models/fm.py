@@ -1,4 +1,4 @@
-"""The factorisation machine (Rendle 2010): a linear term and the inner products of all pairs."""
+"""The factorisation machine (Rendle 2010) adds the inner products of all pairs of fields to a linear term."""
 
 from torch import Tensor
 
@@ -9,6 +9,8 @@ from rankd_training.models.network import OverFields, ShallowConfig
 
 
 class FM(OverFields):
+    """The logit is `linear + Σ_{i<j} ⟨e_i, e_j⟩`."""
+
     Config = ShallowConfig
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:

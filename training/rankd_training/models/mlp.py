@@ -1,4 +1,4 @@
-"""An MLP over the embeddings and the summed history: the base that DIN is measured against."""
+"""The base MLP reads the embeddings and the summed history; it is the baseline that DIN is measured against."""
 
 from torch import Tensor
 
@@ -7,6 +7,8 @@ from rankd_training.models.network import DeepConfig, DeepOnlyConfig, OverFields
 
 
 class BaseMLP(OverFields):
+    """The logit is `MLP(e)`."""
+
     Config = DeepOnlyConfig
 
     def __init__(self, sizes: Sizes, config: DeepConfig) -> None:
