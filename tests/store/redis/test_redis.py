@@ -195,14 +195,14 @@ def test_an_entry_renews_all_of_its_users_histories(server):
 
 def test_a_deletion_removes_a_history_that_began_while_it_ran(server, monkeypatch):
     async def work(store):
-        find, late = store.backend._types_to_forget, [click("u", "a", 1, type="late")]
+        find, late = store.backend._types_to_delete, [click("u", "a", 1, type="late")]
 
         async def overtaken(*arguments):
             found = await find(*arguments)
             await store.add_clicks([late.pop()] if late else [])
             return found
 
-        monkeypatch.setattr(store.backend, "_types_to_forget", overtaken)
+        monkeypatch.setattr(store.backend, "_types_to_delete", overtaken)
         assert await store.write("user", [RecordWrite("u", {}, 2000, "delete")]) == 1
 
     on(server.url, work)

@@ -1,17 +1,9 @@
-"""The store on Redis. A hash tag is a user's stream or "items", and keeps what one step changes on one node.
-
-rankd:{<tag>}:<space>:<key>    a value
-rankd:{<tag>}:click:<user>     the types of a user's histories: a set
-rankd:{<tag>}:did:<type>:<user>   a history, with its type in hex: a sorted set scored by time
-rankd:{<tag>}:journal          a stream; an entry's id is the place where its lines end, which `…:end` also holds
-rankd:{items}:feed             the same for the feed
-rankd:{items}:meta             format and epoch
-"""
+"""The feature store's backend on Redis. Reads are plain commands, and writes are the Lua scripts of scripts.py."""
 
 import re
 import secrets
 from collections import ChainMap, defaultdict
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import batched, chain
 from typing import Any, Literal
@@ -30,293 +22,339 @@ from rankd.store.backend import (
 )
 from rankd.store.deletions import is_mark
 from rankd.store.history import HISTORY_LIFE, HistoryEntry
-from rankd.store.journal import FEED, ITEMS, STREAMS, stream_bytes, stream_of
+from rankd.store.journal import FEED, ITEMS, stream_bytes, stream_of
 from rankd.store.redis import scripts
+from rankd.store.redis.layout import (
+    META_KEY,
+    STREAM_KEYS,
+    encode_type,
+    end_keys,
+    hash_tag,
+    history_key,
+    types_key,
+    value_key,
+    value_keys,
+)
 from rankd.store.redis.node import Command, ErrorReply
 from rankd.store.redis.topology import RedisTopology
 
-_STREAM = {stream: f"rankd:{{{stream}}}:journal" for stream in STREAMS} | {FEED: "rankd:{items}:feed"}
-_META = "rankd:{items}:meta"
-
-# Redis runs one script at a time, so rankings wait for it. Lua's `unpack` also fails near 8,000 values.
-_PER_SCRIPT = 3000  # values and clicks
-_TYPES_PER_STEP = 200
-_NEARLY_FULL, _FEED_WHEN_FULL = 0.9, 64_000  # the share of maxmemory, and the bytes of the feed that then stay
-
-
-def _tag(stream: str) -> str:
-    return ITEMS if stream == FEED else stream
-
-
-def _key(space: str, key: str, tag: str | None = None) -> str:
-    return f"rankd:{{{tag or stream_of(key)}}}:{space}:{key}"
-
-
-def _hex(type: str) -> str:
-    return type.encode().hex()  # so that no type and user can spell another's key
-
-
-def _keys(space: Space, keys: Sequence[str]) -> list[str]:
-    prefix = _key(space, "", ITEMS)
-    return [_key(space, key) for key in keys] if space == "user" else [prefix + key for key in keys]
-
-
-def _history(types: str, type: str) -> str:
-    """A history's key, from the key of its user's set of types and its type in hex."""
-    return types.replace(":click:", f":did:{type}:", 1)
-
-
-def _ends(streams: Iterable[str]) -> list[str]:
-    return [f"{_STREAM[stream]}:end" for stream in set(streams)]
-
-
-def _is_urgent(space: Space, swaps: Sequence[CompareAndSwap]) -> bool:
-    """Whether a full Redis must take them too: the trainer's state, and the steps of a deletion."""
-    return space == "state" or all(is_mark(swap.key) or _only_removes(swap) for swap in swaps)
-
-
-def _only_removes(swap: CompareAndSwap) -> bool:
-    return swap.forget or (len(swap.new) < len(swap.old or b"") and not swap.lines and not swap.clicks)
-
-
-def _parts(swaps: Sequence[CompareAndSwap]) -> Iterator[Sequence[CompareAndSwap]]:
-    """Split the swaps so that no script has much to do."""
-    start = load = 0
-    for k, swap in enumerate(swaps):
-        load += (own := 1 + len(swap.clicks) + swap.forget * _TYPES_PER_STEP // 10)
-        if load > _PER_SCRIPT and k > start:
-            yield swaps[start:k]
-            start, load = k, own
-    yield swaps[start:]
+# Redis runs one script at a time, so rankings wait for a long one. Lua's `unpack` also fails near 8,000 values.
+_WRITES_PER_SCRIPT = 3000  # values and history entries together
+_TYPES_PER_CALL = 200
+_NEARLY_FULL = 0.9  # as a share of maxmemory
+_FEED_BYTES_WHEN_FULL = 64_000
 
 
 class RedisBackend(Backend):
-    """Each swap, and each click with its line, is atomic. A large batch takes several steps, as do several tags."""
+    """A `Backend` on one Redis server or on a cluster.
 
-    def __init__(self, url: str, journal_mb: float, patience: float) -> None:
-        self._nodes = RedisTopology(url, patience)
-        self._limit = {stream: stream_bytes(stream, journal_mb) for stream in _STREAM}
+    Each compare-and-swap is atomic, and so is each history entry together with its journal line. A batch as a whole is
+    not: a large one takes several scripts, and on a cluster so does one that spans several hash tags.
+    """
+
+    def __init__(self, url: str, journal_mb: float, ranking_timeout: float) -> None:
+        """`ranking_timeout` is the number of seconds for which a ranking waits for Redis."""
+        self._nodes = RedisTopology(url, ranking_timeout)
+        self._max_bytes = {stream: stream_bytes(stream, journal_mb) for stream in STREAM_KEYS}
 
     async def close(self) -> None:
         await self._nodes.close()
 
+    async def _eval(self, tag: str, script: str, keys: Sequence[str], arguments: Sequence[Any]) -> Any:
+        return (await self._nodes.call(tag, ("EVAL", script, len(keys), *keys, *arguments)))[0]
+
     async def health(self) -> BackendHealth:
-        nodes = await together([self._health_at(tag) for tag in await self._nodes.each()])
+        """Report the first refusal of any node, and the memory use of the fullest one."""
+        nodes = await together([self._node_health(tag) for tag in await self._nodes.one_tag_per_node()])
         fills = [node.memory_fill for node in nodes if node.memory_fill is not None]
         return BackendHealth(next((node.refusal for node in nodes if node.refusal), None), max(fills, default=None))
 
-    async def _health_at(self, tag: str) -> BackendHealth:
+    async def _node_health(self, tag: str) -> BackendHealth:
         refusal = None
         try:
-            await self._script(tag, scripts.PROBE, [_STREAM[tag]], [])
+            await self._eval(tag, scripts.PROBE, [STREAM_KEYS[tag]], [])
         except ErrorReply as error:
-            await self._nodes.call(tag, ("GET", f"{_STREAM[tag]}:end"))  # a store that refuses reads too is away
+            # This raises if the node refuses reads too, and the store then counts as unavailable.
+            await self._nodes.call(tag, ("GET", *end_keys([tag])))
             refusal = str(error)
         try:
             (info,) = await self._nodes.call(tag, ("INFO", "memory"))
-        except ErrorReply:
+        except ErrorReply:  # an ACL may forbid INFO
             return BackendHealth(refusal)
         sizes = dict(re.findall(rb"^(used_memory|maxmemory):(\d+)", info, re.MULTILINE))
         limit = int(sizes.get(b"maxmemory", 0))
         return BackendHealth(refusal, int(sizes[b"used_memory"]) / limit if limit else None)
 
-    async def _script(self, tag: str, source: str, keys: Sequence[str], arguments: Sequence[Any]) -> Any:
-        return (await self._nodes.call(tag, ("EVAL", source, len(keys), *keys, *arguments)))[0]
-
     async def read(self, space: Space, keys: Sequence[str], *, quick: bool = False) -> list[bytes | None]:
-        names, found = _keys(space, keys), list[bytes | None]([None] * len(keys))
+        names = value_keys(space, keys)
         if space != "user":
-            return (await self._nodes.call(ITEMS, ("MGET", *names), quick=quick))[0] if keys else found
+            return (await self._nodes.call(ITEMS, ("MGET", *names), quick=quick))[0] if keys else []
+        found: list[bytes | None] = [None] * len(keys)
 
-        async def step(tag: str, indices: list[int]) -> None:
+        async def read_group(tag: str, indices: list[int]) -> None:
             (values,) = await self._nodes.call(tag, ("MGET", *(names[k] for k in indices)))
             for k, value in zip(indices, values, strict=True):
                 found[k] = value
 
-        await self._nodes.by_tag(list(map(stream_of, keys)), step)
+        await self._nodes.run_grouped(list(map(stream_of, keys)), read_group)
         return found
 
     async def read_user(
         self, key: str, types: Sequence[str], length: int, timed: bool
     ) -> tuple[bytes | None, list[list[bytes]], list[int]]:
         tag = stream_of(key)
-        commands: list[Command] = [("GET", _key("user", key, tag))]
-        commands += [("ZREVRANGE", _key(f"did:{_hex(type)}", key, tag), 0, length - 1) for type in types]
-        if timed := timed and bool(types):
+        user_types = types_key(key, tag)
+        commands: list[Command] = [("GET", value_key("user", key, tag))]
+        commands += [("ZREVRANGE", history_key(user_types, encode_type(type)), 0, length - 1) for type in types]
+        with_times = timed and bool(types)
+        if with_times:
             commands[1] += ("WITHSCORES",)
-        raw, *found = await self._nodes.call(tag, *commands, quick=True)
-        if timed:
-            return raw, [found[0][::2], *found[1:]], [int(float(at)) for at in found[0][1::2]]
-        return raw, found, []
+        record, *histories = await self._nodes.call(tag, *commands, quick=True)
+        if not with_times:
+            return record, histories, []
+        entries, times = histories[0][::2], histories[0][1::2]
+        return record, [entries, *histories[1:]], [int(float(at)) for at in times]
 
     async def clicks(self, user: str) -> list[HistoryEntry]:
-        (names,) = await self._nodes.call(tag := stream_of(user), ("SMEMBERS", types := _key("click", user)))
+        tag = stream_of(user)
+        user_types = types_key(user, tag)
+        (encoded_types,) = await self._nodes.call(tag, ("SMEMBERS", user_types))
         found: list[HistoryEntry] = []
-        for part in batched(map(bytes.decode, names), _TYPES_PER_STEP, strict=False):
-            commands = [("ZRANGE", _history(types, type), 0, -1, "WITHSCORES") for type in part]
-            found += (
-                HistoryEntry(user, int(float(at)), entry.decode(), bytes.fromhex(type).decode())
-                for type, flat in zip(part, await self._nodes.call(tag, *commands), strict=True)
-                for entry, at in zip(flat[::2], flat[1::2], strict=True)
-            )
+        for batch in batched(map(bytes.decode, encoded_types), _TYPES_PER_CALL, strict=False):
+            commands = [("ZRANGE", history_key(user_types, encoded), 0, -1, "WITHSCORES") for encoded in batch]
+            for encoded, reply in zip(batch, await self._nodes.call(tag, *commands), strict=True):
+                event_type = bytes.fromhex(encoded).decode()
+                found += (
+                    HistoryEntry(user, int(float(at)), entry.decode(), event_type)
+                    for entry, at in zip(reply[::2], reply[1::2], strict=True)
+                )
         return found
 
     async def keys(self, space: Space | Literal["click"]) -> AsyncIterator[list[str]]:
-        for tag in await self._nodes.each(survey=True):
-            place, options = b"", ("MATCH", f"rankd:{{*}}:{space}:*", "COUNT", 2000)
-            while place != b"0":
-                ((place, found),) = await self._nodes.call(tag, ("SCAN", place or 0, *options))
+        options = "MATCH", value_key(space, "*", "*"), "COUNT", 2000
+        for tag in await self._nodes.one_tag_per_node(verify=True):
+            cursor = b""
+            while cursor != b"0":
+                ((cursor, found),) = await self._nodes.call(tag, ("SCAN", cursor or 0, *options))
+                # The pattern also matches a key of another space, if that key's id looks like part of the pattern.
                 yield [parts[3] for key in found if (parts := key.decode().split(":", 3))[2] == space]
 
     async def swap(self, space: Space, swaps: Sequence[CompareAndSwap], feed: bytes = b"") -> dict[str, bytes | None]:
-        async def step(tag: str, indices: list[int]) -> dict[str, bytes | None]:
-            own = [part[k] for k in indices]
-            plain = not (_is_urgent(space, own) or any(s.old or s.life or s.clicks or s.forget for s in own))
-            if plain and await self._create(tag, space, own, feed):
-                return {}
-            lost: dict[str, bytes | None] = {}
-            while own:
-                lost |= await self._swap(tag, space, own, feed)
-                # A deletion whose record is unchanged has met a new type of history, and is tried again.
-                own = [s for s in own if s.forget and s.key in lost and (lost[s.key] or b"") == (s.old or b"")]
-                for swap in own:
-                    del lost[swap.key]
-            return lost
+        async def swap_group(tag: str, indices: list[int]) -> dict[str, bytes | None]:
+            return await self._swap_group(tag, space, [batch[k] for k in indices], feed)
 
-        results = []
-        for part in _parts([s._replace(clicks=worth_keeping(s.clicks)) if len(s.clicks) > 1 else s for s in swaps]):
-            results += await self._nodes.by_tag([swap.stream for swap in part], step)
-        return dict(ChainMap(*results))
+        pruned = [swap._replace(clicks=worth_keeping(swap.clicks)) if len(swap.clicks) > 1 else swap for swap in swaps]
+        conflicts = []
+        for batch in _script_batches(pruned):
+            conflicts += await self._nodes.run_grouped([swap.stream for swap in batch], swap_group)
+        return dict(ChainMap(*conflicts))
 
-    async def _swap(self, tag: str, space: Space, swaps: list[CompareAndSwap], feed: bytes) -> dict[str, bytes | None]:
-        first = FEED if feed else tag  # only items have lines for the feed, and they share its tag
-        keys, histories = [_STREAM[first]], set[str]()
-        arguments: list[Any] = [system_clock() % HOUR, self._limit[FEED], feed]
-        for swap in swaps:
-            key, stream, old, new, lines, life, user, clicks, forget = swap
-            keys += _key(space, key, stream), _STREAM[stream], (types := _key("click", user, stream))
-            arguments += old or b"", new, life, self._limit[stream], lines
-            if forget:
-                names = await self._types_to_forget(space, swap)
-                arguments += -1 - len(names), *names
-                histories.update(_history(types, name) for name in names)
-                continue
-            arguments.append(len(clicks))
-            for click in clicks:
-                arguments += (name := _hex(click.type)), click.timestamp, click.entry
-                histories.add(_history(types, name))
-        keys += *_ends([first, *[swap.stream for swap in swaps]]), *histories
-        needed = _is_urgent(space, swaps)
-        lost, due = await self._script(
-            tag, scripts.even_if_full(scripts.SWAP) if needed else scripts.SWAP, keys, arguments
-        )
-        await self._renew(tag, due)
-        return {swaps[k].key: found for k, found in lost}
+    async def _swap_group(
+        self, tag: str, space: Space, swaps: list[CompareAndSwap], feed: bytes
+    ) -> dict[str, bytes | None]:
+        """Apply swaps that one script can hold. Return the current value of each key whose comparison failed."""
+        only_inserts = not any(swap.old or swap.life or swap.clicks or swap.forget for swap in swaps)
+        if only_inserts and not _allowed_when_full(space, swaps) and await self._insert_new(tag, space, swaps, feed):
+            return {}
+        conflicts: dict[str, bytes | None] = {}
+        while swaps:
+            conflicts |= await self._run_swap_script(tag, space, swaps, feed)
+            # A deletion can fail although the record is unchanged, if the user has just gained a history of a new
+            # type. It is then tried again with the new list of types.
+            swaps = [
+                swap
+                for swap in swaps
+                if swap.forget and swap.key in conflicts and (conflicts[swap.key] or b"") == (swap.old or b"")
+            ]
+            for swap in swaps:
+                del conflicts[swap.key]
+        return conflicts
 
-    async def _types_to_forget(self, space: Space, swap: CompareAndSwap) -> list[str]:
-        """The types of the user's histories. If they are too many for one script, the others are removed first."""
-        (found,) = await self._nodes.call(swap.stream, ("SMEMBERS", types := _key("click", swap.user, swap.stream)))
-        names = [name.decode() for name in found]
-        for part in batched(names[_TYPES_PER_STEP:], _TYPES_PER_STEP, strict=False):
-            keys = [_key(space, swap.key, swap.stream), types, *(_history(types, name) for name in part)]
-            await self._script(swap.stream, scripts.DROP_HISTORIES, keys, [swap.old or b"", *part])
-        return names[:_TYPES_PER_STEP]
-
-    async def _renew(self, tag: str, due: list[bytes]) -> None:
-        """A user's first entry in an hour renews the TTL of all their histories. If this fails, a later hour's does."""
-        if due:
-            with suppress(StoreUnavailable):
-                found = zip(due, await self._nodes.call(tag, *(("SMEMBERS", types) for types in due)), strict=True)
-                keys = (_history(types.decode(), name.decode()) for types, names in found for name in names)
-                for part in batched(keys, _TYPES_PER_STEP, strict=False):
-                    await self._nodes.call(tag, *(("PEXPIRE", key, HISTORY_LIFE) for key in part))
-
-    async def _create(self, tag: str, space: Space, swaps: list[CompareAndSwap], feed: bytes) -> bool:
-        first, lines = FEED if feed else tag, defaultdict(list)
+    async def _insert_new(self, tag: str, space: Space, swaps: list[CompareAndSwap], feed: bytes) -> bool:
+        """Insert all the values if none of their keys exists, and say whether it did. Bulk loads take this path."""
+        first_stream = FEED if feed else tag
+        lines = defaultdict(list)
         for swap in swaps:
             lines[swap.stream].append(swap.lines)
-        keys = [_STREAM[first], *[_key(space, swap.key, swap.stream) for swap in swaps]]
-        keys += *map(_STREAM.__getitem__, lines), *_ends([first, *lines])
-        arguments = [len(swaps), self._limit[FEED], feed, *[swap.new for swap in swaps]]
+        keys = [STREAM_KEYS[first_stream], *[value_key(space, swap.key, swap.stream) for swap in swaps]]
+        keys += [STREAM_KEYS[stream] for stream in lines] + end_keys([first_stream, *lines])
+        arguments = [len(swaps), self._max_bytes[FEED], feed, *[swap.new for swap in swaps]]
         for stream, parts in lines.items():
-            arguments += self._limit[stream], b"".join(parts)
-        return bool(await self._script(tag, scripts.CREATE, keys, arguments))
+            arguments += self._max_bytes[stream], b"".join(parts)
+        return bool(await self._eval(tag, scripts.INSERT_NEW, keys, arguments))
+
+    async def _run_swap_script(
+        self, tag: str, space: Space, swaps: list[CompareAndSwap], feed: bytes
+    ) -> dict[str, bytes | None]:
+        # Only items have lines for the feed, and they share its tag. Other writes fill its place with a key of theirs.
+        first_stream = FEED if feed else tag
+        keys = [STREAM_KEYS[first_stream]]
+        arguments: list[Any] = [system_clock() % HOUR, self._max_bytes[FEED], feed]
+        histories: set[str] = set()
+        for swap in swaps:
+            stream = swap.stream
+            user_types = types_key(swap.user, stream)
+            keys += value_key(space, swap.key, stream), STREAM_KEYS[stream], user_types
+            arguments += swap.old or b"", swap.new, swap.life, self._max_bytes[stream], swap.lines
+            if swap.forget:
+                encoded_types = await self._types_to_delete(space, swap)
+                arguments += -1 - len(encoded_types), *encoded_types
+                histories.update(history_key(user_types, encoded) for encoded in encoded_types)
+                continue
+            arguments.append(len(swap.clicks))
+            for click in swap.clicks:
+                encoded = encode_type(click.type)
+                arguments += encoded, click.timestamp, click.entry
+                histories.add(history_key(user_types, encoded))
+        keys += *end_keys([first_stream, *[swap.stream for swap in swaps]]), *histories
+        script = scripts.allow_oom(scripts.SWAP) if _allowed_when_full(space, swaps) else scripts.SWAP
+        conflicts, to_renew = await self._eval(tag, script, keys, arguments)
+        await self._renew_ttls(tag, to_renew)
+        return {swaps[k].key: current for k, current in conflicts}
+
+    async def _types_to_delete(self, space: Space, swap: CompareAndSwap) -> list[str]:
+        """List the encoded types of the histories that go with a deleted user.
+
+        If the user has more than one script should remove, the surplus is removed here first.
+        """
+        tag = swap.stream
+        user_types = types_key(swap.user, tag)
+        (members,) = await self._nodes.call(tag, ("SMEMBERS", user_types))
+        encoded_types = [member.decode() for member in members]
+        for batch in batched(encoded_types[_TYPES_PER_CALL:], _TYPES_PER_CALL, strict=False):
+            histories = [history_key(user_types, encoded) for encoded in batch]
+            keys = [value_key(space, swap.key, tag), user_types, *histories]
+            await self._eval(tag, scripts.DROP_HISTORIES, keys, [swap.old or b"", *batch])
+        return encoded_types[:_TYPES_PER_CALL]
+
+    async def _renew_ttls(self, tag: str, type_sets: list[bytes]) -> None:
+        """Renew the TTL of every history of some users, who are given by their `types_key`.
+
+        The scripts ask for this at a user's first entry in each hour. If it fails, a later hour makes up for it.
+        """
+        if not type_sets:
+            return
+        with suppress(StoreUnavailable):
+            members = await self._nodes.call(tag, *(("SMEMBERS", user_types) for user_types in type_sets))
+            histories = (
+                history_key(user_types.decode(), encoded.decode())
+                for user_types, encoded_types in zip(type_sets, members, strict=True)
+                for encoded in encoded_types
+            )
+            for batch in batched(histories, _TYPES_PER_CALL, strict=False):
+                await self._nodes.call(tag, *(("PEXPIRE", key, HISTORY_LIFE) for key in batch))
 
     async def add_clicks(self, clicks: Sequence[HistoryEntry], lines: Sequence[bytes]) -> int:
         added = 0
-        for start in range(0, len(clicks), _PER_SCRIPT):
-            added += await self._add_clicks(clicks[start : start + _PER_SCRIPT], lines[start : start + _PER_SCRIPT])
+        for start in range(0, len(clicks), _WRITES_PER_SCRIPT):
+            batch = slice(start, start + _WRITES_PER_SCRIPT)
+            added += await self._add_batch(clicks[batch], lines[batch])
         return added
 
-    async def _add_clicks(self, clicks: Sequence[HistoryEntry], lines: Sequence[bytes]) -> int:
-        runs: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)  # the index of each distinct entry
-        for k, (user, _, entry, type) in enumerate(clicks):
-            runs[user, type].setdefault(entry, k)
-        owners, streams = list(runs), [stream_of(user) for user, _ in runs]
+    async def _add_batch(self, clicks: Sequence[HistoryEntry], lines: Sequence[bytes]) -> int:
+        # For each user and event type, this maps every distinct entry to its first index in `clicks`.
+        by_history: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
+        for k, (user, _, entry, event_type) in enumerate(clicks):
+            by_history[user, event_type].setdefault(entry, k)
+        histories = list(by_history)
+        streams = [stream_of(user) for user, _ in histories]
 
-        async def step(tag: str, indices: list[int]) -> int:
+        async def add_group(tag: str, indices: list[int]) -> int:
             keys: list[str] = []
             arguments: list[Any] = [system_clock() % HOUR]
-            for (user, type), stream in ((owners[k], streams[k]) for k in indices):
-                types, name = _key("click", user, stream), _hex(type)
-                keys += _history(types, name), types, _STREAM[stream]
-                arguments += name, self._limit[stream], len(run := runs[user, type].values())
-                arguments += chain.from_iterable([clicks[k][1:3] for k in run])
-                arguments.append(b"".join([lines[k] for k in run]))
-            keys += _ends([streams[k] for k in indices])
-            added, due = await self._script(tag, scripts.ADD_CLICKS, keys, arguments)
-            await self._renew(tag, due)
+            for index in indices:
+                user, event_type = histories[index]
+                stream, distinct = streams[index], by_history[user, event_type].values()
+                user_types, encoded = types_key(user, stream), encode_type(event_type)
+                keys += history_key(user_types, encoded), user_types, STREAM_KEYS[stream]
+                arguments += encoded, self._max_bytes[stream], len(distinct)
+                arguments += chain.from_iterable([(clicks[k].timestamp, clicks[k].entry) for k in distinct])
+                arguments.append(b"".join([lines[k] for k in distinct]))
+            keys += end_keys([streams[index] for index in indices])
+            added, to_renew = await self._eval(tag, scripts.ADD_HISTORY_ENTRIES, keys, arguments)
+            await self._renew_ttls(tag, to_renew)
             return int(added)
 
-        return sum(await self._nodes.by_tag(streams, step))
+        return sum(await self._nodes.run_grouped(streams, add_group))
 
     async def remove_clicks(self, clicks: Sequence[HistoryEntry]) -> None:
-        commands: dict[str, list[Command]] = defaultdict(list)
-        for user, _, entry, type in clicks:
-            commands[stream_of(user)].append(("ZREM", _key(f"did:{_hex(type)}", user), entry))
-        for tag, own in commands.items():
-            await self._nodes.call(tag, *own)
+        by_tag: dict[str, list[Command]] = defaultdict(list)
+        for user, _, entry, event_type in clicks:
+            tag = stream_of(user)
+            by_tag[tag].append(("ZREM", history_key(types_key(user, tag), encode_type(event_type)), entry))
+        for tag, commands in by_tag.items():
+            await self._nodes.call(tag, *commands)
 
     async def commit_counts(self, cursor: CompareAndSwap, keys: Sequence[str], states: bytes, feed: bytes) -> bool:
-        every = [_key("state", cursor.key, ITEMS), _STREAM[FEED], *_keys("count", keys), *_ends([FEED])]
-        arguments = [cursor.old or b"", cursor.new, self._limit[FEED], feed, states]
-        return bool(await self._script(ITEMS, scripts.COMMIT_COUNTS, every, arguments))
+        state_key = value_key("state", cursor.key, ITEMS)
+        script_keys = [state_key, STREAM_KEYS[FEED], *value_keys("count", keys), *end_keys([FEED])]
+        arguments = [cursor.old or b"", cursor.new, self._max_bytes[FEED], feed, states]
+        return bool(await self._eval(ITEMS, scripts.COMMIT_COUNTS, script_keys, arguments))
 
     async def append(self, stream: str, lines: bytes) -> None:
-        keys = [_STREAM[stream], *_ends([stream])]
-        await self._script(_tag(stream), scripts.APPEND, keys, [self._limit[stream], lines])
+        keys = [STREAM_KEYS[stream], *end_keys([stream])]
+        await self._eval(hash_tag(stream), scripts.APPEND, keys, [self._max_bytes[stream], lines])
 
     async def chunks(self, offsets: Mapping[str, int], size: int) -> tuple[str, dict[str, StreamChunk]]:
-        streams, chunks, epochs = list(offsets), {}, []
+        streams = list(offsets)
+        chunks: dict[str, StreamChunk] = {}
+        epochs: list[str] = []
 
-        async def step(tag: str, indices: list[int]) -> None:
-            own, with_meta = [streams[k - 1] for k in indices if k], int(0 in indices)
-            keys = [*map(_STREAM.__getitem__, own), *_ends(own), *[_META] * with_meta]
-            arguments = [with_meta, size, *map(offsets.__getitem__, own)]
-            found, epoch, *parts = await self._script(tag, scripts.CHUNKS, keys, arguments)
-            if epoch is None:
-                await self._script(ITEMS, scripts.BEGIN_EPOCH, [_META], [secrets.token_hex(8)])
-                found, epoch, *parts = await self._script(tag, scripts.CHUNKS, keys, arguments)
+        async def read_group(tag: str, indices: list[int]) -> None:
+            # Index 0 stands for the meta key, and index k for streams[k - 1].
+            with_meta = 0 in indices
+            group = [streams[k - 1] for k in indices if k]
+            keys = [STREAM_KEYS[stream] for stream in group] + end_keys(group) + ([META_KEY] if with_meta else [])
+            arguments = [int(with_meta), size, *[offsets[stream] for stream in group]]
+            store_format, epoch, *replies = await self._eval(tag, scripts.READ_STREAMS, keys, arguments)
+            if epoch is None:  # the store is new, or it has been emptied
+                await self._eval(ITEMS, scripts.BEGIN_EPOCH, [META_KEY], [secrets.token_hex(8)])
+                store_format, epoch, *replies = await self._eval(tag, scripts.READ_STREAMS, keys, arguments)
             if epoch is None:
                 raise StoreUnavailable(
-                    f"Redis is not available: {_META} has no epoch; check that nothing removes keys."
+                    f"Redis is not available: {META_KEY} has no epoch; check that nothing removes keys."
                 )
-            for stream, (reached, lines, end) in zip(own, parts, strict=True):
+            for stream, (reached, lines, end) in zip(group, replies, strict=True):
                 chunks[stream] = StreamChunk(reached - len(lines), lines, end)
             if with_meta:
-                check_format(found)
+                check_format(store_format)
                 epochs.append(epoch.decode())
 
-        await self._nodes.by_tag([ITEMS, *map(_tag, streams)], step)
+        await self._nodes.run_grouped([ITEMS, *map(hash_tag, streams)], read_group)
         return epochs[0], chunks
 
     async def trim(self, epoch: str, offsets: Mapping[str, int]) -> None:
-        found, chunks = await self.chunks({FEED: 0}, 0)
-        if found != epoch:
+        current_epoch, chunks = await self.chunks({FEED: 0}, 0)
+        if current_epoch != epoch:
             return
-        health = await self._health_at(ITEMS)
+        health = await self._node_health(ITEMS)
         if health.refusal or (health.memory_fill or 0) > _NEARLY_FULL:
             # The feed alone could keep a small Redis full. A worker that misses some of it only empties its caches.
-            offsets = {FEED: max(0, chunks[FEED].end - _FEED_WHEN_FULL), **offsets}
+            offsets = {FEED: max(0, chunks[FEED].end - _FEED_BYTES_WHEN_FULL), **offsets}
         for stream, offset in offsets.items():
-            await self._script(_tag(stream), scripts.TRIM, [_STREAM[stream], *_ends([stream])], [offset])
+            await self._eval(hash_tag(stream), scripts.TRIM, [STREAM_KEYS[stream], *end_keys([stream])], [offset])
+
+
+def _allowed_when_full(space: Space, swaps: Sequence[CompareAndSwap]) -> bool:
+    """Say whether a Redis at its memory limit must still accept these swaps.
+
+    It must accept the trainer's state, so that the journal can be drained, and every step of a deletion.
+    """
+    return space == "state" or all(is_mark(swap.key) or _only_removes_data(swap) for swap in swaps)
+
+
+def _only_removes_data(swap: CompareAndSwap) -> bool:
+    return swap.forget or (len(swap.new) < len(swap.old or b"") and not swap.lines and not swap.clicks)
+
+
+def _script_batches(swaps: Sequence[CompareAndSwap]) -> Iterator[Sequence[CompareAndSwap]]:
+    """Split the swaps into batches that are small enough for one script each."""
+    start = writes = 0
+    for k, swap in enumerate(swaps):
+        # A deletion counts as a tenth of the most histories that it can remove, since few users have that many.
+        own_writes = 1 + len(swap.clicks) + (_TYPES_PER_CALL // 10 if swap.forget else 0)
+        writes += own_writes
+        if writes > _WRITES_PER_SCRIPT and k > start:
+            yield swaps[start:k]
+            start, writes = k, own_writes
+    yield swaps[start:]

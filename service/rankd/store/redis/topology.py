@@ -1,7 +1,8 @@
-"""Which Redis server has a hash tag: the only one, or a node of a cluster.
+"""Routing: which Redis server owns each hash tag. That is either the only server or one node of a cluster.
 
-redis-py's cluster client retries for seconds and has no breaker for each node. With 18 tags, routing is a small table.
-The table comes from CLUSTER SLOTS, and where a server refuses that command, from its MOVED and CROSSSLOT replies.
+rankd does not use redis-py's cluster client, which retries for seconds and has no circuit breaker for each node. With
+only 18 hash tags, routing is a small table. The table comes from CLUSTER SLOTS. If a server refuses that command, the
+table is learned from its MOVED and CROSSSLOT replies.
 """
 
 import asyncio
@@ -9,7 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from redis.asyncio.connection import parse_url
@@ -19,122 +20,160 @@ from redis.exceptions import RedisError
 from rankd.errors import RankdError, StoreUnavailable
 from rankd.store.backend import together
 from rankd.store.journal import STREAMS
+from rankd.store.redis.layout import STREAM_KEYS
 from rankd.store.redis.node import Command, CrossSlot, Moved, RedisNode
 
-Address = tuple[Any, Any]
-Ranges = list[tuple[int, int, list[Address]]]  # of slots, each with its primary and then its replicas
-_LOOK_PAUSE = 0.2  # seconds between two looks at a cluster that has a fault
-_REDIRECTS = 3
-_SLOTS = {tag: key_slot(tag.encode()) for tag in STREAMS}
+Address = tuple[Any, Any]  # host and port
+
+_DISCOVERY_PAUSE_SECONDS = 0.2  # while calls to a cluster fail, it is asked for its slots at most this often
+_MAX_REDIRECTS = 3
+_SLOT_OF_TAG = {tag: key_slot(tag.encode()) for tag in STREAMS}
+
+
+class _SlotRange(NamedTuple):
+    """One row of the reply to CLUSTER SLOTS."""
+
+    first: int
+    last: int
+    addresses: list[Address]  # the primary, and then its replicas
 
 
 class RedisTopology:
-    def __init__(self, url: str, patience: float) -> None:
-        """The URL may name several nodes of a cluster, with commas between."""
+    """The servers behind a Redis URL. It sends each call to the one that owns the call's hash tag."""
+
+    def __init__(self, url: str, ranking_timeout: float) -> None:
+        """The URL may name several nodes of a cluster, separated by commas."""
         try:
-            parts = urlsplit(url)
-            login, at, hosts = parts.netloc.rpartition("@")
-            urls = (f"{parts.scheme}://{login}{at}{host}{parts.path}?{parts.query}" for host in hosts.split(","))
-            seeds: list[Any] = list(map(parse_url, urls))
-            self._nodes = {(seed.get("host"), seed.get("port", 6379)): RedisNode(seed, patience) for seed in seeds}
+            seeds = _parse_seeds(url)
+            self._nodes = {
+                (seed.get("host"), seed.get("port", 6379)): RedisNode(seed, ranking_timeout) for seed in seeds
+            }
         except ValueError, TypeError, RedisError:
             raise RankdError("RANKD_STORE is not a valid Redis URL; expected redis://host:port/db.") from None
-        self._options, self._patience, self._seeds = seeds[0], patience, set(self._nodes)
+        self._options = seeds[0]
+        self._ranking_timeout = ranking_timeout
+        self._seeds = set(self._nodes)
         self._owners = dict.fromkeys(STREAMS, next(iter(self._nodes.values())))
-        self._clustered: bool | None = None
-        self._look: asyncio.Task[None] | None = None
-        self._looked = 0.0
-        self._surveyed = False
+        self._is_cluster: bool | None = None  # None until a server has answered
+        self._discovery: asyncio.Task[None] | None = None
+        self._discovery_started_at = 0.0
+        self._owners_verified = False
 
     async def close(self) -> None:
-        if self._look:
-            self._look.cancel()
-            await asyncio.gather(self._look, return_exceptions=True)
+        if self._discovery:
+            self._discovery.cancel()
+            await asyncio.gather(self._discovery, return_exceptions=True)
         await asyncio.gather(*(node.close() for node in self._nodes.values()))
 
     async def call(self, tag: str, *commands: Command, quick: bool = False) -> list[Any]:
-        """A `quick` call is one that a ranking waits for. Several commands must be safe to repeat."""
-        if self._clustered is None and not quick:
-            await asyncio.shield(self._looking())
+        """Run the commands on the node that owns `tag`, following redirects, and return their replies.
+
+        A `quick` call is one that a ranking waits for, and it has the ranking's timeout. After a redirect all the
+        commands are sent again, so a call with several commands must be idempotent.
+        """
+        if self._is_cluster is None and not quick:
+            await asyncio.shield(self._start_discovery())
         redirects = 0
         while True:
             node = self._owners[tag]
             try:
-                return await (node.quickly(commands) if quick else node.call(commands))
+                return await (node.call_for_ranking(commands) if quick else node.call(commands))
             except StoreUnavailable as error:
                 if isinstance(error, Moved | CrossSlot):
-                    self._clustered = True
-                if self._clustered and time.monotonic() > self._looked + _LOOK_PAUSE:
-                    self._looking()
-                if not isinstance(error, Moved) or (redirects := redirects + 1) > _REDIRECTS:
+                    self._is_cluster = True
+                if self._is_cluster and time.monotonic() > self._discovery_started_at + _DISCOVERY_PAUSE_SECONDS:
+                    self._start_discovery()
+                redirects += 1
+                if not isinstance(error, Moved) or redirects > _MAX_REDIRECTS:
                     raise
-                if error.slot != _SLOTS[tag]:  # the commands span several tags
+                if error.slot != _SLOT_OF_TAG[tag]:  # the commands span several tags
                     raise CrossSlot(str(error)) from None
                 self._owners[tag] = self._node_at((error.host or node.host, error.port))
 
-    async def by_tag[T](self, tags: Sequence[str], step: Callable[[str, list[int]], Awaitable[T]]) -> list[T]:
-        """Run a step for each group of tags that one command can span. It gets a tag to send to, and their indices."""
-        if self._clustered is None:
-            await asyncio.shield(self._looking())
-        if tags and not self._clustered:
-            with suppress(CrossSlot):
-                return [await step(tags[0], list(range(len(tags))))]
+    async def run_grouped[T](self, tags: Sequence[str], run: Callable[[str, list[int]], Awaitable[T]]) -> list[T]:
+        """Split a batch into the groups that one command can span, call `run` for each group, and return the results.
+
+        `tags` holds the hash tag of each element of the batch. `run` receives a tag to send to and the indices of the
+        group's elements. On a single server the whole batch is one group, and on a cluster each tag is a group.
+        """
+        if self._is_cluster is None:
+            await asyncio.shield(self._start_discovery())
+        if tags and not self._is_cluster:
+            with suppress(CrossSlot):  # the server enforces slots although it did not list them
+                return [await run(tags[0], list(range(len(tags))))]
         groups = defaultdict(list)
         for k, tag in enumerate(tags):
             groups[tag].append(k)
-        return await together([step(tag, indices) for tag, indices in groups.items()])
+        return await together([run(tag, indices) for tag, indices in groups.items()])
 
-    async def each(self, *, survey: bool = False) -> list[str]:
-        """A tag for each node that has any. The first call, and any with `survey`, checks where each tag is now."""
-        if survey or not self._surveyed:
+    async def one_tag_per_node(self, *, verify: bool = False) -> list[str]:
+        """Return one tag for each node that owns any, for a command that must reach them all.
+
+        The first call, and any call with `verify`, first sends a command to every tag, so that redirects correct the
+        routing table.
+        """
+        if verify or not self._owners_verified:
             for tag in STREAMS:
-                await self.call(tag, ("EXISTS", f"rankd:{{{tag}}}:journal"))
-            self._surveyed = True
+                await self.call(tag, ("EXISTS", STREAM_KEYS[tag]))
+            self._owners_verified = True
         return list({node: tag for tag, node in self._owners.items()}.values())
 
     def _node_at(self, address: Address) -> RedisNode:
         if address not in self._nodes:
-            self._nodes[address] = RedisNode(self._options | {"host": address[0], "port": address[1]}, self._patience)
+            host, port = address
+            self._nodes[address] = RedisNode(self._options | {"host": host, "port": port}, self._ranking_timeout)
         return self._nodes[address]
 
-    def _looking(self) -> asyncio.Task[None]:
-        if self._look is None or self._look.done():
-            self._look, self._looked = asyncio.create_task(self._find_owners()), time.monotonic()
-        return self._look
+    def _start_discovery(self) -> asyncio.Task[None]:
+        """Return the task that refreshes the routing table, and start one unless it is running."""
+        if self._discovery is None or self._discovery.done():
+            self._discovery = asyncio.create_task(self._discover())
+            self._discovery_started_at = time.monotonic()
+        return self._discovery
 
-    async def _find_owners(self) -> None:
-        """From the first node to answer. One that hangs would hold up the next look."""
-        nodes = [node for node in self._nodes.values() if node.answers] or self._nodes.values()
-        asked = [asyncio.ensure_future(_slots(node)) for node in nodes]
+    async def _discover(self) -> None:
+        """Ask all nodes for the slots and use the first answer. Waiting for a hung node would delay the next try."""
+        nodes = [node for node in self._nodes.values() if node.is_available] or self._nodes.values()
+        queries = [asyncio.ensure_future(_query_slots(node)) for node in nodes]
         try:
-            for answer in asyncio.as_completed(asked):
+            for answer in asyncio.as_completed(queries):
                 with suppress(StoreUnavailable):
-                    return await self._adopt(*await answer)
+                    return await self._update_owners(*await answer)
         finally:
-            for question in asked:
-                question.cancel()
-            await asyncio.gather(*asked, return_exceptions=True)
+            for query in queries:
+                query.cancel()
+            await asyncio.gather(*queries, return_exceptions=True)
 
-    async def _adopt(self, asked: RedisNode, ranges: Ranges | None) -> None:
-        self._clustered = bool(self._clustered) or ranges is not None
+    async def _update_owners(self, answering: RedisNode, ranges: list[_SlotRange] | None) -> None:
+        """Update the routing table from one node's answer, and close the nodes that have left the cluster."""
+        self._is_cluster = bool(self._is_cluster) or ranges is not None
         if ranges is None:
-            if self._clustered:  # the node that answered will redirect to whichever replaces a dead one
-                self._owners |= {tag: asked for tag, node in self._owners.items() if not node.answers}
+            if self._is_cluster:  # the node that answered will redirect to whichever node replaces a dead one
+                self._owners |= {tag: answering for tag, node in self._owners.items() if not node.is_available}
             return
-        members = {address: self._node_at(address) for _, _, addresses in ranges for address in addresses}
+        members = {address: self._node_at(address) for slots in ranges for address in slots.addresses}
         for first, last, addresses in ranges:
-            self._owners |= {tag: members[addresses[0]] for tag, slot in _SLOTS.items() if first <= slot <= last}
-        for address in self._nodes.keys() - members.keys() - self._seeds if members else ():
-            if self._nodes[address] not in self._owners.values():
-                await self._nodes.pop(address).close()
+            primary = members[addresses[0]]
+            self._owners |= {tag: primary for tag, slot in _SLOT_OF_TAG.items() if first <= slot <= last}
+        if members:
+            for address in self._nodes.keys() - members.keys() - self._seeds:
+                if self._nodes[address] not in self._owners.values():
+                    await self._nodes.pop(address).close()
 
 
-async def _slots(node: RedisNode) -> tuple[RedisNode, Ranges | None]:
-    """The ranges are None for a server that is in no cluster, or does not tell."""
-    (found,) = await node.exchange([("CLUSTER", "SLOTS")])
-    if isinstance(found, Exception):
+def _parse_seeds(url: str) -> list[Any]:
+    """Return redis-py's connection options for each of the hosts that the URL names."""
+    parts = urlsplit(url)
+    login, at, hosts = parts.netloc.rpartition("@")
+    return [parse_url(f"{parts.scheme}://{login}{at}{host}{parts.path}?{parts.query}") for host in hosts.split(",")]
+
+
+async def _query_slots(node: RedisNode) -> tuple[RedisNode, list[_SlotRange] | None]:
+    """Return the node with its cluster's slot ranges, or with None if it is in no cluster or refuses to list them."""
+    (reply,) = await node.round_trip([("CLUSTER", "SLOTS")])
+    if isinstance(reply, Exception):
         return node, None
     return node, [
-        (first, last, [(host.decode() if host else node.host, port) for host, port, *_ in members])
-        for first, last, *members in found
+        _SlotRange(first, last, [(host.decode() if host else node.host, port) for host, port, *_ in members])
+        for first, last, *members in reply
     ]
