@@ -1,4 +1,4 @@
-"""What real Redis servers do: fill up, fail over, move slots and forbid commands."""
+"""The Redis backend on real servers that fill up, fail over, move slots and forbid commands."""
 
 import asyncio
 import json
@@ -58,6 +58,7 @@ async def journalled(store):
 
 
 def fill(server, spare=0):
+    """Set `maxmemory` below what the server uses."""
     server.config_set("maxmemory", server.info("memory")["used_memory"] - 300_000 + spare)
 
 
@@ -136,9 +137,8 @@ def test_health_gives_the_share_of_maxmemory_where_redis_tells(server):
 
 def test_writes_follow_a_failover_behind_one_address(server, tmp_path):
     async def work(store):
-        await asyncio.gather(
-            *(store.write("user", [RecordWrite(user, {}, 1)]) for user in USERS)
-        )  # it opens connections
+        # These writes fill the pool with connections to the first server.
+        await asyncio.gather(*(store.write("user", [RecordWrite(user, {}, 1)]) for user in USERS))
         server.config_set("port", free_port())
         successor.config_set("port", server.port)
         server.replicaof("127.0.0.1", successor.port)  # the port that it has left, so that nothing is copied
@@ -158,7 +158,7 @@ def commands_run(server):
 
 def test_a_user_with_thousands_of_types_costs_no_script_much(server):
     def largest_script():
-        """The most commands that one script has run since the last look."""
+        """Return the most commands that one script has run since the last call."""
         server.echo("end")
         most = count = 0
         while (seen := monitor.next_command())["command"] != "ECHO end":

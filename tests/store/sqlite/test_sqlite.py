@@ -34,7 +34,7 @@ def path(tmp_path):
 
 
 def sql(path, script):
-    """Run it in another program, and return the last statement's rows as text."""
+    """Run the script in another process, and return the last statement's rows as text."""
     code = "import sqlite3, sys; db = sqlite3.connect(sys.argv[1], isolation_level=None, timeout=30)\n"
     code += "print([db.execute(statement).fetchall() for statement in sys.argv[2].split(';')][-1])"
     return subprocess.run(
@@ -192,8 +192,8 @@ def test_a_half_copied_backup_is_left_alone_until_it_is_whole(path, tmp_path):
 
 
 def crash_after_writing(path):
-    code = "import asyncio, os, sys; from rankd.store import open_store; from rankd.store.records import Write\n"
-    code += "asyncio.run(open_store(sys.argv[1]).write('item', [Write('last', {}, 1)])); os._exit(0)"
+    code = "import asyncio, os, sys; from rankd.store import open_store; from rankd.store.records import RecordWrite\n"
+    code += "asyncio.run(open_store(sys.argv[1]).write('item', [RecordWrite('last', {}, 1)])); os._exit(0)"
     subprocess.run([sys.executable, "-c", code, path], check=True)
 
 

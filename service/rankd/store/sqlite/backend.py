@@ -1,4 +1,4 @@
-"""The store on one SQLite file, which any number of workers on a machine share."""
+"""The feature store's backend on one SQLite file, which any number of workers on one machine can share."""
 
 import asyncio
 import sqlite3
@@ -20,23 +20,29 @@ from rankd.store.journal import FEED, stream_bytes, stream_of
 from rankd.store.sqlite.database import Database
 from rankd.store.sqlite.file import DatabaseReplaced
 
-_HISTORY = "FROM histories WHERE user = ?1 AND type = ?2"
-_NEWEST = f"{_HISTORY} ORDER BY at DESC, entry DESC"
-_TRIM = f"DELETE {_HISTORY} AND (at, entry) <= (SELECT at, entry {_NEWEST} LIMIT 1 OFFSET ?3)"
-_PUT = "INSERT INTO records VALUES (?1, ?2, ?3, ?4) ON CONFLICT (space, id) DO UPDATE SET value = ?3, expires = ?4"
-_UPDATE = "UPDATE records SET value = ?3, expires = ?4 WHERE space = ?1 AND id = ?2 AND value = ?5"
-_LIVE = "FROM records WHERE (expires IS NULL OR expires >= ?)"
-_EXPIRED = "SELECT id FROM records INDEXED BY expiring WHERE expires < ? AND space = 'click'"
-_FORGET_IDLE = f"DELETE FROM histories WHERE user IN ({_EXPIRED})"
-_GROW = "INSERT INTO streams VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET last = last + ?2"
-_END = "(SELECT last FROM streams WHERE name = ?1)"
+_FROM_HISTORY = "FROM histories WHERE user = ?1 AND type = ?2"
+_FROM_NEWEST_FIRST = f"{_FROM_HISTORY} ORDER BY at DESC, entry DESC"
+_FROM_UNEXPIRED = "FROM records WHERE (expires IS NULL OR expires >= ?)"
+_TRIM_HISTORY = f"DELETE {_FROM_HISTORY} AND (at, entry) <= (SELECT at, entry {_FROM_NEWEST_FIRST} LIMIT 1 OFFSET ?3)"
+_UPSERT = "INSERT INTO records VALUES (?1, ?2, ?3, ?4) ON CONFLICT (space, id) DO UPDATE SET value = ?3, expires = ?4"
+_INSERT_IF_EMPTY = f"{_UPSERT} WHERE value = ?5"
+_UPDATE_IF_EQUAL = "UPDATE records SET value = ?3, expires = ?4 WHERE space = ?1 AND id = ?2 AND value = ?5"
+_IDLE_USERS = "SELECT id FROM records INDEXED BY expiring WHERE expires < ? AND space = 'click'"
+_DELETE_IDLE_HISTORIES = f"DELETE FROM histories WHERE user IN ({_IDLE_USERS})"
+_EXTEND_STREAM = "INSERT INTO streams VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET last = last + ?2"
+_STREAM_END = "(SELECT last FROM streams WHERE name = ?1)"
+
 _KEYS_PER_QUERY = 500
-_OLDEST_SQLITE = (3, 24)  # the first with upserts
-_ERASING_SECONDS, _PROBE_SECONDS = 5, 2
+_OLDEST_SQLITE = (3, 24)  # the first release with upserts
+_ERASING_SECONDS = 5  # how long a deletion waits for readers, before it gives up on emptying the WAL
+_PROBE_SECONDS = 2  # how long a health check waits for its trial write
 
 
 class SqliteBackend(Backend):
-    """Reads run on the event loop: in WAL mode they never wait. Writes wait for the disk, so they have a thread."""
+    """A `Backend` on a SQLite file, in which each write method is one transaction.
+
+    Reads run on the event loop, because in WAL mode they never wait. Writes wait for the disk, so they have a thread.
+    """
 
     def __init__(self, path: Path, journal_mb: float, create: bool = True) -> None:
         if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
@@ -44,18 +50,20 @@ class SqliteBackend(Backend):
                 f"The store {path} needs SQLite {'.'.join(map(str, _OLDEST_SQLITE))} or later, and this Python has "
                 f"{sqlite3.sqlite_version}; use a newer build of Python, or set RANKD_STORE to a Redis URL."
             )
-        self._path, self._journal_mb, self._create = path.absolute(), journal_mb, create
-        with self._errors():
+        self._path = path.absolute()
+        self._journal_mb = journal_mb
+        self._create = create
+        with self._translate_errors():
             if not create and not path.exists():
                 raise NotFound(f"There is no store at {path}; run `rankd load` or `rankd serve`, or set RANKD_STORE.")
             self._db = Database(self._path, create)
         self._thread = ThreadPoolExecutor(1, "rankd-sqlite")
-        self._refusal: str | None = None
+        self._refusal: str | None = None  # why the last write failed, until a trial write succeeds
         self._probe: asyncio.Task[None] | None = None
 
-    def _follow_file(self) -> None:
-        """Writes to a file that was removed or replaced would be acknowledged and then lost."""
-        with self._errors():
+    def _reopen_if_replaced(self) -> None:
+        """Open the file again if it was removed or replaced. Writes to the old one would be acknowledged and lost."""
+        with self._translate_errors():
             if not self._db.is_current():
                 old, self._db = self._db, Database(self._path, self._create)
                 self._thread.submit(old.close)
@@ -64,33 +72,34 @@ class SqliteBackend(Backend):
         if self._probe:
             self._probe.cancel()
         self._thread.shutdown()
-        with self._errors():
+        with self._translate_errors():
             self._db.close()
 
     @contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except (sqlite3.Error, OSError) as error:
             raise StoreUnavailable(f"The SQLite store {self._path} is not available: {error}") from None
 
     def _query(self, sql: str, *parameters: Any) -> list[Any]:
-        with self._errors():
+        with self._translate_errors():
             return self._db.reader.execute(sql, parameters).fetchall()
 
     async def _in_thread[T](self, work: Callable[[Database], T]) -> T:
-        """If the file is replaced meanwhile, the work is done again on the new one."""
+        """Run `work` on the writer's thread. If the file is replaced meanwhile, it runs once more on the new file."""
 
         async def attempt() -> T:
-            self._follow_file()
-            result = await asyncio.get_running_loop().run_in_executor(self._thread, work, db := self._db)
+            self._reopen_if_replaced()
+            db = self._db
+            result = await asyncio.get_running_loop().run_in_executor(self._thread, work, db)
             if db is not self._db:
                 raise DatabaseReplaced("it was replaced just now; try again.")
-            db.check()
+            db.require_current()
             return result
 
         try:
-            with self._errors():
+            with self._translate_errors():
                 with suppress(DatabaseReplaced):
                     return await attempt()
                 return await attempt()
@@ -102,14 +111,15 @@ class SqliteBackend(Backend):
         return await self._in_thread(partial(Database.transaction, work=work))
 
     async def _empty_wal(self) -> bool:
+        """Try for a few seconds to empty the WAL, which holds old versions of rows, and say whether that worked."""
         deadline = time.monotonic() + _ERASING_SECONDS
         while not (done := await self._in_thread(Database.empty_wal)) and time.monotonic() < deadline:
             await asyncio.sleep(0.1)
         return done
 
     async def health(self) -> BackendHealth:
-        """It tries a write at the first call, and from a failed write until one succeeds."""
-        self._follow_file()
+        """Check that reads work. A trial write is made at the first call, and after a failed write until one works."""
+        self._reopen_if_replaced()
         self._query("SELECT format FROM meta")
         if self._probe is None or (self._refusal and self._probe.done()):
             self._probe = asyncio.create_task(self._try_writing())
@@ -119,9 +129,8 @@ class SqliteBackend(Backend):
 
     async def _try_writing(self) -> None:
         def work(db: sqlite3.Connection) -> None:
-            db.execute(
-                "INSERT INTO journal VALUES ('probe', 0, zeroblob(250000))"
-            )  # a full disk may have room for less
+            # The row is large because a full disk may still have room for a small one.
+            db.execute("INSERT INTO journal VALUES ('probe', 0, zeroblob(250000))")
             db.execute("DELETE FROM journal WHERE stream = 'probe'")
 
         with suppress(StoreUnavailable):
@@ -130,67 +139,72 @@ class SqliteBackend(Backend):
 
     async def read(self, space: Space, keys: Sequence[str], *, quick: bool = False) -> list[bytes | None]:
         if not quick:
-            self._follow_file()
+            self._reopen_if_replaced()
         found: dict[str, bytes] = {}
         for start in range(0, len(keys), _KEYS_PER_QUERY):
             part = keys[start : start + _KEYS_PER_QUERY]
-            sql = f"SELECT id, value {_LIVE} AND space = ? AND id IN ({','.join('?' * len(part))})"
+            sql = f"SELECT id, value {_FROM_UNEXPIRED} AND space = ? AND id IN ({','.join('?' * len(part))})"
             found.update(self._query(sql, self._db.clock(), space, *part))
         return [found.get(key) for key in keys]
 
     async def read_user(
         self, key: str, types: Sequence[str], length: int, timed: bool
     ) -> tuple[bytes | None, list[list[bytes]], list[int]]:
-        sql = f"SELECT space, value {_LIVE} AND space IN ('user', 'click') AND id = ?"
+        sql = f"SELECT space, value {_FROM_UNEXPIRED} AND space IN ('user', 'click') AND id = ?"
         records = dict(self._query(sql, self._db.clock(), key))
-        sql = f"SELECT entry, at {_NEWEST} LIMIT ?3"
-        found = [self._query(sql, key, type, length) if "click" in records else [] for type in types]
-        times = [at for rows in found[:timed] for _, at in rows]
-        return records.get("user"), [[entry for entry, _ in rows] for rows in found], times
+        sql = f"SELECT entry, at {_FROM_NEWEST_FIRST} LIMIT ?3"
+        # Without its "click" record, a user's histories have expired, even if their rows are still there.
+        histories = [self._query(sql, key, type, length) if "click" in records else [] for type in types]
+        times = [at for _, at in histories[0]] if timed and histories else []
+        return records.get("user"), [[entry for entry, _ in rows] for rows in histories], times
 
     async def clicks(self, user: str) -> list[HistoryEntry]:
-        self._follow_file()
-        if not self._query(f"SELECT 1 {_LIVE} AND space = 'click' AND id = ?", self._db.clock(), user):
+        self._reopen_if_replaced()
+        if not self._query(f"SELECT 1 {_FROM_UNEXPIRED} AND space = 'click' AND id = ?", self._db.clock(), user):
             return []
         rows = self._query("SELECT at, entry, type FROM histories WHERE user = ?", user)
         return [HistoryEntry(user, at, entry.decode(), type) for at, entry, type in rows]
 
     async def keys(self, space: Space | Literal["click"]) -> AsyncIterator[list[str]]:
-        self._follow_file()
-        after, sql = "", f"SELECT id {_LIVE} AND space = ? AND id > ? ORDER BY 1 LIMIT 2000"
+        self._reopen_if_replaced()
+        sql = f"SELECT id {_FROM_UNEXPIRED} AND space = ? AND id > ? ORDER BY 1 LIMIT 2000"
+        after = ""
         while rows := self._query(sql, self._db.clock(), space, after):
             yield [key for (key,) in rows]
             (after,) = rows[-1]
 
     def _expire(self, db: sqlite3.Connection) -> int:
-        """Remove the rows that have expired, and return the time."""
-        db.execute(_FORGET_IDLE, (now := self._db.clock(),))
+        """Remove the rows whose TTL has passed, and return the store's current time."""
+        now = self._db.clock()
+        db.execute(_DELETE_IDLE_HISTORIES, (now,))
         db.execute("DELETE FROM records WHERE expires < ?", (now,))
         return now
 
     async def swap(self, space: Space, swaps: Sequence[CompareAndSwap], feed: bytes = b"") -> dict[str, bytes | None]:
         def work(db: sqlite3.Connection) -> dict[str, bytes | None]:
-            lost = _swap_all(db, space, swaps, now := self._expire(db))
-            won = [swap for swap in swaps if swap.key not in lost]
-            _add_clicks(db, [click for swap in won if not swap.forget for click in worth_keeping(swap.clicks)], now)
-            self._append(db, [(FEED, feed * bool(won)), *((swap.stream, swap.lines) for swap in won)])
-            for swap in (swap for swap in won if swap.forget):
-                db.execute("DELETE FROM histories WHERE user = ?", (swap.user,))
-                db.execute("DELETE FROM records WHERE space = 'click' AND id = ?", (swap.user,))
-                db.execute(f"INSERT OR REPLACE INTO deletions VALUES (?1, coalesce({_END}, 0))", (swap.stream,))
-            return lost
+            now = self._expire(db)
+            conflicts = _compare_and_swap(db, space, swaps, now)
+            applied = [swap for swap in swaps if swap.key not in conflicts]
+            clicks = [click for swap in applied if not swap.forget for click in worth_keeping(swap.clicks)]
+            _add_history_entries(db, clicks, now)
+            self._append(db, [(FEED, feed if applied else b""), *((swap.stream, swap.lines) for swap in applied)])
+            for swap in applied:
+                if swap.forget:
+                    _delete_user(db, swap.user, swap.stream)
+            return conflicts
 
-        lost = await self._transaction(work)
-        if any(swap.forget and swap.key not in lost for swap in swaps) and not await self._empty_wal():
+        conflicts = await self._transaction(work)
+        deleted_a_user = any(swap.forget and swap.key not in conflicts for swap in swaps)
+        if deleted_a_user and not await self._empty_wal():
             raise StoreUnavailable(
                 f"The user is deleted, but their data stays in {self._path}-wal while another program is reading "
                 "the store; delete them again when it has finished."
             )
-        return lost
+        return conflicts
 
     async def add_clicks(self, clicks: Sequence[HistoryEntry], lines: Sequence[bytes]) -> int:
         def work(db: sqlite3.Connection) -> int:
-            added = _add_clicks(db, clicks, self._expire(db))
+            added = _add_history_entries(db, clicks, self._expire(db))
             self._append(db, ((stream_of(clicks[k].user), lines[k]) for k in added))
             return len(added)
 
@@ -198,16 +212,17 @@ class SqliteBackend(Backend):
 
     async def remove_clicks(self, clicks: Sequence[HistoryEntry]) -> None:
         if rows := [(click.user, click.type, click.entry.encode()) for click in clicks]:
-            await self._transaction(lambda db: db.executemany(f"DELETE {_HISTORY} AND entry = ?3", rows).rowcount)
+            sql = f"DELETE {_FROM_HISTORY} AND entry = ?3"
+            await self._transaction(lambda db: db.executemany(sql, rows).rowcount)
 
     async def commit_counts(self, cursor: CompareAndSwap, keys: Sequence[str], states: bytes, feed: bytes) -> bool:
         def work(db: sqlite3.Connection) -> bool:
-            if _swap_all(db, "state", [cursor], now := self._expire(db)):
+            now = self._expire(db)
+            if _compare_and_swap(db, "state", [cursor], now):
                 return False
             size, expires = counters.EMPTY.nbytes, now + counters.LIFE
-            db.executemany(
-                _PUT, sorted(("count", key, states[k * size : (k + 1) * size], expires) for k, key in enumerate(keys))
-            )
+            rows = (("count", key, states[k * size : (k + 1) * size], expires) for k, key in enumerate(keys))
+            db.executemany(_UPSERT, sorted(rows))
             self._append(db, [(FEED, feed)])
             return True
 
@@ -217,33 +232,37 @@ class SqliteBackend(Backend):
         await self._transaction(lambda db: self._append(db, [(stream, lines)]))
 
     def _append(self, db: sqlite3.Connection, additions: Iterable[tuple[str, bytes]]) -> None:
+        """Write one journal row for each stream that has lines, and drop the oldest rows that exceed its limit."""
         parts = defaultdict(list)
         for stream, lines in additions:
             parts[stream].append(lines)
         for stream in parts:
             if lines := b"".join(parts[stream]):
-                db.execute(_GROW, (stream, len(lines)))
-                db.execute(f"INSERT INTO journal VALUES (?1, {_END}, ?2)", (stream, lines))
+                db.execute(_EXTEND_STREAM, (stream, len(lines)))
+                db.execute(f"INSERT INTO journal VALUES (?1, {_STREAM_END}, ?2)", (stream, lines))
                 limit = stream_bytes(stream, self._journal_mb)
-                db.execute(f"DELETE FROM journal WHERE stream = ?1 AND last < {_END} - ?2", (stream, limit))
+                db.execute(f"DELETE FROM journal WHERE stream = ?1 AND last < {_STREAM_END} - ?2", (stream, limit))
 
     async def chunks(self, offsets: Mapping[str, int], size: int) -> tuple[str, dict[str, StreamChunk]]:
-        self._follow_file()
-        ends, chunks = dict(self._query("SELECT name, last FROM streams")), {}
+        self._reopen_if_replaced()
+        ends = dict(self._query("SELECT name, last FROM streams"))
         select = "SELECT last, lines FROM journal WHERE stream = ? AND last > ? AND last <= ? ORDER BY last"
+        chunks = {}
         for stream, offset in offsets.items():
             end, rows = ends.get(stream, 0), []
             if size and offset < end:
                 rows = self._query(select, stream, offset, min(end, offset + size))
+                # No row ends in that range if the next one is large, or if the stream was trimmed past the offset.
                 rows = rows or self._query(f"{select} LIMIT 1", stream, offset, end)
             lines = b"".join(lines for _, lines in rows)
-            chunks[stream] = StreamChunk((rows[-1][0] if rows else end) - len(lines), lines, end)
+            reached = rows[-1][0] if rows else end
+            chunks[stream] = StreamChunk(reached - len(lines), lines, end)
         return self._query("SELECT epoch FROM meta")[0][0], chunks
 
     async def trim(self, epoch: str, offsets: Mapping[str, int]) -> None:
         def work(db: sqlite3.Connection) -> None:
-            # A stream that is shorter than the place comes from a backup, and what it holds may be new.
-            sql = f"DELETE FROM journal WHERE stream = ?1 AND last <= ?2 AND ?2 <= {_END}"
+            # A stream that ends before the offset is left alone: it comes from a backup, so its rows may be new.
+            sql = f"DELETE FROM journal WHERE stream = ?1 AND last <= ?2 AND ?2 <= {_STREAM_END}"
             if db.execute("SELECT epoch FROM meta").fetchall() == [(epoch,)]:
                 db.executemany(sql, offsets.items())
 
@@ -252,39 +271,49 @@ class SqliteBackend(Backend):
         await self._empty_wal()  # if a reader is in the way, the next trim does it
 
 
-def _all_change(db: sqlite3.Connection, sql: str, rows: list[Any]) -> list[int]:
-    """The indices of the rows that changed something. Usually all do, and one call is enough."""
+def _execute_each(db: sqlite3.Connection, sql: str, rows: list[Any]) -> list[int]:
+    """Run the statement for each row, and return the indices of the rows that changed something.
+
+    Usually all of them do, and one `executemany` is enough. Otherwise that is undone and the rows run one at a time.
+    """
     if not rows:
         return []
-    db.execute("SAVEPOINT together")
+    db.execute("SAVEPOINT batch")
     if db.executemany(sql, rows).rowcount == len(rows):
         return list(range(len(rows)))
-    db.execute("ROLLBACK TO together")
+    db.execute("ROLLBACK TO batch")
     return [k for k, row in enumerate(rows) if db.execute(sql, row).rowcount]
 
 
-def _swap_all(
+def _compare_and_swap(
     db: sqlite3.Connection, space: Space, swaps: Sequence[CompareAndSwap], now: int
 ) -> dict[str, bytes | None]:
-    """Returns the values that were in the way."""
-    rows = [(space, swap.key, swap.new, now + swap.life if swap.life else None, swap.old or b"") for swap in swaps]
-    lost: dict[str, bytes | None] = {}
-    for sql, part in (
-        (f"{_PUT} WHERE value = ?5", [r for r in rows if not r[4]]),
-        (_UPDATE, [r for r in rows if r[4]]),
-    ):
-        won = set(_all_change(db, sql, part))
-        for key in (row[1] for k, row in enumerate(part) if k not in won):
+    """Replace the values that are still as expected, and return the current value of every other key."""
+    inserts = [swap for swap in swaps if not swap.old]
+    updates = [swap for swap in swaps if swap.old]
+    conflicts: dict[str, bytes | None] = {}
+    for sql, group in ((_INSERT_IF_EMPTY, inserts), (_UPDATE_IF_EQUAL, updates)):
+        rows = [(space, swap.key, swap.new, now + swap.life if swap.life else None, swap.old or b"") for swap in group]
+        applied = set(_execute_each(db, sql, rows))
+        for key in (swap.key for k, swap in enumerate(group) if k not in applied):
             found = db.execute("SELECT value FROM records WHERE space = ? AND id = ?", (space, key)).fetchone()
-            lost[key] = found[0] if found else None
-    return lost
+            conflicts[key] = found[0] if found else None
+    return conflicts
 
 
-def _add_clicks(db: sqlite3.Connection, clicks: Sequence[HistoryEntry], now: int) -> list[int]:
-    """Returns the indices of those that are new."""
+def _add_history_entries(db: sqlite3.Connection, clicks: Sequence[HistoryEntry], now: int) -> list[int]:
+    """Add the entries that are new and return their indices. Histories that grew are trimmed and get a new TTL."""
     rows = [(click.user, click.type, click.timestamp, click.entry.encode()) for click in clicks]
-    added = _all_change(db, "INSERT OR IGNORE INTO histories VALUES (?, ?, ?, ?)", rows)
-    grown, expires = {rows[k][:2] for k in added}, now + HISTORY_LIFE
-    db.executemany(_TRIM, [(*history, MAX_HISTORY) for history in grown])
-    db.executemany(_PUT, [("click", user, b"", expires) for user in {user for user, _ in grown}])
+    added = _execute_each(db, "INSERT OR IGNORE INTO histories VALUES (?, ?, ?, ?)", rows)
+    grown = {rows[k][:2] for k in added}
+    db.executemany(_TRIM_HISTORY, [(user, event_type, MAX_HISTORY) for user, event_type in grown])
+    expires = now + HISTORY_LIFE
+    db.executemany(_UPSERT, [("click", user, b"", expires) for user in {user for user, _ in grown}])
     return added
+
+
+def _delete_user(db: sqlite3.Connection, user: str, stream: str) -> None:
+    """Remove a user's histories, and record the deletion so that the next trim erases it from the file's pages."""
+    db.execute("DELETE FROM histories WHERE user = ?", (user,))
+    db.execute("DELETE FROM records WHERE space = 'click' AND id = ?", (user,))
+    db.execute(f"INSERT OR REPLACE INTO deletions VALUES (?1, coalesce({_STREAM_END}, 0))", (stream,))
