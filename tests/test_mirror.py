@@ -1,4 +1,4 @@
-"""S3 as consoles, other makers and outages leave it."""
+"""The S3 mirror against buckets that web consoles have edited, other vendors' servers, and outages."""
 
 import asyncio
 import os
@@ -19,7 +19,7 @@ PLACE = Path("s3://rankd/p")
 
 
 class Bucket(BaseHTTPRequestHandler):
-    """Just enough of S3 to do what SeaweedFS does not: list any key, refuse bulk deletes, and be slow."""
+    """A minimal S3 server for what SeaweedFS cannot do: list any key, refuse bulk deletes, and be slow."""
 
     def answer(self, status, body=b"", pause=0):
         self.send_response(status)
@@ -84,7 +84,7 @@ def test_deleting_needs_no_bulk_delete(bucket, tmp_path):
 
 
 def test_a_slow_transfer_that_makes_progress_goes_on(bucket, tmp_path, monkeypatch):
-    monkeypatch.setattr("rankd.mirror._STALL", 2)
+    monkeypatch.setattr("rankd.mirror._STALL_SECONDS", 2)
     bucket.objects, bucket.pause, mirror = {"p/a": b"0123456789"}, 0.25, S3Mirror(PLACE, tmp_path)
     sending = threading.Thread(target=mirror.put, args=[{"b": bytes(4_000_000)}])
     sending.start()
@@ -99,7 +99,7 @@ def test_every_call_gives_up_on_an_s3_that_hangs_and_none_waits_for_the_lock(s3,
     S3Mirror(PLACE, tmp_path).put({"a": large})
     S3Mirror(PLACE, tmp_path).pull()
     assert (tmp_path / "rankd/p/a").read_bytes() == large
-    monkeypatch.setattr("rankd.mirror._STALL", 1)
+    monkeypatch.setattr("rankd.mirror._STALL_SECONDS", 1)
     free, blocked = S3Mirror(PLACE, tmp_path / "free"), S3Mirror(PLACE, tmp_path)
 
     async def calls():

@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 __all__ = ["AsyncClient", "Client", "InvalidRequest", "NotFound", "RankdError", "Ranker", "Unavailable"]
 _LAZY = {"Ranker": "rankd.ranking.ranker", "Client": "rankd.client", "AsyncClient": "rankd.client"}
 
-# onnxruntime reads this as it is imported. Otherwise it writes a device id and queues an event for its makers.
+# onnxruntime reads this when it is imported. Without it, it writes a device id and queues a telemetry event.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def __getattr__(name: str) -> object:
     if name == "Ranker" and sys.platform == "win32":
         raise ImportError("Ranker needs Linux or macOS. On Windows, use WSL, or call a service with rankd.Client.")
-    if name in _LAZY:  # so that the CLI starts without onnxruntime
+    if name in _LAZY:  # these are imported on first use, so that the CLI starts without onnxruntime
         return getattr(import_module(_LAZY[name]), name)
     raise AttributeError(f"module 'rankd' has no attribute {name!r}")

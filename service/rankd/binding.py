@@ -1,4 +1,8 @@
-"""Which store a trainer's state belongs to. Its checkpoints and journal files mean nothing beside another one."""
+"""The record of which feature store a trainer's state folder belongs to.
+
+Checkpoints and journal files hold offsets into one store's journal, and mean nothing beside another store. The binding
+stops a command that was started with the wrong RANKD_STORE.
+"""
 
 import json
 import secrets
@@ -10,97 +14,108 @@ import msgspec
 from rankd.durable import replacing
 from rankd.errors import RankdError
 from rankd.settings import DEFAULT_STORE
-from rankd.store import open_store
 from rankd.store.backlog import first_event_time
 from rankd.store.feature_store import FeatureStore
 from rankd.store.journal import USER_STREAMS, Cursor
+from rankd.store.session import store_session
 
-_FILE, _FORMAT = "store.json", 1
+_FILE = "store.json"
+_FORMAT = 1
 
 
 class WrongStore(RankdError):
-    """The store is not the one that the state belongs to."""
+    """The store is not the one that the state folder belongs to."""
 
 
 class StoreBinding(msgspec.Struct):
-    store: str | None  # its name; None for a state from before names were recorded
-    epoch: str  # it changes when the store is emptied, and stays when the store is moved
-    state_id: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))
+    """The content of the state folder's `store.json`."""
+
+    store: str | None  # the `store_name`, or None if the state is from a release that did not record it
+    epoch: str  # the store's epoch, which changes when the store is emptied but not when it is moved
+    state_id: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))  # identifies the state in the lease
     format: int = _FORMAT
 
 
 def store_name(location: str) -> str:
-    """The location without its password and options, fit to be shown and stored."""
-    if "://" not in (location := location.removeprefix("sqlite://")):
+    """Return a store's location in a normal form without password or options, which is safe to show and to save."""
+    location = location.removeprefix("sqlite://")
+    if "://" not in location:
         return str(Path(location).resolve())
     parts = urlsplit(location)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.removesuffix('/0').rstrip('/')}"
+    hosts = parts.netloc.rpartition("@")[2]
+    return f"{parts.scheme}://{hosts}{parts.path.removesuffix('/0').rstrip('/')}"
 
 
 def store_exists(location: str) -> bool:
-    return "://" in (name := store_name(location)) or Path(name).exists()
+    """Say whether a SQLite store's file exists. A Redis URL always counts as existing."""
+    name = store_name(location)
+    return "://" in name or Path(name).exists()
 
 
-async def epoch_of(store: FeatureStore) -> str:
-    return (await store.read([], None, 0)).end.epoch
-
-
-def drained_until(state: Path) -> Cursor | None:
-    """The place in the store's streams that the state's journal files have reached."""
+def read_drain_cursor(state: Path) -> Cursor | None:
+    """Return the position up to which the store's journal has been drained into the state's files, if it is known."""
     try:
         return Cursor(*json.loads((state / "journal/state.json").read_bytes())["cursor"])
-    except OSError, ValueError, TypeError, KeyError:  # whoever reads the journal names what is wrong with it
+    except OSError, ValueError, TypeError, KeyError:  # the code that reads the journal's files reports any damage
         return None
 
 
 def read_binding(state: Path) -> StoreBinding | None:
-    if not (path := state / _FILE).exists():
-        return StoreBinding(None, cursor.epoch, cursor.epoch) if (cursor := drained_until(state)) else None
+    """Return the state's binding, or None if it has never been used with a store."""
+    path = state / _FILE
+    if not path.exists():
+        # An earlier release wrote no binding, but its drain cursor has the store's epoch.
+        cursor = read_drain_cursor(state)
+        return StoreBinding(store=None, epoch=cursor.epoch, state_id=cursor.epoch) if cursor else None
     try:
         return msgspec.json.decode(path.read_bytes(), type=StoreBinding)
     except ValueError:
-        raise RankdError(f"{path} is damaged; remove it, and it is written again.") from None
+        raise RankdError(f"{path} is damaged; remove it, and rankd will write it again.") from None
+
+
+async def bind(state: Path, location: str, store: FeatureStore) -> StoreBinding:
+    """Record that the state belongs to this store, and return the binding. The state keeps its id."""
+    previous = read_binding(state)
+    binding = StoreBinding(store_name(location), await _read_epoch(store))
+    if previous:
+        binding.state_id = previous.state_id
+    if binding != previous:
+        state.mkdir(parents=True, exist_ok=True)
+        with replacing(state / _FILE) as temporary:
+            temporary.write_bytes(msgspec.json.encode(binding))
+    return binding
 
 
 async def check_store(state: Path, location: str, project: Path) -> None:
-    """Raise OtherStore unless the store is the state's own, perhaps moved or emptied. It creates no store."""
-    name = store_name(location)
-    if (bound := read_binding(state)) is None or bound.store == name:
+    """Raise WrongStore unless the state may be used with this store. The check never creates a store.
+
+    A store with the recorded name is accepted even if it was emptied, and one with the recorded epoch even if it moved.
+    """
+    name, binding = store_name(location), read_binding(state)
+    if binding is None or binding.store == name:
         return
     if store_exists(location):
-        store = open_store(location)
-        try:
-            if await epoch_of(store) == bound.epoch:
+        async with store_session(location) as store:
+            if await _read_epoch(store) == binding.epoch:
                 return
-        finally:
-            await store.close()
-    # `train` fills the default store. Until that has had an event, choosing a real one leaves nothing behind.
-    if bound.store == store_name(str(project / DEFAULT_STORE)) and not await _has_had_events(bound.store):
+    # `rankd train` fills the default store. Until that store has received an event, leaving it loses nothing.
+    if binding.store == store_name(str(project / DEFAULT_STORE)) and not await _has_received_events(binding.store):
         return
     raise WrongStore(
-        f"The state in {state} belongs to the store {bound.store or f'whose epoch is {bound.epoch}'}, and this is"
+        f"The state in {state} belongs to the store {binding.store or f'whose epoch is {binding.epoch}'}, and this is"
         f" {name}. Set RANKD_STORE, or store under [storage], to the project's store. To move the project to this one,"
         " or if it was emptied, run `rankd restore`."
     )
 
 
-async def bind(state: Path, location: str, store: FeatureStore) -> StoreBinding:
-    before = read_binding(state)
-    bound = StoreBinding(store_name(location), await epoch_of(store))
-    bound.state_id = before.state_id if before else bound.state_id
-    if bound != before:
-        state.mkdir(parents=True, exist_ok=True)
-        with replacing(state / _FILE) as draft:
-            draft.write_bytes(msgspec.json.encode(bound))
-    return bound
+async def _read_epoch(store: FeatureStore) -> str:
+    return (await store.read([], None, 0)).end.epoch
 
 
-async def _has_had_events(location: str) -> bool:
+async def _has_received_events(location: str) -> bool:
     if not store_exists(location):
         return False
-    store = open_store(location)
-    try:
-        drained = (await store.read(USER_STREAMS, None, 1)).gaps
-        return bool(drained) or await first_event_time(store, None) is not None
-    finally:
-        await store.close()
+    async with store_session(location) as store:
+        # A gap at the start of a stream means that earlier entries have been drained from it.
+        was_drained = bool((await store.read(USER_STREAMS, None, 1)).gaps)
+        return was_drained or await first_event_time(store, None) is not None

@@ -1,4 +1,4 @@
-"""Time is UTC milliseconds, from one clock that tests replace."""
+"""Clocks. Every time in rankd is in UTC milliseconds, and comes from a `Clock` that tests and the demo can replace."""
 
 import json
 import time
@@ -19,7 +19,7 @@ def system_clock() -> int:
 
 
 def read_clock(file: Path | None) -> Clock:
-    """The system's, or the fast one that the processes of a simulation share through a file."""
+    """Return the system clock, or the accelerated clock that the processes of a simulation share through `file`."""
     if file is None:
         return system_clock
     try:
@@ -30,4 +30,5 @@ def read_clock(file: Path | None) -> Clock:
 
 
 def write_clock(file: Path, speed: int) -> None:
+    """Write the file for a clock that starts now and runs `speed` times as fast as real time."""
     file.write_text(json.dumps([system_clock(), speed]))

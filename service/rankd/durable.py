@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old state or the new one, and keeping users' data to its owner."""
+"""Atomic file writes, which leave the old or the new content after a crash, and file permissions for users' data."""
 
 import os
 import secrets
@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_DRAFT = ".writing-"
+_TEMPORARY_PREFIX = ".writing-"
 _private_folders: set[Path] = set()
 
 
-def sync(path: Path) -> None:
+def fsync(path: Path) -> None:
+    """Flush a file or a folder to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -20,19 +21,21 @@ def sync(path: Path) -> None:
 
 
 def make_private(path: Path) -> None:
-    """Take away the group's and others' access. A link, or a path that is missing or another account's, is left."""
+    """Remove the group's and others' permissions. Links, missing paths and other accounts' files are left alone."""
     with suppress(OSError):
         if (mode := path.lstat().st_mode) & 0o077 and not stat.S_ISLNK(mode):
             path.chmod(mode & 0o700)
 
 
 def private_folder(path: Path) -> Path:
-    """Create a folder that only its owner can read, or tighten it and all that it holds. Its parents are left alone.
+    """Create a folder that only its owner can read, or make an existing one and all its contents private.
 
-    It must be a folder that rankd owns. What `replacing` writes in it from then on is private too.
+    Use it only for a folder that rankd owns. The folder's parents are left alone. From then on, the files that this
+    process writes into it with `atomic_write` are private too.
     """
     path.mkdir(0o700, parents=True, exist_ok=True)
-    make_private(real := path.resolve())
+    real = path.resolve()
+    make_private(real)
     for inner in real.rglob("*"):
         make_private(inner)
     _private_folders.add(real)
@@ -41,20 +44,20 @@ def private_folder(path: Path) -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which then takes the place of `path`."""
-    draft = path.with_name(f"{_DRAFT}{secrets.token_hex(4)}{path.suffix}")
+    """Yield a temporary path to write to. If the block succeeds, that file is flushed and renamed to `path`."""
+    temporary = path.with_name(f"{_TEMPORARY_PREFIX}{secrets.token_hex(4)}{path.suffix}")
     try:
-        yield draft
-        if not _private_folders.isdisjoint(draft.resolve().parents):
-            make_private(draft)
-        sync(draft)
-        draft.replace(path)
-        sync(path.parent)
+        yield temporary
+        if not _private_folders.isdisjoint(temporary.resolve().parents):
+            make_private(temporary)
+        fsync(temporary)
+        temporary.replace(path)
+        fsync(path.parent)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def remove_drafts(folder: Path) -> None:
-    """Those of a writer that was killed. The caller must be the folder's only writer."""
-    for draft in folder.glob(f"{_DRAFT}*"):
-        draft.unlink()
+    """Remove the temporary files that a killed `atomic_write` left. The caller must be the folder's only writer."""
+    for temporary in folder.glob(f"{_TEMPORARY_PREFIX}*"):
+        temporary.unlink()

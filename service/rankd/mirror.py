@@ -1,4 +1,4 @@
-"""A local folder that stands for a prefix on S3-compatible storage."""
+"""A local mirror of a prefix on S3-compatible storage. The models store and the trainer's state use it."""
 
 import asyncio
 import json
@@ -14,61 +14,128 @@ from filelock import FileLock, Timeout
 from rankd.durable import replacing
 from rankd.errors import RankdError
 
-_STALL = 5  # seconds of silence after which S3 counts as away
-_CHECK_PAUSE = 1  # seconds between checks that S3 answers, during a wait that may rightly be long
-_STORING = 30  # seconds that S3 may take to store an upload, as long as it answers other requests
+_STALL_SECONDS = 5  # S3 counts as unavailable after this much silence
+_CHECK_PAUSE_SECONDS = 1  # during a wait that may rightly be long, S3 is checked this often
+_STORING_SECONDS = 30  # S3 may take this long to store an upload, as long as it answers other requests
 _SLOWEST_UPLOAD = 100_000  # bytes a second
-_PART, _PARTS_AT_ONCE = 5 * 2**20, 8
+_PART_BYTES = 5 * 2**20
+_PARTS_AT_ONCE = 8
+_COPIES = Path(".rankd/s3")
 
 
 def is_remote(location: Path) -> bool:
+    """Say whether a location is an s3:// URL and not a local path."""
     return location.parts[:1] == ("s3:",)
 
 
-class S3Mirror:
-    """Files are replaced whole on both sides. An index holds each one's ETag, size and time as they were last equal."""
+def project_mirror(project: Path, location: Path) -> S3Mirror:
+    """Return a mirror whose local copy lies inside the project's folder."""
+    return S3Mirror(location, project / _COPIES)
 
-    def __init__(self, location: Path, copies: Path = Path(".rankd/s3")) -> None:
+
+class S3Mirror:
+    """A local folder that mirrors an S3 prefix. Files are replaced whole on both sides.
+
+    The folder's `.index` file holds each file's ETag, size and modification time from when both sides were last equal.
+    A different ETag shows a change on S3, and a different size or time shows a local one.
+    """
+
+    def __init__(self, location: Path, copies: Path = _COPIES) -> None:
         """`location` is `s3://bucket/prefix`, and its local folder lies under `copies`.
 
         Credentials and the endpoint come from the AWS_* variables.
         """
-        if len(parts := location.parts[1:]) < 1 or ".." in parts:
-            raise RankdError(f"{location} is no place on S3; expected s3://bucket/prefix.")
-        self.url, self.folder = "s3://" + "/".join(parts), copies.joinpath(*parts).resolve()
+        parts = location.parts[1:]
+        if not parts or ".." in parts:
+            raise RankdError(f"{location} is not a valid S3 location; expected s3://bucket/prefix.")
+        self.url = "s3://" + "/".join(parts)
+        self.folder = copies.joinpath(*parts).resolve()
         self.folder.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(self.folder / ".lock")
         self._clients: dict[int, Any] = {}
-        with self._errors():
-            self._store = self._client(_STALL)
-
-    def _client(self, silence: int) -> Any:
-        """A client that gives up after this many seconds without a byte from S3."""
-        from obstore.store import S3Store
-
-        if silence not in self._clients:
-            retries: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=_STALL - 1)}
-            options: Any = {"connect_timeout": f"{_STALL}s", "read_timeout": f"{silence}s", "timeout": "24h"}
-            options["allow_http"] = True  # only where AWS_ENDPOINT says so
-            self._clients[silence] = S3Store.from_url(
-                self.url, retry_config=retries, client_options=options, disable_bulk_delete=True
-            )
-        return self._clients[silence]
+        with self._translate_errors():
+            self._store = self._client(_STALL_SECONDS)
 
     @property
     def lock(self) -> AbstractContextManager[object]:
-        """Acquire the folder's lock. It waits for another process's transfer, but only while S3 answers."""
+        """Acquire the folder's lock. This waits for another process's transfer, but only as long as S3 answers."""
         while True:
             with suppress(Timeout):
-                return self._lock.acquire(timeout=_CHECK_PAUSE)
-            self._check_answers()
+                return self._lock.acquire(timeout=_CHECK_PAUSE_SECONDS)
+            self._check_reachable()
 
-    def _check_answers(self) -> None:
-        with self._errors(), suppress(FileNotFoundError):
+    def pull(self, wanted: Callable[[str], bool] = lambda _: True) -> list[str]:
+        """Download the wanted files that have changed on S3, and remove the local copies of those that are gone.
+
+        Returns all keys on S3, whether they were wanted or not.
+        """
+        with self._index() as index:
+            etags = self._list_etags(index)
+            for key in [key for key in index if key not in etags]:
+                (self.folder / key).unlink(missing_ok=True)
+                del index[key]
+            for key in _in_dependency_order(filter(wanted, etags)):
+                path = self.folder / key
+                if key not in index or index[key][0] != etags[key] or not path.exists():
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    with replacing(path) as temporary, temporary.open("wb") as file:
+                        file.writelines(self._store.get(key))
+                    index[key] = [etags[key], *self._size_and_time(key)]
+        return list(etags)
+
+    def push(self) -> None:
+        """Upload the files that have changed locally, and then delete on S3 those that were removed locally.
+
+        This process must be the prefix's only writer.
+        """
+        with self._index() as index:
+            present = self._files_to_upload()
+            for key in _in_dependency_order(present):
+                size_and_time = self._size_and_time(key)
+                if key not in index or index[key][1:] != size_and_time:
+                    index[key] = [self._upload(key, self.folder / key), *size_and_time]
+            removed = index.keys() - present
+            self.delete(removed)
+            for key in removed:
+                del index[key]
+
+    def put(self, files: Mapping[str, Path | bytes]) -> None:
+        """Upload files or bytes under these keys. The local folder gets them at the next `pull`."""
+        with self._translate_errors():
+            for key in _in_dependency_order(files):
+                self._upload(key, files[key])
+
+    def delete(self, keys: Iterable[str]) -> None:
+        """Delete these keys on S3. The local folder loses them at the next `pull`."""
+        with self._translate_errors():
+            for key in reversed(_in_dependency_order(keys)):
+                with suppress(FileNotFoundError):
+                    self._store.delete(key)
+
+    def _client(self, read_timeout: int) -> Any:
+        """Return a client that gives up after this many seconds without a byte from S3."""
+        from obstore.store import S3Store
+
+        if read_timeout not in self._clients:
+            retries: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=_STALL_SECONDS - 1)}
+            options: Any = {
+                "connect_timeout": f"{_STALL_SECONDS}s",
+                "read_timeout": f"{read_timeout}s",
+                "timeout": "24h",
+                "allow_http": True,  # plain HTTP is used only if AWS_ENDPOINT asks for it
+            }
+            self._clients[read_timeout] = S3Store.from_url(
+                self.url, retry_config=retries, client_options=options, disable_bulk_delete=True
+            )
+        return self._clients[read_timeout]
+
+    def _check_reachable(self) -> None:
+        """Raise RankdError unless S3 answers a request. "Not found" is an answer."""
+        with self._translate_errors(), suppress(FileNotFoundError):
             self._store.head(".lock")
 
     @contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         from obstore.exceptions import BaseError, InvalidPathError
 
         try:
@@ -82,89 +149,70 @@ class S3Mirror:
 
     @contextmanager
     def _index(self) -> Iterator[dict[str, list[Any]]]:
-        with self.lock, self._errors():
+        """Lock the folder and yield its index. Changes to it are saved even if a later transfer fails."""
+        with self.lock, self._translate_errors():
             path = self.folder / ".index"
-            index = json.loads(before := path.read_text() if path.exists() else "{}")
+            before = path.read_text() if path.exists() else "{}"
+            index = json.loads(before)
             try:
                 yield index
             finally:
                 if (after := json.dumps(index)) != before:
-                    with replacing(path) as draft:
-                        draft.write_text(after)
+                    with replacing(path) as temporary:
+                        temporary.write_text(after)
 
-    def _stamp(self, key: str) -> list[int]:
-        return [(stat := (self.folder / key).stat()).st_size, stat.st_mtime_ns]
+    def _size_and_time(self, key: str) -> list[int]:
+        stat = (self.folder / key).stat()
+        return [stat.st_size, stat.st_mtime_ns]
 
-    def _list(self, known: Container[str]) -> dict[str, str]:
-        """Each file's ETag. Consoles mark a folder with an empty object, which is listed without its slash."""
-        entries = [entry for page in self._store.list() for entry in page if _is_safe(entry["path"])]
+    def _list_etags(self, known: Container[str]) -> dict[str, str]:
+        """Return the ETag of each file on S3.
+
+        Web consoles mark a folder with an empty object, which is listed without its slash. So an empty object counts
+        only if it is `known`, and no object counts whose key is also a folder.
+        """
+        entries = [entry for page in self._store.list() for entry in page if _is_safe_path(entry["path"])]
         files = {entry["path"]: entry["e_tag"] for entry in entries if entry["size"] or entry["path"] in known}
         folders = {key.rsplit("/", depth)[0] for key in files for depth in range(1, key.count("/") + 1)}
         return {key: etag for key, etag in files.items() if key not in folders}
 
-    def pull(self, wanted: Callable[[str], bool] = lambda _: True) -> list[str]:
-        """Fetch the wanted files that have changed there, and remove those that have gone. Returns all its keys."""
-        with self._index() as index:
-            listed = self._list(index)
-            for key in [key for key in index if key not in listed]:
-                (self.folder / key).unlink(missing_ok=True)
-                del index[key]
-            for key in _in_safe_order(filter(wanted, listed)):
-                if index.get(key, [None])[0] != listed[key] or not (self.folder / key).exists():
-                    (self.folder / key).parent.mkdir(parents=True, exist_ok=True)
-                    with replacing(self.folder / key) as draft, draft.open("wb") as file:
-                        file.writelines(self._store.get(key))
-                    index[key] = [listed[key], *self._stamp(key)]
-        return list(listed)
-
-    def push(self) -> None:
-        """Send what has changed here, and then remove there what has gone. For a folder with one writer."""
-        with self._index() as index:
-            paths = (path.relative_to(self.folder) for path in self.folder.rglob("[!.]*.*") if path.suffix != ".lock")
-            present = {
-                path.as_posix() for path in paths if _is_safe(path.as_posix()) and (self.folder / path).is_file()
-            }
-            for key in _in_safe_order(present):
-                if index.get(key, [None])[1:] != (stamp := self._stamp(key)):
-                    index[key] = [self._upload(key, self.folder / key), *stamp]
-            self.delete(gone := index.keys() - present)
-            for key in gone:
-                del index[key]
-
-    def put(self, files: Mapping[str, Path | bytes]) -> None:
-        with self._errors():
-            for key in _in_safe_order(files):
-                self._upload(key, files[key])
+    def _files_to_upload(self) -> set[str]:
+        """Return the keys of the local files that have an extension, other than hidden files and locks."""
+        paths = (path for path in self.folder.rglob("[!.]*.*") if path.suffix != ".lock" and path.is_file())
+        return set(filter(_is_safe_path, (path.relative_to(self.folder).as_posix() for path in paths)))
 
     def _upload(self, key: str, file: Path | bytes) -> str:
-        """Returns the ETag. S3 is silent until it has a whole part, so a second connection checks that it is there."""
-        size = len(file) if isinstance(file, bytes) else file.stat().st_size
-        sending = min(size, _PART * _PARTS_AT_ONCE) // _SLOWEST_UPLOAD
-        client = self._client(_STORING + (sending and 2 ** sending.bit_length()))  # rounded up, to need few clients
+        """Upload one object and return its ETag.
 
-        async def watched() -> str:
+        S3 sends nothing until it has received a whole part, so the upload needs a long timeout. To notice an outage
+        sooner than that, a second connection keeps checking that S3 answers.
+        """
+        size = len(file) if isinstance(file, bytes) else file.stat().st_size
+        sending_seconds = min(size, _PART_BYTES * _PARTS_AT_ONCE) // _SLOWEST_UPLOAD
+        # Each timeout needs its own client, so the time is rounded up to a power of two.
+        client = self._client(_STORING_SECONDS + (sending_seconds and 2 ** sending_seconds.bit_length()))
+
+        async def upload_and_watch() -> str:
             upload = asyncio.ensure_future(
-                client.put_async(key, file, chunk_size=_PART, max_concurrency=_PARTS_AT_ONCE)
+                client.put_async(key, file, chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE)
             )
-            while not (await asyncio.wait([upload], timeout=_CHECK_PAUSE))[0]:
-                await asyncio.to_thread(self._check_answers)
+            while not (await asyncio.wait([upload], timeout=_CHECK_PAUSE_SECONDS))[0]:
+                await asyncio.to_thread(self._check_reachable)
             return str(upload.result()["e_tag"])
 
         with ThreadPoolExecutor(1) as thread:  # the caller's thread may have an event loop already
-            return thread.submit(asyncio.run, watched()).result()
-
-    def delete(self, keys: Iterable[str]) -> None:
-        with self._errors():
-            for key in reversed(_in_safe_order(keys)):
-                with suppress(FileNotFoundError):
-                    self._store.delete(key)
+            return thread.submit(asyncio.run, upload_and_watch()).result()
 
 
-def _is_safe(key: str) -> bool:
-    """Whether it is a path inside the folder. Names that start with a dot are kept for local files."""
+def _is_safe_path(key: str) -> bool:
+    """Say whether a key is a valid path inside the folder. Names that start with a dot are reserved for local files."""
     return all(name and name[0] != "." and name.isprintable() and len(name.encode()) < 256 for name in key.split("/"))
 
 
-def _in_safe_order(keys: Iterable[str]) -> list[str]:
-    """A JSON file says which others count, and a checkpoint rests on the journal, so they come after."""
+def _in_dependency_order(keys: Iterable[str]) -> list[str]:
+    """Sort keys so that a transfer that stops halfway leaves no file that refers to a missing one.
+
+    A JSON file lists the data files that count, so it comes after them. A checkpoint refers to a position in the
+    journal, so it comes last.
+    """
     return sorted(keys, key=lambda key: (key.endswith("checkpoint.npz"), key.endswith(".json"), key))

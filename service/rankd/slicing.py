@@ -1,6 +1,6 @@
-"""Long work on the event loop, cut into slices between which other requests run.
+"""Cooperative scheduling: long work on the event loop is cut into slices, and other requests run between them.
 
-A thread would not help: pydantic, msgspec and the tokeniser all hold the interpreter's lock.
+A thread would not help, because pydantic, msgspec and the tokeniser all hold the GIL.
 """
 
 import asyncio
@@ -12,15 +12,20 @@ _TURNS = 6
 
 
 async def give_way() -> None:
-    """A ranking takes several turns of the loop. If only one passed here, it would wait for a slice in each."""
+    """Let other requests run for several turns of the event loop.
+
+    A ranking takes several turns. If only one passed here, the ranking would wait for another slice in each of them.
+    """
     for _ in range(_TURNS):
         await asyncio.sleep(0)
 
 
-def slices(sizes: Iterable[int], most: int) -> Iterator[slice]:
-    """Runs of entries whose sizes add up to `most` at most. A larger entry has a slice to itself."""
-    ends, start = np.fromiter(sizes, np.int64).cumsum(), 0
+def slices(sizes: Iterable[int], limit: int) -> Iterator[slice]:
+    """Split entries into consecutive slices whose sizes add up to at most `limit`. A larger entry gets its own."""
+    ends = np.fromiter(sizes, np.int64).cumsum()
+    start = 0
     while start < len(ends):
-        stop = max(start + 1, int(ends.searchsorted(most + (ends[start - 1] if start else 0), "right")))
+        size_before = ends[start - 1] if start else 0
+        stop = max(start + 1, int(ends.searchsorted(size_before + limit, "right")))
         yield slice(start, stop)
         start = stop

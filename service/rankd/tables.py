@@ -1,11 +1,11 @@
-"""Results as tables, for the terminal and the HTML report."""
+"""Evaluation results as tables, which both the terminal and the HTML report show."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-Table = tuple[Iterable[str], Iterable[Iterable[Any]]]
+Table = tuple[Iterable[str], Iterable[Iterable[Any]]]  # the header and the rows
 
-_SLICES = {
+_SLICE_TITLES = {
     "all": "all test rows",
     "unknown_users": "unknown users",
     "unknown_items": "unknown items",
@@ -13,7 +13,7 @@ _SLICES = {
     "new_items": "new items",
     "popularity": "popularity baseline",
 }
-_MEASURES = {
+_METRIC_TITLES = {
     "auc": "AUC",
     "gauc": "GAUC",
     "request_auc": "request AUC",
@@ -26,19 +26,24 @@ _MEASURES = {
 
 
 def text_of(value: Any) -> str:
-    return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+    """Format one cell: a float with four decimals, and a missing value as a dash."""
+    if value is None:
+        return "-"
+    return f"{value:.4f}" if isinstance(value, float) else str(value)
 
 
 def quality_table(slices: Mapping[str, Mapping[str, Any]]) -> Table:
-    measures = [name for name in _MEASURES if any(found.get(name) is not None for found in slices.values())]
+    """Return a row for each slice of the test data, with a column for each metric that any slice has."""
+    metrics = [name for name in _METRIC_TITLES if any(found.get(name) is not None for found in slices.values())]
     rows = (
-        [_SLICES.get(name, name.replace(".", " ")), row["rows"], *map(row.get, measures)]
+        [_SLICE_TITLES.get(name, name.replace(".", " ")), row["rows"], *map(row.get, metrics)]
         for name, row in slices.items()
     )
-    return ["", "rows", *map(_MEASURES.__getitem__, measures)], rows
+    return ["", "rows", *map(_METRIC_TITLES.__getitem__, metrics)], rows
 
 
 def comparison_table(rows: Sequence[Mapping[str, Any]]) -> Table:
+    """Return the table of `rankd compare`, with a row for each model that was trained without an error."""
     columns = {
         "model": ("model", "{}"),
         "type": ("type", "{}"),

@@ -1,4 +1,4 @@
-"""How the hourly loop stands with each model. The trainer leaves it in the models store, and workers report it."""
+"""Each model's progress in the hourly loop. The trainer writes it to the models store, and workers report it."""
 
 from typing import Literal, get_args
 
@@ -12,20 +12,23 @@ _FILE = "training.json"
 
 
 class TrainingStatus(msgspec.Struct):
-    outcome: str  # of the last period
+    """The result of a model's latest training period, and running totals over all its periods."""
+
+    outcome: str  # one of OUTCOMES
     reason: str
-    at: int
+    at: int  # when this was written
     learned_until: int | None
-    periods: dict[str, int]  # so far, by outcome
-    events: dict[str, int]  # the same
-    gaps: int  # in the journal
-    calibration: float | None = None  # the live version's mean score over mean label, on the latest gate rows
+    periods: dict[str, int]  # the number of periods so far, by outcome
+    events: dict[str, int]  # the number of events so far, by the outcome of their attribution
+    gaps: int  # how often the store dropped journal entries before they were drained
+    calibration: float | None = None  # the live version's mean score over the mean label, on the latest gate rows
 
 
-def write_training(models: ModelRegistry, name: str, training: TrainingStatus) -> None:
-    models.write_note(f"{name}/{_FILE}", msgspec.json.encode(training))
+def write_training(models: ModelRegistry, name: str, status: TrainingStatus) -> None:
+    models.write_note(f"{name}/{_FILE}", msgspec.json.encode(status))
 
 
 def read_training(models: ModelRegistry) -> dict[str, TrainingStatus]:
+    """Return the status of every model that has one, including a model that has no version yet."""
     names = sorted(path.parent.name for path in models.root.glob(f"*/{_FILE}"))
-    return {name: found for name in names if (found := models.read_note(f"{name}/{_FILE}", TrainingStatus))}
+    return {name: status for name in names if (status := models.read_metadata(f"{name}/{_FILE}", TrainingStatus))}
