@@ -10,6 +10,7 @@ from redis.crc import key_slot
 
 from rankd.clock import DAY
 from rankd.errors import StoreUnavailable
+from rankd.store import open_store
 from rankd.store.backend import CompareAndSwap
 from rankd.store.counting import OnlineCounters
 from rankd.store.events import ValidEvent
@@ -17,7 +18,7 @@ from rankd.store.history import HISTORY_LIFE, click
 from rankd.store.journal import FEED, ITEMS, STREAMS, JournalEntry, decode_lines, stream_of
 from rankd.store.records import RecordWrite
 from tests.loops import Shop, on, user_of
-from tests.processes import free_port, redis_server
+from tests.processes import eventually, free_port, redis_server
 from tests.stress.cluster import cluster, url_of
 
 USERS = [f"u{k}" for k in range(40)]
@@ -150,6 +151,46 @@ def test_writes_follow_a_failover_behind_one_address(server, tmp_path):
     with own_server(tmp_path / "successor") as successor:
         successor.ping()
         on(server.url, work)
+
+
+def test_closing_a_node_ends_the_calls_that_wait_for_it_and_leaves_no_task(server):
+    """A worker closes a node that has left the cluster while it goes on serving."""
+
+    async def work():
+        store = open_store(server.url, timeout_ms=600_000)
+        await store.changes(None)
+        server.client_pause(600_000)
+        calls = [asyncio.create_task(store.items(["i"], quick=quick)) for quick in (True, False)]
+        await asyncio.sleep(0.1)
+        await store.close()
+        async with asyncio.timeout(30):
+            errors = await asyncio.gather(*calls, return_exceptions=True)
+        assert [type(error) for error in errors] == [StoreUnavailable] * 2
+        assert asyncio.all_tasks() == {asyncio.current_task()}
+
+    asyncio.run(work())
+
+
+def test_a_key_is_listed_once_although_redis_shrinks_its_table_meanwhile(server):
+    """A counter that was listed twice would count double in the trainer's snapshot."""
+    counters = list(map(str, range(4000)))
+    server.mset({f"rankd:{{items}}:count:{key}": 1 for key in counters})
+    server.eval("for k = 1, 130000 do redis.call('SET', k, 1) end", 0)
+
+    def table_bytes():
+        return server.memory_stats()["db.0"]["overhead.hashtable.main"]
+
+    async def work(store):
+        # Whether SCAN repeats a key depends on where it was when the table shrank, so each scan pauses elsewhere.
+        scans = [store.backend.keys("count") for _ in range(20)]
+        listed = [[key for _ in range(k + 1) for key in await anext(scan)] for k, scan in enumerate(scans)]
+        server.eval("for k = 1, 130000 do redis.call('DEL', k) end", 0)
+        eventually(lambda: table_bytes() < 500_000)
+        for scan, keys in zip(scans, listed, strict=True):
+            keys += [key async for page in scan for key in page]
+            assert sorted(keys, key=int) == counters
+
+    on(server.url, work)
 
 
 def commands_run(server):

@@ -134,10 +134,14 @@ class RedisBackend(Backend):
         options = "MATCH", value_key(space, "*", "*"), "COUNT", 2000
         for tag in await self._nodes.one_tag_per_node(verify=True):
             cursor = b""
+            previous_page: set[bytes] = set()
             while cursor != b"0":
-                ((cursor, found),) = await self._nodes.call(tag, ("SCAN", cursor or 0, *options))
+                ((cursor, page),) = await self._nodes.call(tag, ("SCAN", cursor or 0, *options))
+                # If Redis shrinks its hash table between two calls, SCAN repeats the last few keys that it returned.
+                names = [name.decode().split(":", 3) for name in page if name not in previous_page]
+                previous_page = set(page)
                 # The pattern also matches a key of another space, if that key's id looks like part of the pattern.
-                yield [parts[3] for key in found if (parts := key.decode().split(":", 3))[2] == space]
+                yield [key for _, _, key_space, key in names if key_space == space]
 
     async def swap(self, space: Space, swaps: Sequence[CompareAndSwap], feed: bytes = b"") -> dict[str, bytes | None]:
         async def swap_group(tag: str, indices: list[int]) -> dict[str, bytes | None]:

@@ -29,6 +29,7 @@ _TIMEOUT_SECONDS = 2.0  # for getting a connection, for connecting, and for each
 _TIMEOUT_TICKS = 5  # a ranking's timeout is counted in this many parts
 _PROBE_PAUSE_SECONDS = 0.1
 _WRITE_GRACE_SECONDS = 0.5  # calls other than a ranking's are still tried for this long after the breaker opens
+_CLOSED = "Redis is not available: the connection to this node was closed."
 _DEMOTED = ReadOnlyError, MasterDownError  # the errors of a server that is no longer the primary
 
 
@@ -76,13 +77,18 @@ class RedisNode:
         self._breaker_open_since: float | None = None
         self._breaker_reason = ""
         self._probing = False
+        self._closed = False
         self._queued: list[_QueuedRead] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._connections: set[object] = set()
         self._stale_connections: set[object] = set()  # these may lead to a demoted primary
 
     async def close(self) -> None:
+        """Fail the calls that are waiting, and disconnect. A node that has left its cluster is closed while in use."""
+        self._closed = True
         self._breaker_open_since = None
+        queued, self._queued = self._queued, []
+        _fail(queued, StoreUnavailable(_CLOSED))
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -173,6 +179,9 @@ class RedisNode:
         timer = loop.call_later(tick_seconds, tick, _TIMEOUT_TICKS, self._round_trips)
         try:
             replies = iter(await self.round_trip([command for read in reads for command in read.commands]))
+        except asyncio.CancelledError:
+            _fail(reads, StoreUnavailable(_CLOSED))
+            raise
         except Exception as failure:
             return _fail(reads, failure)
         finally:
@@ -186,6 +195,8 @@ class RedisNode:
 
     def _open_breaker(self, reason: str) -> None:
         self._breaker_reason = reason
+        if self._closed:  # closing breaks the calls in flight, and nothing would ever stop the probe
+            return
         self._breaker_open_since = self._breaker_open_since or time.monotonic()
         if not self._probing:
             self._probing = True
