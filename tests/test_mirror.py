@@ -83,6 +83,17 @@ def test_deleting_needs_no_bulk_delete(bucket, tmp_path):
     assert bucket.objects == {"p/b": b"2"}
 
 
+def test_pushing_deletes_only_the_files_that_were_removed_locally(bucket, tmp_path):
+    """The models store may lie under the state's prefix, and its PIN has no extension."""
+    kept = {"p/models/main/PIN": b"1", "p/poetry.lock": b"2", "p/journal/new.parquet": b"3"}
+    bucket.objects |= kept | {"p/journal/old.parquet": b"4"}
+    mirror = S3Mirror(PLACE, tmp_path)
+    mirror.pull()
+    (mirror.folder / "journal/old.parquet").unlink()
+    mirror.push()
+    assert bucket.objects == kept
+
+
 def test_a_slow_transfer_that_makes_progress_goes_on(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr("rankd.mirror._STALL_SECONDS", 2)
     bucket.objects, bucket.pause, mirror = {"p/a": b"0123456789"}, 0.25, S3Mirror(PLACE, tmp_path)

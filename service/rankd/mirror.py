@@ -89,12 +89,12 @@ class S3Mirror:
         This process must be the prefix's only writer.
         """
         with self._index() as index:
-            present = self._files_to_upload()
-            for key in _in_dependency_order(present):
+            for key in _in_dependency_order(self._files_to_upload()):
                 size_and_time = self._size_and_time(key)
                 if key not in index or index[key][1:] != size_and_time:
                     index[key] = [self._upload(key, self.folder / key), *size_and_time]
-            removed = index.keys() - present
+            # The index also has files that were pulled but would never be uploaded. Those must stay on S3.
+            removed = [key for key in index if not (self.folder / key).is_file()]
             self.delete(removed)
             for key in removed:
                 del index[key]
