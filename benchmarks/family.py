@@ -1,4 +1,7 @@
-"""The family's tables on real data. Each fit is kept in DATA/results, so a run can be stopped and taken up again."""
+"""Compare the model types' test AUC on real data sets.
+
+Each fit is cached in DATA/results, so a run can be stopped and resumed.
+"""
 
 import argparse
 import hashlib
@@ -9,8 +12,8 @@ from types import SimpleNamespace
 
 import numpy as np
 from filelock import FileLock
-from harness import line
 
+from benchmarks.harness import line
 from rankd_training.config import Config
 from rankd_training.evaluate.lightgbm_reference import tree_scores
 from rankd_training.evaluate.metrics import auc, auc_interval
@@ -26,6 +29,7 @@ from rankd_training.samples.splits import split
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SETS = "frappe", "movielens", "ebnerd"
+# These are the published AUCs on Frappe.
 PUBLISHED = {"lr": 0.9356, "fm": 0.9671, "ffm": 0.9786, "afm": 0.9697, "nfm": 0.9804, "mlp": 0.9833, "pnn": 0.9841}
 PUBLISHED |= {"wide_deep": 0.9841, "deepfm": 0.9842, "dcn_1": 0.9839, "dcn": 0.9845, "xdeepfm": 0.9845}
 PUBLISHED |= {"autoint": 0.9831, "main": 0.9832}
@@ -33,19 +37,25 @@ READ = '[labels.read]\nafter = "click"\n'
 
 
 def result(data, kind, more="", label=None, **settings):
-    """Test labels and heads [rows, H], with each row's user and how many training rows had its item."""
+    """Fit one model type to one data set, or load that fit from the cache. `more` is added to the config's text.
+
+    The result has the test rows' `labels` and `heads` [rows, H], each row's user, and in `seen` the number of training
+    rows that had its item.
+    """
     text = (EXAMPLES / f"{data}.toml").read_text().split("[models.")[0] + more
     text = text.replace('"clicked"', f'"{label}"') if label else text
     network = None if kind == "lightgbm" else network_of(kind)
-    if data == "ebnerd" and network:  # five times the rows, and a history of ids alone that adds nothing
+    if data == "ebnerd" and network:  # it has five times the rows, and its history of bare ids adds nothing
         settings = {"epochs": 4} | settings
         settings |= {"history": "sum"} if issubclass(network.Config, FieldsConfig) else {}
     model = network and network.Config(type=kind, **settings)
     key = hashlib.sha256(f"{text}{model and model.model_dump_json()}".encode()).hexdigest()[:12]
-    (path := DATA / "results" / f"{data}.{kind}.{key}.npz").parent.mkdir(exist_ok=True)
+    path = DATA / "results" / f"{data}.{kind}.{key}.npz"
+    path.parent.mkdir(exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            (file := DATA / data / f".{key}.toml").write_text(text)
+            file = DATA / data / f".{key}.toml"
+            file.write_text(text)
             config = Config(file)
             file.unlink()
             np.savez(path, **fitted(config, model))
@@ -53,14 +63,18 @@ def result(data, kind, more="", label=None, **settings):
 
 
 def cpu_seconds():
-    """Of this process and of LightGBM's."""
+    """Return the CPU time of this process and its children, since LightGBM runs in a child."""
     return sum(os.times()[:4])
 
 
 def fitted(config, model):
-    log, config.models["main"] = read_log(config), model
+    """Fit a network, or LightGBM if `model` is None, and return the arrays that `result` caches."""
+    log = read_log(config)
+    config.models["main"] = model
     schema = model_schema(config, model and "main", log.events.roles.columns)
-    parts, start = split(samples := build_samples(FileSource(log), schema, 0)), cpu_seconds()
+    samples = build_samples(FileSource(log), schema, 0)
+    parts = split(samples)
+    start = cpu_seconds()
     if model:
         trainer, epochs = fit(samples, parts, schema, model, Progress(quiet=True))
         table = trainer.table
@@ -75,13 +89,14 @@ def fitted(config, model):
 
 
 def cell(run, base=None, head=0, base_head=None, rows=slice(None)):
-    """The AUC, or its gain over a base on the same rows, with half the width of its 95% interval."""
+    """Format a fit's AUC, or its gain over `base` on the same rows, with half the width of the 95% interval."""
     other = base and base.heads[rows, head if base_head is None else base_head]
     low, high = auc_interval(run.labels[rows, head], run.heads[rows, head], run.users[rows], other)
     return f"{(low + high) / 2:{'+' * bool(base)}.4f} ± {(high - low) / 2:.4f}"
 
 
 def family(sets):
+    """Print the AUC of every model type on every data set."""
     line("type", *sets)
     for kind in ["lightgbm", *NETWORKS]:
         timed = kind in NETWORKS and issubclass(NETWORKS[kind].Config, SequenceConfig)
@@ -89,14 +104,19 @@ def family(sets):
 
 
 def duet(sets):
+    """Print duet's gain over our FiBiNET and over Torch-RecHub's."""
     line("test AUC", *sets)
     line("duet", *(cell(result(data, "duet")) for data in sets))
-    for name, kind in {"Torch-RecHub's FiBiNet": "baseline.rechub_fibinet:FiBiNet", "fibinet": "fibinet"}.items():
+    for name, kind in {
+        "Torch-RecHub's FiBiNet": "benchmarks.baseline.rechub_fibinet:FiBiNet",
+        "fibinet": "fibinet",
+    }.items():
         line(name, *(cell(result(data, kind)) for data in sets))
         line("duet's gain", *(cell(result(data, "duet"), result(data, kind)) for data in sets))
 
 
 def published(_):
+    """Print our AUCs on Frappe beside the published ones."""
     line("model", "AUC", "published", "difference")
     for name, settings in tomllib.loads((EXAMPLES / "frappe.toml").read_text())["models"].items():
         run = result("frappe", settings.pop("type"), **settings)
@@ -105,7 +125,7 @@ def published(_):
 
 
 def cross(sets):
-    """Each variant's gain over the one that the claim compares it with."""
+    """Print the gain of each feature-cross variant over the variant that it is claimed to beat."""
     claims = [(("user_item", "inner"), ("none", "inner")), (("triangle", "inner"), ("all", "inner"))]
     claims += [(("user_item", "inner"), ("triangle", "inner"))]
     products = "bilinear", "tensor", "field_aware", "elementwise", "elementwise_tensor"
@@ -120,6 +140,7 @@ def cross(sets):
 
 
 def heads(_):
+    """Print the gain of one model with two heads over two separate models."""
     line("EB-NeRD, DeepFM", "clicked", "read")
     alone = result("ebnerd", "deepfm"), result("ebnerd", "deepfm", label="read")
     line("two models", *map(cell, alone))
@@ -129,6 +150,7 @@ def heads(_):
 
 
 def embeddings(sets):
+    """Print the effect of mixed-width embeddings and of Res-embedding."""
     line("DeepFM", "MB", "MB, narrow", "gain")
     for data in sets:
         full = result(data, "deepfm")

@@ -1,27 +1,28 @@
-"""The hourly loop on the reference workload: events a second into one worker, and the time of each hour's retrain."""
+"""Measure the hourly loop on the reference workload: one worker's events a second, and each retrain's time."""
 
 import asyncio
 import json
 import shutil
 import time
 
-import harness
 import numpy as np
 import polars as pl
-from harness import RANKD, line, run, wrk
-from workload import REFERENCE, SHOWN
 
+from benchmarks import harness
+from benchmarks.harness import line, run, wrk
+from benchmarks.workload import REFERENCE, SHOWN
 from rankd.clock import HOUR, MINUTE, system_clock
 from rankd.store import open_store
 from rankd.store.counting import OnlineCounters
 from rankd.store.events import ValidEvent
 from rankd.store.journal import RANKINGS, JournalEntry, encode_lines
+from tests.processes import RANKD
 
 BODIES = 4000
 
 
-async def counted(location):
-    """Waits for the worker's counters to reach the journal's end."""
+async def wait_until_counted(location):
+    """Wait until the worker's counters have reached the end of the journal."""
     store = open_store(location)
     while True:
         cursor = (await OnlineCounters(store).state()).cursor
@@ -31,20 +32,20 @@ async def counted(location):
 
 
 def ingest(models, scratch, store, items, seconds):
-    """Counting is part of the work, so the time runs until it is done."""
+    """Print the events a second that one worker takes in. The time runs until they have been counted too."""
     file = harness.write_requests(scratch / "events", "/v1/events", REFERENCE.events(BODIES, items))
     with harness.serving(models, store) as (_, address):
         time.sleep(1)
         sent = wrk(address, file, seconds, 4)["requests"]
         assert sent < BODIES, "events were repeated; lower --seconds"
         start = time.perf_counter()
-        asyncio.run(counted(store))
+        asyncio.run(wait_until_counted(store))
         lag = time.perf_counter() - start
     line(store.split(":")[0], items, f"{100 * sent / (seconds + lag):,.0f}", f"{lag:.2f}")
 
 
 async def journal_an_hour(location, folder, start, rows):
-    """The workload's logged requests again, under new ids, as the service journals them."""
+    """Write an hour of traffic as the service would journal it, by sampling the logged requests under new ids."""
     logged = pl.read_parquet(folder / "events").group_by("request_id", "user_id", *REFERENCE.context)
     logged = logged.agg("item_id", clicks=pl.col("item_id").filter("clicked"))
     requests = logged.sample(rows // SHOWN, with_replacement=True, seed=start // HOUR)
@@ -63,6 +64,7 @@ async def journal_an_hour(location, folder, start, rows):
 
 
 def hours(folder, scratch, store, options):
+    """Print the time and the peak memory of `rankd retrain` for each of several hours."""
     env = {"RANKD_STORE": store, "RANKD_CLOCK": scratch / "clock.json"}
     env["RANKD_MODELS"] = shutil.copytree(harness.trained(folder, options.model, "counting"), scratch / "models")
     env["RANKD_STATE"] = shutil.copytree(folder / "counting-state", scratch / "state")
@@ -81,14 +83,15 @@ def hours(folder, scratch, store, options):
 def main():
     parser = harness.parser(__doc__)
     parser.add_argument("--model", default="duet")
-    parser.add_argument("--seconds", type=int, default=4, help="of sending events; 0 leaves that out")
+    parser.add_argument("--seconds", type=int, default=4, help="how long to send events; 0 skips that part")
     parser.add_argument("--hours", type=int, default=3)
-    parser.add_argument("--rows", type=int, default=1_000_000, help="in each hour")
+    parser.add_argument("--rows", type=int, default=1_000_000, help="the number of rows in each hour")
     options = parser.parse_args()
-    folder = harness.files_of(REFERENCE, options.folder)
+    folder = harness.workload_folder(REFERENCE, options.folder)
     with harness.empty_redis() as (redis, scratch):
         line("store", "items an impression", "events a second", "seconds until all are counted")
-        for store in (f"{redis}/1", f"sqlite://{scratch}/store.sqlite") * bool(options.seconds):
+        stores = [f"{redis}/1", f"sqlite://{scratch}/store.sqlite"] if options.seconds else []
+        for store in stores:
             for items in (1, 10):
                 ingest(harness.trained(folder, options.model, "counting"), scratch, store, items, options.seconds)
         if options.hours:

@@ -1,8 +1,9 @@
-"""Our layers beside those of three model zoos, with the same weights and inputs.
+"""Compare our layers' outputs with those of three model zoos, given the same weights and inputs.
 
-A pair must agree, or else differ for the reason given and agree once that is allowed for.
+Each pair must agree. If it differs for a known reason, it must agree once that difference is corrected for.
 """
 
+import argparse
 import importlib
 import importlib.util
 import sys
@@ -33,7 +34,7 @@ failures = []
 
 
 def peer(name):
-    """Without its packages' own __init__, one of which asks PyPI for its latest version."""
+    """Import a zoo's module without running its packages' __init__, one of which asks PyPI for a newer version."""
     parts = name.split(".")
     for package in (".".join(parts[:k]) for k in range(1, len(parts))):
         if package not in sys.modules:
@@ -44,7 +45,7 @@ def peer(name):
 
 
 def filled(module, *values):
-    """Its parameters take these values, in order."""
+    """Set a module's parameters to these values, in order, and return it in evaluation mode."""
     for parameter, value in zip(module.parameters(), values, strict=True):
         parameter.copy_(
             torch.as_tensor(value).expand_as(parameter) if isinstance(value, int) else value.reshape_as(parameter)
@@ -59,7 +60,10 @@ def randomised(module):
 
 
 def row(layer, zoo, ours, theirs, reason="", allowed=None):
-    """`allowed` is the pair of outputs once the reason is allowed for."""
+    """Print the largest relative difference between two outputs, and record a failure if it is unexplained.
+
+    `reason` says why they should differ, and `allowed` is the pair of outputs after correcting for that.
+    """
 
     def gap(a, b):
         return float((a.flatten() - b.flatten()).abs().max() / b.abs().max())
@@ -71,6 +75,7 @@ def row(layer, zoo, ours, theirs, reason="", allowed=None):
 
 
 def pairs_and_gates():
+    """Compare the pairwise interactions and SENET."""
     ours, fuxi = pooled_pairs(user, item), peer(f"{FUXI}.interactions.inner_product").InnerProductInteraction
     row("FM", "Torch-RecHub", ours.sum(2), rechub.FM()(x))
     row("FM", "DeepCTR-Torch", ours.sum(2), deepctr.FM()(x))
@@ -112,15 +117,13 @@ def pairs_and_gates():
 
 
 def deep_layers():
+    """Compare the cross networks, CIN and AutoInt's self-attention."""
     flat, fuxi = x.flatten(1), peer(f"{FUXI}.interactions.cross_net")
     for version, kind in {1: "vector", 2: "matrix"}.items():
         layer = randomised(CrossNetwork(U * D, I * D, 2, version))
-        ours, w, b, name = (
-            layer(user.flatten(2), item.flatten(2)),
-            layer.weight.mT,
-            layer.bias,
-            f"Cross network {version}",
-        )
+        ours = layer(user.flatten(2), item.flatten(2))
+        w, b = layer.weight.mT, layer.bias
+        name = f"Cross network {version}"
         row(name, "DeepCTR-Torch", ours, filled(deepctr.CrossNet(F * D, 2, kind), w, b)(flat))
         if version == 1:
             row(name, "FuxiCTR", ours, filled(fuxi.CrossNet(F * D, 2), b[0], w[0], b[1], w[1])(flat))
@@ -128,15 +131,10 @@ def deep_layers():
             continue
         row(name, "FuxiCTR", ours, filled(fuxi.CrossNetV2(F * D, 2), w[0], b[0], w[1], b[1])(flat))
         theirs = filled(rechub.CrossNetV2(F * D, 2), *w, *b)(flat)
-        allowed = b.zero_(), layer(user.flatten(2), item.flatten(2)), filled(rechub.CrossNetV2(F * D, 2), *w, *b)(flat)
-        row(
-            name,
-            "Torch-RecHub",
-            ours,
-            theirs,
-            "It adds the bias outside the product; the paper has it inside.",
-            allowed[1:],
-        )
+        b.zero_()
+        allowed = layer(user.flatten(2), item.flatten(2)), filled(rechub.CrossNetV2(F * D, 2), *w, *b)(flat)
+        reason = "It adds the bias outside the product; the paper has it inside."
+        row(name, "Torch-RecHub", ours, theirs, reason, allowed)
     cin = CIN(F, (4, 3))
     first, second = (w.T for w in cin.weights)
     theirs = filled(deepctr.CIN(F, (4, 3), "linear", split_half=False), first, 0, second, 0)
@@ -148,7 +146,9 @@ def deep_layers():
     def both(x):
         return cin(x[None]).sum(2), filled(rechub.CIN(F, [4, 3], False), swapped[0], 0, swapped[1], 0, 1, 0)(x)
 
-    plain, _ = both(x), [w.abs_() for w in cin.weights]
+    plain = both(x)
+    for weight in cin.weights:  # with positive weights and inputs, ReLU changes nothing
+        weight.abs_()
     row("CIN", "Torch-RecHub", *plain, "It applies ReLU; the paper does not.", both(x.abs()))
     w = (layer := randomised(SelfAttention(D, 2, D // 2))).weight.split(D, 1)
     row("AutoInt", "DeepCTR-Torch", ours := layer(x[None]), filled(deepctr.InteractingLayer(D, 2), *w)(x))
@@ -158,14 +158,13 @@ def deep_layers():
 
 
 def sequences():
+    """Compare the layers that read a history: Dice, DIN's attention, AUGRU and capsule routing."""
     keys, query, s, dice = torch.randn(1, T, 1, D), item[:, :, :1], torch.randn(N, D), randomised(Dice(D))
     theirs = filled(peer("deepctr_torch.layers.activation").Dice(D, epsilon=1e-5), dice.alpha, *dice.norm.parameters())
     row("Dice", "DeepCTR-Torch", dice(s), theirs(s))
     dice.alpha.fill_(0.25)
-    theirs, reason = (
-        filled(peer("torch_rechub.basic.activation").Dice(), dice.alpha[0]),
-        "It normalises each row over its channels, not each channel over the data.",
-    )
+    theirs = filled(peer("torch_rechub.basic.activation").Dice(), dice.alpha[0])
+    reason = "It normalises each row over its channels, not each channel over the data."
     row("Dice", "Torch-RecHub", dice(s), theirs(s), reason)
     ours = randomised(Attention(D, 5))
     values = ours.first.flatten(0, 1).T, ours.first_bias, *ours.dice.parameters(), ours.out, ours.out_bias
@@ -194,6 +193,7 @@ def sequences():
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     FUXI, deepctr = "fuxictr.pytorch.layers", peer("deepctr_torch.layers.interaction")

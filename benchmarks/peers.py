@@ -1,4 +1,4 @@
-"""The services that rankd is measured against. All run Torch-RecHub's export of the same network."""
+"""The services that rankd is measured against. All of them run Torch-RecHub's ONNX export of the same network."""
 
 import json
 import os
@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from harness import HERE, SERVICE_CORE, run, server
-from workload import REFERENCE, VALUES
+
+from benchmarks.harness import HERE, SERVICE_CORE, run, server
+from benchmarks.workload import REFERENCE, VALUES
 
 TRITON = Path(".tools/triton")  # an environment with nvidia-pytriton, which needs an older Python and numpy
 TRITON_CONFIG = """backend: "python"
@@ -20,6 +21,7 @@ instance_group [{kind: KIND_CPU}]
 
 
 def graphs(folder):
+    """Return the folder of the peers' ONNX graphs, and export them if they are not there yet."""
     if not (folder / "baseline/autoint.int8.onnx").exists():
         for script in ("build.py", "others.py"):
             run(sys.executable, HERE / "baseline" / script, folder / "baseline")
@@ -27,17 +29,19 @@ def graphs(folder):
 
 
 def baseline(graph, store):
+    """Start the hand-written FastAPI service of benchmarks/baseline/."""
     uvicorn = [sys.executable, "-m", "uvicorn", "app:app", "--app-dir", HERE / "baseline", "--loop", "uvloop"]
     uvicorn += ["--http", "httptools", "--log-level", "warning", "--no-access-log"]
     return server(SERVICE_CORE, *uvicorn, MODEL=graph, REDIS_URL=store)
 
 
 def for_baseline(request):
+    """Convert a rankd request into the baseline's format."""
     return {"user": request["user_id"], "items": request["candidates"], "context": request["context"]}
 
 
 def triton(graph, scratch):
-    """The server itself, without pytriton's proxy, on loopback and over HTTP alone."""
+    """Start the Triton server itself, without pytriton's proxy, on loopback and with HTTP only."""
     (packages,) = TRITON.resolve().glob("lib/*/site-packages")
     ask = "import sysconfig as s; print(s.get_python_version()); print(s.get_config_var('LIBDIR'))"
     version, python_libraries = subprocess.check_output([TRITON / "bin/python", "-c", ask], text=True).splitlines()
@@ -57,7 +61,7 @@ def triton(graph, scratch):
 
 
 def for_triton(requests, table):
-    """Binary tensors. `table` holds each item's row numbers."""
+    """Convert rankd requests into Triton's binary tensors. `table` holds each item's embedding row numbers."""
     random = np.random.default_rng(0)
     for request in requests:
         history = table[random.integers(1, len(table), REFERENCE.history), :2].T

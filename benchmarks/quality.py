@@ -1,4 +1,4 @@
-"""Test results of every model in examples/, with default settings, over several seeds."""
+"""Print the test metrics of every model in examples/, with default settings and averaged over several seeds."""
 
 import argparse
 import shutil
@@ -14,6 +14,7 @@ MEASURES = "auc", "gauc", "request_auc", "log_loss", "calibration"
 
 
 def cells(results):
+    """Format the mean of each metric over the seeds. A metric that does not apply is left blank."""
     return [f"{mean(values):.4f}" if None not in (values := [r[m] for r in results]) else "" for m in MEASURES]
 
 

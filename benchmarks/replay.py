@@ -1,4 +1,4 @@
-"""What each ingredient of the hourly loop adds on EB-NeRD's second week, over several seeds."""
+"""An ablation of the hourly loop: measure what each ingredient adds on EB-NeRD's second week, over several seeds."""
 
 import argparse
 import json
@@ -30,6 +30,7 @@ RECIPES = {
 
 
 def run(path, recipe, seed):
+    """Replay the log with one recipe and one seed, and return the test metrics."""
     options = dict(RECIPES[recipe])
     config = Config(path, path.read_text().replace('"fibinet"', json.dumps(options.pop("type", "fibinet"))))
     config.data = config.data.model_copy(update={"label_window": options.pop("window", config.data.label_window)})
@@ -44,7 +45,7 @@ def main():
     parser.add_argument("data", type=Path, help="holds the folder ebnerd, laid out as examples/README.md says")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
-    parser.add_argument("--processes", type=int, default=os.cpu_count(), help="each has one thread")
+    parser.add_argument("--processes", type=int, default=os.cpu_count(), help="parallel runs, with one thread each")
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     with TemporaryDirectory() as scratch, ProcessPoolExecutor(options.processes, get_context("spawn")) as pool:

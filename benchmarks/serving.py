@@ -1,23 +1,25 @@
-"""Requests a second of rankd and of its peers on the reference workload, taking turns on one core."""
+"""Measure the requests a second of rankd and its peers on the reference workload. They take turns on one core."""
 
 import time
 from contextlib import ExitStack
 from statistics import median
 
-import harness
 import numpy as np
-import peers
-from harness import CONNECTIONS, RANKD, Turns, line, metric, write_requests
-from workload import REFERENCE, fill_baseline
+
+from benchmarks import harness, peers
+from benchmarks.harness import CONNECTIONS, Contestants, line, metric, write_requests
+from benchmarks.workload import REFERENCE, fill_baseline
+from tests.processes import RANKD
 
 MAIN = "fibinet", "din"
 BODIES = 3000
-AS_SHIPPED = "baseline", "Triton"
+AS_SHIPPED = "baseline", "Triton"  # the peers that count for the ratio
 VARIANTS = {"rankd": {}, "float32": {"RANKD_PRECISION": "float32"}, "counters": {}}
 NETWORK = 'rankd_stage_duration_seconds_sum{stage="network"}'
 
 
 def requests_file(folder, service, candidates):
+    """Return the file of requests in this service's format, and write it if it is not there yet."""
     kind = service.split()[0] if service.split()[0] in AS_SHIPPED else "rankd"
     if not (file := folder / f"{kind}-{candidates}.requests").exists():
         requests = REFERENCE.requests_for(candidates, BODIES)
@@ -32,9 +34,9 @@ def requests_file(folder, service, candidates):
 
 
 def contest(folder, scratch, store, model, options):
-    """FiBiNET's peers are also those of `duet`, which is meant to rank as well."""
+    """Measure rankd and the peers on one model. `duet` runs against FiBiNET's peers, as it is meant to rank as well."""
     with ExitStack() as stack:
-        graph, turns = peers.graphs(folder) / f"{model}.onnx", Turns()
+        graph, turns = peers.graphs(folder) / f"{model}.onnx", Contestants()
         turns["baseline"] = stack.enter_context(peers.baseline(graph, store))
         turns["Triton"] = stack.enter_context(peers.triton(graph, scratch))
         turns["baseline int8"] = stack.enter_context(peers.baseline(graph.with_suffix(".int8.onnx"), store))
@@ -44,7 +46,7 @@ def contest(folder, scratch, store, model, options):
                 folder, "duet" if name == "duet" else model, "counting" if name == "counters" else "rankd"
             )
             turns[name] = stack.enter_context(harness.serving(models, store, **env))
-            harness.ask_for_every_item(turns[name][1], REFERENCE.items)
+            harness.warm_item_cache(turns[name][1], REFERENCE.items)
         for candidates in options.candidates if model in MAIN else options.candidates[-1:]:
             files = {name: requests_file(folder, name, candidates) for name in turns}
             rounds = [{name: turns.wrk(name, files[name], 1)["rps"] for name in turns} for _ in range(options.rounds)]
@@ -55,24 +57,21 @@ def contest(folder, scratch, store, model, options):
                 cells = [f"{rates[name]:.0f}", f"{ratio:.2f}"]
                 if model in MAIN and name in (best, "rankd", "duet"):
                     cells += at_half_load(turns, name, files[name], rates[best], options.seconds)
-                    cells += (
-                        [f"{outside_the_network(turns, name, files[name]) * 1e6 / rates[name]:.0f}"]
-                        if name in own
-                        else []
-                    )
+                    if name in own:
+                        cells.append(f"{outside_the_network(turns, name, files[name]) * 1e6 / rates[name]:.0f}")
                 line(model, candidates, name, *cells)
         for name in own:
-            harness.check_whole(turns.only(name))
+            harness.check_not_degraded(turns.only(name))
 
 
 def at_half_load(turns, name, file, capacity, seconds):
-    """Of the fastest peer's capacity. Each connection waits a random time between its requests."""
+    """Return p50 and p99 at half the fastest peer's capacity. Each connection pauses at random between requests."""
     found = turns.wrk(name, file, seconds, 4 * CONNECTIONS, pause_ms=4 * CONNECTIONS * 2000 / capacity)
     return found["p50"], found["p99"]
 
 
 def outside_the_network(turns, name, file):
-    """The share of a busy core that is not spent in the `network` stage."""
+    """Return the share of a busy core's time that is not spent in the `network` stage."""
     address = turns.only(name)
     time.sleep(0.6)  # stages are counted twice a second
     before, found = metric(address, NETWORK), turns.wrk(name, file, 2)
@@ -85,11 +84,11 @@ def main():
     parser.add_argument(
         "--models", nargs="+", default=[*MAIN, "deepfm", "wide_deep", "dcn_1", "dcn", "autoint", "dien"]
     )
-    parser.add_argument("--candidates", nargs="+", type=int, default=[20, 100, 500], help="other models: the last")
-    parser.add_argument("--rounds", type=int, default=5, help="of one second each")
-    parser.add_argument("--seconds", type=int, default=4, help="at half load")
+    parser.add_argument("--candidates", nargs="+", type=int, default=[20, 100, 500], help="minor models use the last")
+    parser.add_argument("--rounds", type=int, default=5, help="the number of one-second turns for each service")
+    parser.add_argument("--seconds", type=int, default=4, help="how long latency is measured at half load")
     options = parser.parse_args()
-    folder = harness.files_of(REFERENCE, options.folder)
+    folder = harness.workload_folder(REFERENCE, options.folder)
     with harness.empty_redis() as (store, scratch):
         fill_baseline(folder, store)
         harness.run(*RANKD, "load", "--config", folder / "counting.toml", RANKD_STORE=store)

@@ -1,7 +1,8 @@
-"""Workloads. The reference has 12 user and context fields, 8 item fields, 100,000 items and 10,000 users.
+"""Synthetic data and requests for the speed benchmarks.
 
-Labels follow hidden weights of the values and of one user × item pair, so that the networks have something to learn
-and int8 has an AUC to lose.
+The reference workload has 12 user and context fields, 8 item fields, 100,000 items and 10,000 users. Labels depend on
+hidden weights of some field values and of one user × item cross, so that the networks have something to learn and int8
+quantisation has an AUC to lose.
 """
 
 import json
@@ -11,14 +12,17 @@ import numpy as np
 import polars as pl
 import redis
 
-VALUES, SHOWN, CONTEXTS = 10_000, 20, 2
+VALUES = 10_000  # distinct values of each field
+SHOWN = 20  # items in each logged request
+CONTEXTS = 2  # the number of user fields that come with the request
 MODELS = {name: {"type": name, "history": "none"} for name in ("fibinet", "duet", "deepfm", "wide_deep")}
-MODELS["autoint"] = {"type": "autoint", "history": "none", "head_width": 8}  # as Torch-RecHub's
+MODELS["autoint"] = {"type": "autoint", "history": "none", "head_width": 8}  # the width that Torch-RecHub uses
 MODELS |= {"dcn": {"type": "dcn", "history": "none"}, "dcn_1": {"type": "dcn", "history": "none", "version": 1}}
 MODELS |= {name: {"type": name} for name in ("din", "dien", "dsin")}
 
 
 def named(prefix, numbers):
+    """Turn numbers into ids such as "user7"."""
     return prefix + pl.Series(np.ravel(numbers)).cast(pl.String)
 
 
@@ -28,12 +32,14 @@ def columns(names, values):
 
 @dataclass(frozen=True)
 class Workload:
+    """The sizes of a synthetic site. Its data and requests are the same in every run."""
+
     user_fields: int = 12
     item_fields: int = 8
     history: int = 50
     users: int = 10_000
     items: int = 100_000
-    requests: int = 25_000  # in the log, each of SHOWN rows
+    requests: int = 25_000  # the number of requests in the log, each with SHOWN rows
 
     @property
     def profile(self):
@@ -48,7 +54,7 @@ class Workload:
         return ["cat", *(f"a{k}" for k in range(self.item_fields - 2))]
 
     def write_files(self, folder, requests_a_file=250_000):
-        """Events, items, users, past clicks, and configs without counters, as the peers are, and with them."""
+        """Write the events, items, users, past clicks and configs."""
         random = np.random.default_rng(0)
         profiles = random.integers(1, VALUES + 1, (self.users, len(self.profile)), np.int16)
         items = random.integers(1, VALUES + 1, (self.items + 1, len(self.attributes)), np.int16)
@@ -77,6 +83,7 @@ class Workload:
         self.write_configs(folder)
 
     def write_configs(self, folder):
+        """Write rankd.toml, which like the peers has no counters, and counting.toml, which has them."""
         text = '[data]\nlabel = "clicked"\nevents = "events"\nitems = "items.parquet"\nusers = "users.parquet"\n'
         text += 'history = "past.parquet"\n'
         sides = {"user": self.profile, "context": self.context, "item": ["item_id", *self.attributes]}
@@ -91,7 +98,7 @@ class Workload:
         (folder / "counting.toml").write_text(text)
 
     def requests_for(self, candidates, count, skew=None):
-        """Users, contexts and candidates: even, or with a chance that falls as their rank to the power of `skew`."""
+        """Yield ranking requests. Users and items are drawn uniformly, or from a Zipf law with the exponent `skew`."""
         random = np.random.default_rng(candidates)
 
         def drawn(population, size):
@@ -100,7 +107,8 @@ class Workload:
             found = {}
             while len(found) < size:
                 ranks = (1 + random.random(size) * (population ** (1 - skew) - 1)) ** (1 / (1 - skew))
-                found |= dict.fromkeys((ranks.astype(np.int64) * 7_368_787 % population).tolist())  # scattered
+                # The multiplication scatters the popular ids over the whole population.
+                found |= dict.fromkeys((ranks.astype(np.int64) * 7_368_787 % population).tolist())
             return list(found)[:size]
 
         for _ in range(count):
@@ -109,7 +117,7 @@ class Workload:
             yield {"user_id": f"user{drawn(self.users, 1)[0]}", "context": context, "candidates": items}
 
     def with_features(self, request):
-        """With every item feature inline."""
+        """Return the request with every item feature inline."""
         random = np.random.default_rng(int(request["user_id"][4:]))
         values = random.integers(1, VALUES + 1, (len(request["candidates"]), len(self.attributes))).tolist()
         features = ({name: f"v{v}" for name, v in zip(self.attributes, row, strict=True)} for row in values)
@@ -117,7 +125,7 @@ class Workload:
         return request | {"candidates": candidates}
 
     def events(self, bodies, items):
-        """Bodies of 100 events each: impressions of `items` items, and after every fifth a click."""
+        """Yield bodies of 100 events each: impressions of `items` items, and a click after every fifth."""
         random = np.random.default_rng(items)
         for body in range(bodies):
             events = []
@@ -133,7 +141,7 @@ REFERENCE = Workload()
 
 
 def fill_baseline(folder, url):
-    """The same profiles and past clicks, under the baseline's keys."""
+    """Store the workload's profiles and past clicks in Redis under the baseline service's keys."""
     with redis.from_url(url) as client, client.pipeline(transaction=False) as pipe:
         for row in pl.read_parquet(folder / "users.parquet").iter_rows(named=True):
             pipe.hset(f"profile:{row.pop('user_id')}", mapping=row)

@@ -1,4 +1,4 @@
-"""Real servers for the tests, on loopback."""
+"""Starting real servers on loopback, for the tests and the benchmarks."""
 
 import os
 import shutil
@@ -10,10 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
-import pytest
 
 ROOT = Path(__file__).parents[1]
-# Tests share their cores with each other. Those of overload and outages pass None, for the defaults.
+RANKD = [sys.executable, "-m", "rankd"]
+# Tests share their cores with each other, so they get long timeouts. Tests of overload and outages pass None for these
+# settings, to get the defaults.
 PATIENT = {"store_timeout_ms": 2000, "queue_ms": 5000}
 
 
@@ -23,7 +24,7 @@ def free_port():
 
 
 def eventually(condition, seconds=30):
-    """The condition's first true result. The limit only ends a hang."""
+    """Poll the condition and return its first true result. The time limit is only there to end a hang."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -32,6 +33,7 @@ def eventually(condition, seconds=30):
 
 
 def environment(**settings):
+    """Return this process's environment with its RANKD_* variables replaced by these settings and PATIENT."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("RANKD_")}
     settings = PATIENT | settings
     return env | {f"RANKD_{name.upper()}": str(value) for name, value in settings.items() if value is not None}
@@ -39,8 +41,8 @@ def environment(**settings):
 
 @contextmanager
 def running(command, port, **options):
-    if not shutil.which(command[0]):
-        pytest.fail(f"{command[0]} is not installed; `make test` installs it.")
+    """Start a server, yield its process once it listens on the port, and stop it afterwards."""
+    assert shutil.which(command[0]), f"{command[0]} is not installed; `make test` installs it."
     process = subprocess.Popen(list(map(str, command)), **options)
 
     def listening():
@@ -53,19 +55,23 @@ def running(command, port, **options):
         yield process
     finally:
         process.terminate()
-        process.wait(30)
+        process.wait(60)
+
+
+def redis_command(folder):
+    """Return the command for a Redis without snapshots. The caller adds `--port` and any other option."""
+    return ["redis-server", "--bind", "127.0.0.1", "--save", "", "--dir", folder]
 
 
 def redis_server(port, folder):
-    command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", folder]
-    return running(command, port, stdout=subprocess.DEVNULL)
+    return running([*redis_command(folder), "--port", port], port, stdout=subprocess.DEVNULL)
 
 
 @contextmanager
 def service(workers=1, **settings):
-    """`rankd serve`, and a client for it. With several workers, each request takes a new connection."""
+    """Run `rankd serve` and yield an HTTP client for it. With several workers, each request opens a new connection."""
     port = free_port()
-    command = [sys.executable, "-m", "rankd", "serve", "--port", port, "--workers", workers]
+    command = [*RANKD, "serve", "--port", port, "--workers", workers]
     headers = {"Connection": "close"} if workers > 1 else {}
     with (
         running(command, port, env=environment(**settings)) as process,
@@ -76,13 +82,19 @@ def service(workers=1, **settings):
 
 
 def rankd(*arguments, cwd, check=True, **settings):
-    command = [sys.executable, "-m", "rankd", *map(str, arguments)]
+    """Run a rankd command to its end. It must print no traceback, and with `check` it must succeed."""
+    command = [*RANKD, *map(str, arguments)]
     done = subprocess.run(command, cwd=cwd, env=environment(**settings), capture_output=True, text=True)
     assert "Traceback" not in done.stderr, done.stderr
     assert not check or done.returncode == 0, done.stderr
     return done
 
 
+def sum_series(exposition, name):
+    """Sum the series that start with `name` in the text of a Prometheus endpoint."""
+    return sum(float(line.split()[-1]) for line in exposition.splitlines() if line.startswith(name))
+
+
 def metric(client, name):
-    """The sum of the series that start with `name`."""
-    return sum(float(line.split()[-1]) for line in client.get("/metrics").text.splitlines() if line.startswith(name))
+    """Sum the service's series that start with `name`."""
+    return sum_series(client.get("/metrics").text, name)
