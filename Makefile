@@ -33,23 +33,23 @@ format: .venv/.with-dev  ## Format the code
 PARTS ?= serving training interfaces hourly scale
 bench: .venv/.with-bench .tools/zoos .tools/triton  ## Speed beside the peers; about two hours, or PARTS=serving
 	.ci/need redis-server wrk
-	for part in $(PARTS); do PYTHONPATH=.tools/zoos $(BIN)/python benchmarks/$$part.py $(ARGS) || exit; done
+	for part in $(PARTS); do PYTHONPATH=.tools/zoos $(BIN)/python -m benchmarks.$$part $(ARGS) || exit; done
 
 replay: install  ## What each ingredient of the hourly loop adds on EB-NeRD, in DATA=folder
-	$(BIN)/python benchmarks/replay.py $(DATA) $(ARGS)
+	$(BIN)/python -m benchmarks.replay $(DATA) $(ARGS)
 
 quality: install  ## Test AUC of the examples, with the data sets in DATA=folder
-	$(BIN)/python benchmarks/quality.py $(DATA) $(ARGS)
+	$(BIN)/python -m benchmarks.quality $(DATA) $(ARGS)
 
 stress: .venv/.with-dev  ## Overload, outages, swaps and kills, on real processes on loopback
 	.ci/need redis-server valkey-server
 	$(BIN)/python -m benchmarks.stress $(ARGS)
 
 family: .venv/.with-bench  ## The family's tables, with the data sets in DATA=folder; about three hours
-	$(BIN)/python benchmarks/family.py $(DATA) $(ARGS)
+	$(BIN)/python -m benchmarks.family $(DATA) $(ARGS)
 
 layers: .venv/.with-bench .tools/zoos  ## Our layers beside three model zoos', with the same weights
-	PYTHONPATH=.tools/zoos $(BIN)/python benchmarks/layers.py
+	PYTHONPATH=.tools/zoos $(BIN)/python -m benchmarks.layers
 
 .tools/zoos: | .venv/pyvenv.cfg
 	$(BIN)/pip install --quiet --no-deps --target $@ deepctr-torch==0.3.0 fuxictr==2.3.10

@@ -27,7 +27,7 @@ from rankd.registry.versions import ModelRegistry
 from rankd_training.config import Config
 from rankd_training.jobs.load import load
 from tests.bundles.damage import DAMAGE, republish
-from tests.processes import PATIENT, eventually, free_port, metric, rankd, running, service
+from tests.processes import PATIENT, eventually, free_port, metric, rankd, redis_command, running, service
 from tests.sites import write_site
 from tests.stress.cluster import cluster, has_failed_over, url_of
 from tests.stress.crashes import Crashing
@@ -53,8 +53,7 @@ def serving(url, models=None):
 
 
 def redis_on(port, folder):
-    command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--dir", folder, "--save", ""]
-    return running([*command, "--appendonly", "yes"], port, stdout=subprocess.DEVNULL)
+    return running([*redis_command(folder), "--port", port, "--appendonly", "yes"], port, stdout=subprocess.DEVNULL)
 
 
 @contextmanager

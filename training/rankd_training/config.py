@@ -21,7 +21,8 @@ from rankd.errors import RankdError, suggest
 from rankd.features.counters import LABEL
 from rankd.features.formula import Formula
 from rankd.features.schema import CLICK, HASHED, MAX_HISTORY, Field, FieldType, Head, Side
-from rankd.registry.versions import check_name, default_model
+from rankd.registry.folder import check_model_name
+from rankd.registry.versions import default_model
 from rankd.settings import read_toml
 from rankd.store.event_types import IMPRESSION, EventTypes
 from rankd.store.history import NOT_KEPT
@@ -284,7 +285,7 @@ class Config:
         from rankd_training.models import network_of
 
         try:
-            check_name(name)
+            check_model_name(name)
         except RankdError as error:
             raise self.error(str(error)) from None
         kind, folder = str(spec.get("type", "fibinet")), str(self.path.parent.resolve())
