@@ -1,4 +1,4 @@
-"""The commands of the hourly loop."""
+"""The commands that read the journal or run the hourly loop: `retrain`, `restore` and `replay`."""
 
 import signal
 import sys
@@ -11,14 +11,16 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from rankd.cli.options import DEFAULT_CONFIG, ConfigFile, Json, ModelName, Report
+from rankd.cli.options import DEFAULT_CONFIG, ConfigFile, Json, ModelFilter, ModelName, Report
 from rankd.cli.output import print_json, print_line, print_period, print_replay, print_restore
 from rankd.errors import RankdError
 
 app = Typer()
 
 
-class Ingredient(StrEnum):
+class Ablation(StrEnum):
+    """A part of the hourly loop that `replay --without` can leave out, to measure what it adds."""
+
     COUNTERS = "counters"
     TWO_STAGES = "two-stages"
     ID_DROPOUT = "id-dropout"
@@ -26,17 +28,17 @@ class Ingredient(StrEnum):
     GATE = "gate"
 
 
-def _read(option: str, text: str, parse: Callable[[str], int]) -> int:
+def _parse_option(option: str, text: str, parse: Callable[[str], int]) -> int:
     try:
         return parse(text)
     except ValueError as error:
         raise RankdError(f'{option} is "{text}"; {error}.') from None
 
 
-def _period(text: str) -> int:
+def _parse_period(text: str) -> int:
     from rankd_training.config import parse_duration
 
-    if (every := _read("--every", text, parse_duration)) < 1000:
+    if (every := _parse_option("--every", text, parse_duration)) < 1000:
         raise RankdError(f'--every is "{text}"; a period is at least "1s".')
     return every
 
@@ -44,26 +46,34 @@ def _period(text: str) -> int:
 @app.command()
 def retrain(
     config: ConfigFile = DEFAULT_CONFIG,
-    every: Annotated[str | None, Option(metavar="1h", help="Keep running, with periods of this length.")] = None,
-    model: Annotated[str | None, Option(help="The model; by default all.")] = None,
+    every: Annotated[
+        str | None, Option(metavar="DURATION", help="Keep running, and learn periods of this length, such as 1h.")
+    ] = None,
+    model: ModelFilter = None,
     take_over: Annotated[
-        bool, Option("--take-over", help="Take the store from a trainer that ran lately and is gone.")
+        bool, Option("--take-over", help="Take over the store from another trainer that ran recently and is gone.")
     ] = False,
     json: Json = False,
 ) -> None:
-    """Learn from the journal, and publish what passes the gate."""
+    """Learn from the journal, and publish new versions.
+
+    A version is published only if it passes the gate. Without --every, the command learns up to the present and stops.
+    With --every, it keeps running, and --json prints one line for each period. A store can have only one trainer.
+    """
     from rankd.settings import read_settings
     from rankd_training.config import Config
     from rankd_training.jobs.retrain import keep_retraining, retrain
     from rankd_training.progress import Progress
 
-    chosen, settings = Config(config), read_settings(config)
+    parsed = Config(config)
+    settings = read_settings(config)
     if every is not None:
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # that is how it is meant to end
-        with closing(keep_retraining(chosen, settings, _period(every), model, Progress(), take_over=take_over)) as run:
-            for report in run:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # SIGTERM is the normal way to end this command
+        periods = keep_retraining(parsed, settings, _parse_period(every), model, Progress(), take_over=take_over)
+        with closing(periods):
+            for report in periods:
                 print_line(dumps(report)) if json else print_period(report)
-    reports = retrain(chosen, settings, model, Progress(), listener=None if json else print_period, take_over=take_over)
+    reports = retrain(parsed, settings, model, Progress(), listener=None if json else print_period, take_over=take_over)
     if json:
         print_json(reports)
     if failures := [f"{report['model']}: {report['reason']}." for report in reports if report["outcome"] == "failed"]:
@@ -72,7 +82,10 @@ def retrain(
 
 @app.command()
 def restore(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
-    """Rebuild an emptied or a new store from the journal's files. Safe to repeat."""
+    """Rebuild the feature store from the journal's files.
+
+    Use it when the store was emptied, or to move to a new store. It is safe to repeat.
+    """
     from rankd_training.config import Config
     from rankd_training.online.project import Project
     from rankd_training.progress import Progress
@@ -83,17 +96,32 @@ def restore(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
 @app.command()
 def replay(
     config: ConfigFile = DEFAULT_CONFIG,
-    every: Annotated[str, Option(metavar="1h", help="The length of a period.")] = "1h",
+    every: Annotated[str, Option(metavar="DURATION", help="The length of a period.")] = "1h",
     model: ModelName = None,
-    predictions: Annotated[Path | None, Option(help="Write every row that had a model to score it.")] = None,
+    predictions: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE", help="Write the scored rows to this file. Rows from before the first model are left out."
+        ),
+    ] = None,
     report: Report = None,
-    without: Annotated[list[Ingredient] | None, Option(help="Leave this out; it may be repeated.")] = None,
-    seed: Annotated[int | None, Option(min=0, max=2**32 - 1, help="In place of the model's.")] = None,
+    without: Annotated[
+        list[Ablation] | None, Option(help="Leave this part of the loop out. The option may be repeated.")
+    ] = None,
+    seed: Annotated[
+        int | None, Option(min=0, max=2**32 - 1, metavar="N", help="Use this seed in place of the model's own.")
+    ] = None,
     learn_until: Annotated[str | None, Option(metavar="TIME", help="Learn nothing after this moment.")] = None,
-    report_from: Annotated[str | None, Option(metavar="TIME", help="Measure only the rows from here on.")] = None,
+    report_from: Annotated[
+        str | None, Option(metavar="TIME", help="Measure only the rows from this moment on.")
+    ] = None,
     json: Json = False,
 ) -> None:
-    """Run the hourly loop over the logged events, from nothing. Each period is scored before it is learned."""
+    """Backtest the hourly loop on the logged events.
+
+    The model starts untrained, and each period is scored before it is learned. The command touches no store and
+    publishes nothing.
+    """
     from rankd.features.times import parse_time
     from rankd_training.config import Config
     from rankd_training.jobs.replay import replay
@@ -101,12 +129,12 @@ def replay(
 
     result = replay(
         Config(config),
-        _period(every),
+        _parse_period(every),
         model,
         without=without or (),
         seed=seed,
-        learn_until=None if learn_until is None else _read("--learn-until", learn_until, parse_time),
-        report_from=None if report_from is None else _read("--report-from", report_from, parse_time),
+        learn_until=None if learn_until is None else _parse_option("--learn-until", learn_until, parse_time),
+        report_from=None if report_from is None else _parse_option("--report-from", report_from, parse_time),
         predictions=predictions,
         page=report,
         progress=Progress(),

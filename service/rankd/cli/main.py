@@ -1,4 +1,7 @@
-"""The commands. Each parses, calls one function and presents its result."""
+"""The entry point of `rankd`, and the commands that train, load, serve and score.
+
+Each command parses its options, calls one function and presents the result.
+"""
 
 import signal
 import sys
@@ -8,7 +11,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from rankd.cli import hourly, models, start, status
+from rankd.cli import hourly, models, prepare, status
 from rankd.cli.options import DEFAULT_CONFIG, ConfigFile, Host, Json, ModelName, NoAuth, OptionalConfig, Port, Report
 from rankd.cli.output import (
     print_comparison,
@@ -21,8 +24,10 @@ from rankd.cli.output import (
 )
 from rankd.errors import RankdError
 
+DEMO_FOLDER = Path("rankd-demo")
+
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.add_typer(start.app)
+app.add_typer(prepare.app)
 app.add_typer(models.app, name="models")
 app.add_typer(hourly.app)
 app.add_typer(status.app)
@@ -36,20 +41,33 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def rankd(_: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False) -> None:
-    """An online ranking service. [storage] in rankd.toml, or RANKD_STORE and RANKD_MODELS, say where its data is."""
+    """rankd trains ranking models, serves them over HTTP, and keeps them learning from live events.
+
+    The [storage] section of rankd.toml says where a project's data is. RANKD_STORE, RANKD_MODELS and RANKD_STATE
+    override it.
+    """
 
 
 @app.command()
 def train(
     config: ConfigFile = DEFAULT_CONFIG,
     model: ModelName = None,
-    predictions: Annotated[Path | None, Option(help="Write the scored test rows to this file.")] = None,
+    predictions: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write the scored test rows to this file. Its extension gives the format."),
+    ] = None,
     report: Report = None,
     force: Annotated[bool, Option("--force", help="Publish even if the gate refuses the model.")] = False,
-    no_load: Annotated[bool, Option("--no-load", help="Leave a store that was never loaded empty.")] = False,
+    no_load: Annotated[
+        bool, Option("--no-load", help="Do not fill the feature store, even if it was never loaded.")
+    ] = False,
     json: Json = False,
 ) -> None:
-    """Fit a model to the files, catch up with the journal, and publish it if it passes the gate."""
+    """Train a model on the data files and publish it.
+
+    The model is fitted, measured on the test rows, and then caught up with the journal. It is published only if it
+    passes the gate; otherwise the command exits with 1. A feature store that was never loaded is filled from the files.
+    """
     from rankd_training.config import Config
     from rankd_training.jobs.train import train
     from rankd_training.progress import Progress
@@ -71,13 +89,18 @@ def train(
 def compare(
     config: ConfigFile = DEFAULT_CONFIG,
     every_type: Annotated[
-        bool, Option("--all", help="Add every type that the config lacks, with its defaults.")
+        bool, Option("--all", help="Also fit every model type that the config lacks, with its default settings.")
     ] = False,
-    plot: Annotated[Path | None, Option(help="Draw quality against latency into this .png, .svg or .pdf.")] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Plot quality against latency in this .png, .svg or .pdf file.")
+    ] = None,
     report: Report = None,
     json: Json = False,
 ) -> None:
-    """Fit the configured models and LightGBM on one split, and show them in one table. It publishes nothing."""
+    """Compare the configured models with each other and LightGBM.
+
+    All are fitted on the same split and shown in one table. Nothing is published.
+    """
     from rankd_training.config import Config
     from rankd_training.jobs.compare import compare
     from rankd_training.progress import Progress
@@ -88,7 +111,11 @@ def compare(
 
 @app.command()
 def load(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
-    """Put users, items, histories and counters in the store. Safe to repeat."""
+    """Load the data files into the feature store.
+
+    Their users, items, histories and counters are merged with what the store holds. A load never undoes a newer write
+    or a deletion, and it is safe to repeat.
+    """
     from rankd_training.config import Config
     from rankd_training.online.project import Project
     from rankd_training.progress import Progress
@@ -100,27 +127,39 @@ def load(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
 def serve(
     host: Host = "127.0.0.1",
     port: Port = 8000,
-    workers: Annotated[int, Option(min=1, help="Processes; one for each core.")] = 1,
+    workers: Annotated[
+        int, Option(min=1, metavar="N", help="The number of worker processes. Use one for each core.")
+    ] = 1,
     no_auth: NoAuth = False,
     config: OptionalConfig = None,
 ) -> None:
-    """Serve the published models over HTTP."""
-    from rankd.api.server import serve
-    from rankd.settings import export_locations
+    """Serve the published models over HTTP.
 
-    export_locations(config)
+    New versions are swapped in as they are published, without a restart.
+    """
+    from rankd.api.server import serve
+    from rankd.settings import put_locations_in_environment
+
+    put_locations_in_environment(config)
     serve(host, port, workers, no_auth=no_auth)
 
 
 @app.command()
 def score(
-    file: Annotated[Path, Argument(help="Rows to score, with the columns of the events.")],
-    output: Annotated[Path, Option("--output", "-o", help="Where to write them; the extension gives the format.")],
+    file: Annotated[
+        Path, Argument(metavar="FILE", help="The rows to score. They have the same columns as the events.")
+    ],
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="FILE", help="The file to write. Its extension gives the format.")
+    ],
     config: ConfigFile = DEFAULT_CONFIG,
     model: ModelName = None,
     json: Json = False,
 ) -> None:
-    """Score a file's rows with the live version of a model."""
+    """Score a file's rows with the live version of a model.
+
+    Users, items, histories and counters come from the config's data files, and not from the feature store.
+    """
     from rankd.clock import read_clock
     from rankd.settings import read_settings
     from rankd_training.config import Config
@@ -136,14 +175,20 @@ def score(
 
 @app.command()
 def demo(
-    folder: Annotated[Path, Option(help="Where the site's files, model and store go.")] = Path("rankd-demo"),
+    folder: Annotated[Path, Option(metavar="PATH", help="The folder for all that the demo writes.")] = DEMO_FOLDER,
     host: Host = "127.0.0.1",
     port: Port = 8000,
     no_auth: NoAuth = False,
     files_only: Annotated[bool, Option("--files-only", help="Write the site's files and its clock, and stop.")] = False,
-    visit: Annotated[str | None, Option(metavar="URL", help="Only send the site's readers to this service.")] = None,
+    visit: Annotated[
+        str | None, Option(metavar="URL", help="Only send the site's simulated readers to the service at this URL.")
+    ] = None,
 ) -> None:
-    """Run the whole loop on a simulated news site, on a fast clock. It touches nothing outside its folder."""
+    """Run the whole loop on a simulated news site.
+
+    The demo trains, serves, sends traffic and retrains on a fast clock, on which an hour takes 15 seconds. It touches
+    nothing outside its folder.
+    """
     from rankd_training.jobs import demo
     from rankd_training.progress import Progress
 
@@ -157,6 +202,7 @@ def demo(
 
 
 def main() -> None:
+    """Run the command, and turn each expected failure into one message without a traceback."""
     # Without a handler, the first process of a container ignores SIGTERM, and no command would give up its lease.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:

@@ -7,13 +7,26 @@ from typer import Option
 
 DEFAULT_CONFIG = Path("rankd.toml")
 
-ConfigFile = Annotated[Path, Option("--config", "-c", help="The rankd.toml to use.")]
+ConfigFile = Annotated[Path, Option("--config", "-c", metavar="FILE", help="The project's config file.")]
 OptionalConfig = Annotated[
-    Path | None, Option("--config", "-c", help="The project's rankd.toml; by default the one here, if there is one.")
+    Path | None,
+    Option(
+        "--config",
+        "-c",
+        metavar="FILE",
+        help="The project's config file. The default is rankd.toml in this folder, if there is one.",
+    ),
 ]
-ModelName = Annotated[str | None, Option("--model", help='The model; by default "main", or the only one.')]
-Report = Annotated[Path | None, Option(help="Write a report to this .html file.")]
+ModelName = Annotated[
+    str | None, Option("--model", metavar="NAME", help='The model to use. The default is "main", or the only model.')
+]
+ModelFilter = Annotated[
+    str | None, Option("--model", metavar="NAME", help="The model to use. The default is every model.")
+]
+Report = Annotated[Path | None, Option(metavar="FILE", help="Write a report with charts to this .html file.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Host = Annotated[str, Option(help="The address to listen on.")]
+Host = Annotated[
+    str, Option(metavar="ADDRESS", help="The address to listen on. Any but loopback needs API keys or --no-auth.")
+]
 NoAuth = Annotated[bool, Option("--no-auth", help="Allow an address other than loopback without RANKD_API_KEYS.")]
-Port = Annotated[int, Option(min=1, max=65535, help="The port to listen on.")]
+Port = Annotated[int, Option(min=1, max=65535, metavar="N", help="The port to listen on.")]

@@ -1,4 +1,4 @@
-"""How commands present their results."""
+"""Printing the commands' results, as text or as JSON."""
 
 import json
 from collections.abc import Iterable
@@ -22,6 +22,7 @@ def print_table(headers: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
 
 
 def print_quality(metrics: dict[str, Any], probabilities: bool) -> None:
+    """Print a model's test metrics, and what int8 quantisation costs it."""
     print_table(*quality_table(metrics["test"]))
     if not probabilities:
         print("Negatives were drawn, so scores order the items but are not probabilities.")
@@ -58,11 +59,12 @@ def print_restore(counts: dict[str, int]) -> None:
 
 
 def print_line(text: str) -> None:
-    """At once and in one piece, as a log needs it."""
+    """Print a line in one write and flush it, so that a log shows it at once and unbroken."""
     print(f"{text}\n", end="", flush=True)
 
 
 def print_period(report: dict[str, Any]) -> None:
+    """Print what the hourly loop did with one period of one model, and why."""
     period = " {rows:,} rows until {end}:".format(**report) if report["end"] else ""
     outcome = " ".join([report["outcome"].replace("_", " "), report["version"] or ""]).strip()
     print_line(f"{report['model']}:{period} {outcome}; {report['reason']}.")
@@ -75,6 +77,7 @@ def print_replay(result: dict[str, Any]) -> None:
 
 
 def print_hour(hour: dict[str, Any]) -> None:
+    """Print the demo's summary of one simulated hour."""
     print_line(
         "site: {requests} visits and {articles} new articles in the last hour. Click rate so far:"
         " {ranked:.1%} in rankd's order, {random:.1%} in a random order.".format(**hour)
@@ -83,16 +86,16 @@ def print_hour(hour: dict[str, Any]) -> None:
 
 def print_comparison(rows: list[dict[str, Any]]) -> None:
     print_table(*comparison_table(rows))
-    for row in (row for row in rows if row["error"]):
-        print(f"{row['model']} failed: {row['error']}.")
+    for row in rows:
+        if row["error"]:
+            print(f"{row['model']} failed: {row['error']}.")
 
 
 def print_check(result: dict[str, Any]) -> None:
     print("{rows:,} rows, with a mean label of {label_rate:.4f}.\n".format(**result))
-    rates = ("missing", "unknown")
     rows = (
-        [f["side"], f["name"], f["type"], *(None if f[key] is None else f"{f[key]:.1%}" for key in rates)]
-        for f in result["fields"]
+        [field["side"], field["name"], field["type"], _percent(field["missing"]), _percent(field["unknown"])]
+        for field in result["fields"]
     )
     print_table(["side", "feature", "type", "missing", "unknown when held out"], rows)
     if result["over_time"]:
@@ -100,3 +103,7 @@ def print_check(result: dict[str, Any]) -> None:
         print_table(["from", "rows", "mean label"], (stretch.values() for stretch in result["over_time"]))
     print("\nTraining {model} will need about {memory_mb:,} MB, for {values:,} distinct values.".format(**result))
     print("\n".join(result["warnings"]) or "Nothing looks wrong.")
+
+
+def _percent(share: float | None) -> str | None:
+    return None if share is None else f"{share:.1%}"

@@ -1,4 +1,4 @@
-"""`rankd status`."""
+"""The command `rankd status`, and how it prints its diagnosis."""
 
 from typing import Any
 
@@ -12,21 +12,25 @@ app = Typer()
 
 @app.command()
 def status(config: OptionalConfig = None, json: Json = False) -> None:
-    """Say what is in use, what is live, how far the loop is behind and what is wrong. A problem exits with 1."""
+    """Show what is live, and whether anything is wrong.
+
+    The command names the locations in use, each model's live version, and how far the hourly loop is behind. It changes
+    nothing, and exits with 1 if it finds a problem.
+    """
     from rankd.diagnosis import diagnose
 
-    (print_json if json else _print_status)(found := diagnose(config))
+    found = diagnose(config)
+    (print_json if json else _print_status)(found)
     raise Exit(0 if found["ok"] else 1)
 
 
 def _print_status(found: dict[str, Any]) -> None:
-    lines, loop = {"config": found["config"] or "none", **found["storage"]}, found["loop"]
-    if loop:
+    lines = {"config": found["config"] or "none", **found["storage"]}
+    if loop := found["loop"]:
         running = "running" if loop["trainer_running"] else "not running"
         lines["trainer"] = f"{running}; {loop['trainer']}" if loop["trainer"] else running
-        waiting = (
-            f"events wait since {loop['oldest_waiting_event']}" if loop["oldest_waiting_event"] else "no event waits"
-        )
+        oldest = loop["oldest_waiting_event"]
+        waiting = f"events have been waiting since {oldest}" if oldest else "no events are waiting"
         lines["journal"] = f"{loop['journal_fill']:.0%} full; {waiting}"
     print("".join(f"{name:<9}{value}\n" for name, value in lines.items()))
     if found["models"]:
@@ -35,7 +39,7 @@ def _print_status(found: dict[str, Any]) -> None:
                 model["name"],
                 model["live"],
                 model["learned_until"],
-                _duration(model["behind_seconds"]),
+                _format_duration(model["behind_seconds"]),
                 model["last_outcome"],
             ]
             for model in found["models"]
@@ -47,13 +51,11 @@ def _print_status(found: dict[str, Any]) -> None:
     print("\n".join(f"Problem: {problem}" for problem in found["problems"]) or "Nothing is wrong.")
 
 
-def _duration(seconds: int | None) -> str | None:
+def _format_duration(seconds: int | None) -> str | None:
     if seconds is None:
         return None
-    return (
-        f"{seconds // 60} min"
-        if seconds < 7200
-        else f"{seconds // 3600} h"
-        if seconds < 172_800
-        else f"{seconds // 86_400} days"
-    )
+    if seconds < 2 * 3600:
+        return f"{seconds // 60} min"
+    if seconds < 2 * 86_400:
+        return f"{seconds // 3600} h"
+    return f"{seconds // 86_400} days"
