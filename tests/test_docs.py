@@ -1,30 +1,49 @@
-"""The docs' commands run, and the references name everything."""
+"""The docs' examples run, the generated pages are current, and the references name everything."""
 
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import polars as pl
 import pytest
 from prometheus_client import REGISTRY
+from pydantic import BaseModel
 from typer.main import get_command
 
+from docs import generate
 from rankd.api.app import create_app
 from rankd.cli.main import app
-from rankd.settings import Settings
+from rankd.ranking.messages import Ranking
+from rankd.settings import Settings, read_settings
 from rankd_training import config
 from rankd_training.models import NETWORKS
 from tests.processes import ROOT, environment, free_port, service
 
 MANUAL = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+PAGES = sorted(
+    str(path.relative_to(ROOT))
+    for pattern in ("README.md", "CHANGELOG.md", "docs/*.md", "examples/README.md", "models_store/README.md")
+    for path in ROOT.glob(pattern)
+)
+
+
+def fenced(page):
+    """Return each code block of a page as the text after its opening fence, such as "json reply", and its code."""
+    return re.findall(r"^ *```(.*?)\n(.*?)^ *```$", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return [code for label, code in fenced(page) if label == language]
+
+
+def pages_with(language):
+    return [page for page in PAGES if blocks(page, language)]
 
 
 def write_movies(folder):
@@ -57,6 +76,110 @@ def test_the_backend_guides_code_runs(models, tmp_path, monkeypatch):
         exec("".join(blocks("docs/backend.md", "python")), names := {})
         assert http.get("/v1/users/u7").json()["history"] == names["shown"][:1]
         names["client"].close()
+
+
+@pytest.mark.parametrize("page", [page for page in pages_with("python") if page != "docs/backend.md"])
+def test_a_pages_python_blocks_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("".join(blocks(page, "python")), {"__name__": "example"})
+
+
+@pytest.mark.parametrize("page", pages_with("toml"))
+def test_every_toml_block_is_a_valid_config(page, tmp_path, monkeypatch):
+    (tmp_path / "my_models.py").write_text("".join(blocks("docs/models.md", "python")))
+    monkeypatch.syspath_prepend(tmp_path)
+    for text in blocks(page, "toml"):
+        (path := tmp_path / "rankd.toml").write_text(text)
+        config.Config(path)
+        read_settings(path)
+
+
+def test_the_service_accepts_every_json_request_and_every_reply_has_its_shape(models, tmp_path):
+    """A JSON block says what it is after its fence: "json POST /v1/rank", or "json reply" for a ranking."""
+    examples = [(label, code) for page in PAGES for label, code in fenced(page) if label.startswith("json")]
+    assert len(examples) > 5
+    with service(models=models, store=tmp_path / "store.sqlite") as http:
+        for label, code in examples:
+            match label.split():
+                case ["json", "reply"]:
+                    assert msgspec.to_builtins(msgspec.json.decode(code, type=Ranking)) == msgspec.json.decode(code)
+                case ["json", method, path]:
+                    reply = http.request(method, path, content=code, headers={"Content-Type": "application/json"})
+                    assert reply.status_code == 200, (code, reply.text)
+                case _:
+                    pytest.fail(f"This block does not say which route takes it: {code}")
+
+
+def test_every_command_line_parses():
+    scripts = "".join(script for page in PAGES for script in blocks(page, "sh")).replace("\\\n", " ")
+    lines = re.findall(r"(?:^|\s)(rankd [^#&|;>\n]*)", re.sub(r"#.*", "", scripts))
+    assert len(lines) > 30
+    runnable = generate.commands()
+    for line in lines:
+        words = shlex.split(line)
+        length = 2 if " ".join(words[:2]) in runnable else 3
+        name = " ".join(words[:length])
+        runnable[name].make_context(name, words[length:])  # this parses the options, and does not run the command
+
+
+def test_the_generated_pages_are_current():
+    for name, text in generate.pages().items():
+        assert (ROOT / "docs" / name).read_text() == text, f"docs/{name} is out of date; run `python docs/generate.py`."
+
+
+def test_every_setting_command_and_option_has_a_description():
+    sections = [section for section, _ in generate.SECTIONS.values()]
+    models = [Settings, *sections, *(network.Config for network in NETWORKS.values())]
+    lacking = [
+        f"{model.__qualname__}.{name}"
+        for model in models
+        for name in model.model_fields
+        if not generate.describe(model, name)
+    ]
+    for name, command in generate.commands().items():
+        lacking += [f"{name}: {part.name}" for part in (command, *command.params) if not part.help]
+    assert lacking == []
+
+
+class Described(BaseModel):
+    width: int = 1
+    """The width,
+    on two lines."""
+    depth: int = 1
+    """The depth."""
+    bare: int = 1
+
+
+class Owner:
+    class Config(Described):
+        width: int = 2
+        depth: int = 2
+        """Another depth."""
+
+
+def test_a_setting_that_only_changes_its_default_inherits_its_description():
+    found = {name: generate.describe(Owner.Config, name) for name in Owner.Config.model_fields}
+    assert found == {"width": "The width, on two lines.", "depth": "Another depth.", "bare": ""}
+
+
+@pytest.mark.parametrize(
+    ("words", "page"),
+    [
+        ("feature store", "store.md"),
+        ("skew", "concepts.md"),
+        ("point-in-time", "concepts.md"),
+        ("attribution", "journal.md"),
+        ("cold start", "concepts.md"),
+        ("A/B test", "rollouts.md"),
+    ],
+)
+def test_the_fields_own_words_find_a_heading(words, page):
+    assert re.search(f"^#+ .*{words}", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.IGNORECASE)
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in PAGES if page.startswith("docs/") and f"({page})" not in readme] == []
 
 
 def commands(command, name="rankd"):
@@ -93,7 +216,7 @@ def test_the_references_name_everything(kind):
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in (ROOT / name for name in PAGES):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page, file)
