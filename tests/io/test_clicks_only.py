@@ -2,11 +2,11 @@ import pytest
 
 from rankd.errors import RankdError
 from rankd_training.config import Config
-from rankd_training.io.data_files import read_log
 from rankd_training.jobs.check import check
 from rankd_training.jobs.init import init
 from rankd_training.jobs.load import load
 from rankd_training.online.checkpoint import Checkpoint
+from rankd_training.samples.data_files import read_log
 from tests.sites import write_files
 
 CONFIG = '[data]\nevents = "events.csv"\n{data}\n[features.item]\nitem_id = "category"\n{more}'

@@ -3,7 +3,8 @@ import csv
 import polars as pl
 import pytest
 
-from rankd_training.io.output import write_scores
+from rankd.errors import RankdError
+from rankd_training.io.output import check_output, write_scores
 
 FORMULAS = [
     "=1+1",
@@ -40,3 +41,21 @@ def test_a_spreadsheet_runs_no_cell_and_numbers_stay_numbers(tmp_path, name, dty
 def test_a_spreadsheet_runs_no_column_name(tmp_path):
     header, _ = written(tmp_path / "out.csv", pl.DataFrame({name: [1] for name in FORMULAS + HARMLESS}))
     assert header == [*(f"'{name}" for name in FORMULAS), *HARMLESS, "score"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "endings"),
+    [("scores", "out.csv.gz", ".csv, .tsv"), ("page", "out.HTML", ".html"), ("plot", "out.svg", ".png, .svg or .pdf")],
+)
+def test_an_unusable_output_path_is_refused_before_the_work(tmp_path, kind, name, endings):
+    check_output(None, kind=kind)
+    check_output(tmp_path / name, kind=kind)
+    with pytest.raises(RankdError, match=f"ends in {endings}"):
+        check_output(tmp_path / "out.dat", kind=kind)
+    (tmp_path / "taken" / name).mkdir(parents=True)
+    for folder in ("absent", "taken"):
+        with pytest.raises(RankdError, match="a file in a folder that exists"):
+            check_output(tmp_path / folder / name, kind=kind)
+    (tmp_path / name).touch()
+    with pytest.raises(RankdError, match="is also an input"):
+        check_output(tmp_path / name, [tmp_path / name], kind=kind)

@@ -17,7 +17,6 @@ from rankd.store.events import ValidEvent
 from rankd.store.journal import RANKINGS, JournalEntry, RankingLog, encode_lines
 from rankd.store.records import RecordWrite, encode
 from rankd_training.config import Config
-from rankd_training.io.data_files import read_log
 from rankd_training.online.journal.announce import announce
 from rankd_training.online.journal.click_rates import tally_clicks
 from rankd_training.online.journal.drain import drain
@@ -25,6 +24,7 @@ from rankd_training.online.journal.files import JournalFiles
 from rankd_training.online.journal.join import NEW, AuxiliaryLabel, PeriodSpan
 from rankd_training.online.journal.reader import JournalReader
 from rankd_training.samples.counters import BatchCounters
+from rankd_training.samples.data_files import read_log
 from rankd_training.samples.file_source import FileSource
 from tests.loops import START, Clock, Shop, on, user_of
 
@@ -71,12 +71,12 @@ def journalled(folder, config, events, location=None, then=None):
 
 
 def first_hour(files, config, labels=(), drawn=None):
-    facts, outcomes = JournalReader(files, config).facts(PeriodSpan(START, START, START + HOUR, WINDOW), labels, drawn)
-    return facts, facts.rows.filter(part=NEW), outcomes
+    source, outcomes = JournalReader(files, config).facts(PeriodSpan(START, START, START + HOUR, WINDOW), labels, drawn)
+    return source, source.rows.filter(part=NEW), outcomes
 
 
-def totals(facts, config):
-    ids, _, states = BatchCounters(facts, facts.ids(), config.counted()).totals()
+def totals(source, config):
+    ids, _, states = BatchCounters(source, source.ids(), config.counted()).totals()
     return {id: state[[6, 11]].tolist() for id, state in zip(ids.tolist(), states, strict=True)}
 
 
@@ -117,8 +117,8 @@ def test_a_log_gives_the_same_rows_as_a_file_and_over_the_store(new_store, tmp_p
     files = journalled(folder, config, events, location, lambda store: OnlineCounters(store).catch_up())
     reader, found = JournalReader(files, config), []
     for start in range(START, START + 4 * HOUR, HOUR):
-        facts, _ = reader.facts(PeriodSpan(start, start, start + HOUR, WINDOW), [SECONDS])
-        found += facts.rows.filter(part=NEW).select("user", "item", "label", "label.seconds").rows()
+        source, _ = reader.facts(PeriodSpan(start, start, start + HOUR, WINDOW), [SECONDS])
+        found += source.rows.filter(part=NEW).select("user", "item", "label", "label.seconds").rows()
     assert found == expected
 
     everything, _ = JournalReader(files, config).facts(PeriodSpan(START, START, START + DAY, WINDOW))
@@ -191,8 +191,12 @@ def test_a_click_that_arrives_late_labels_its_row_by_its_timestamp_and_is_not_se
     tmp_path, dated, arrives, label
 ):
     config, click = config_of(tmp_path, PLAIN), event("click", arrives, request="r", timestamp=START + dated * MINUTE)
-    facts, rows, _ = first_hour(journalled(tmp_path, config, [event("impression", 50, request="r"), click]), config)
-    assert (rows["label"].to_list(), len(facts.clicks), facts.tallies["type"].to_list()) == ([label], 0, ["impression"])
+    source, rows, _ = first_hour(journalled(tmp_path, config, [event("impression", 50, request="r"), click]), config)
+    assert (rows["label"].to_list(), len(source.clicks), source.tallies["type"].to_list()) == (
+        [label],
+        0,
+        ["impression"],
+    )
 
 
 def flood(type="click", user="bot", items=1, count=2000):
@@ -203,8 +207,8 @@ def flood(type="click", user="bot", items=1, count=2000):
 @pytest.mark.parametrize("drawn", [None, False])
 def test_a_flood_of_clicks_costs_no_period(tmp_path, burst, drawn):
     config, shown = config_of(tmp_path, PLAIN), [event("impression", k, "a", f"u{k}", f"r{k}") for k in range(50)]
-    facts, rows, _ = first_hour(journalled(tmp_path, config, shown + burst), config, drawn=drawn)
-    assert (facts.only_clicks, len(rows)) == (False, 50)
+    source, rows, _ = first_hour(journalled(tmp_path, config, shown + burst), config, drawn=drawn)
+    assert (source.only_clicks, len(rows)) == (False, 50)
 
 
 @pytest.mark.parametrize(

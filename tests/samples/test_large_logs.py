@@ -1,4 +1,4 @@
-"""A large log is read in pieces, held as categories and counted in shares. None of that may change a result."""
+"""A large log is read in pieces, held as categories and counted in shards. None of that may change a result."""
 
 import numpy as np
 import polars as pl
@@ -17,9 +17,9 @@ COUNTING = EVERY_TYPE.replace("enabled = false", 'fields = ["section"]')
 
 
 def as_if_large(monkeypatch):
-    sizes = {"io.files.COMPACT_FROM": 10, "io.files._PIECE_ROWS": 300, "io.csv_files._PIECE_BYTES": 20_000}
-    sizes |= {"io.columns._AT_ONCE": 700, "samples.dataset._AT_ONCE": 400, "samples.counters.AT_ONCE": 250}
-    sizes |= {"samples.point_in_time._SORT_FROM": 1}
+    sizes = {"io.files.LARGE_ROWS": 10, "io.files._PIECE_ROWS": 300, "io.csv_files._PIECE_BYTES": 20_000}
+    sizes |= {"io.columns._CHUNK_ROWS": 700, "samples.dataset._CHUNK_ROWS": 400}
+    sizes |= {"samples.counters._SHARD_EVENTS": 250, "samples.point_in_time._SORT_FROM": 1}
     for name, size in sizes.items():
         monkeypatch.setattr(f"rankd_training.{name}", size)
 
@@ -29,8 +29,8 @@ def inputs_of(config):
     schema = fit_schema(schema, samples, groups := np.arange(len(samples)))
     ids, counts = count_ids(schema, samples, groups)
     (batch,) = Batches(samples, schema, Vocabulary(ids, schema.reserved_rows)).of(groups, 10**6)
-    facts = {"counts": counts, "rows": samples.column("row")[batch.rows], "labels": samples.labels}
-    return log, batch.inputs | facts | {"positions": samples.positions}
+    others = {"counts": counts, "rows": samples.column("row")[batch.rows], "labels": samples.labels}
+    return log, batch.inputs | others | {"positions": samples.positions}
 
 
 @pytest.mark.parametrize("kind", ["csv", "parquet"])

@@ -1,4 +1,4 @@
-"""LightGBM, run in a process of its own.
+"""Running LightGBM in a process of its own.
 
 torch and LightGBM each load an OpenMP runtime, and on macOS two of them in one process crash (pytorch issue 191933).
 multiprocessing would not keep them apart, because it imports the caller's main module, which may import torch.
@@ -30,7 +30,7 @@ class LightGbmDataset(TypedDict):
 
 
 def boosted_trees(settings: dict[str, Any], rounds: int, train: LightGbmDataset) -> list[dict[str, Any]]:
-    """The trees, as LightGBM dumps them."""
+    """Train a model and return its trees, in the form of LightGBM's `dump_model`."""
     return list(_run(settings=settings | _REPEATABLE, rounds=rounds, train=train))
 
 
@@ -41,13 +41,15 @@ def boosted_scores(
     validation: LightGbmDataset,
     test: NDArray[np.float32],
 ) -> NDArray[np.float32]:
-    """The predictions for the test rows."""
+    """Train a model and return its predictions for the test rows."""
     scores = _run(settings=settings | _REPEATABLE, rounds=rounds, train=train, validation=validation, test=test)
     return np.asarray(scores, np.float32)
 
 
 def _run(**job: Any) -> Any:
-    command, pipe = [sys.executable, "-P", str(Path(__file__).with_name("boosting_process.py"))], subprocess.PIPE
+    """Send the job to a new process and return its result. If it fails, the error gives the last line of its log."""
+    command = [sys.executable, "-P", str(Path(__file__).with_name("boosting_process.py"))]
+    pipe = subprocess.PIPE
     with TemporaryFile() as log, subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log) as process:
         assert process.stdin and process.stdout
         try:
@@ -59,7 +61,7 @@ def _run(**job: Any) -> Any:
             raise
         if status := process.wait():
             log.seek(0)
-            said = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            last_line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
             killed = f"it was ended by signal {-status}; it may have run out of memory."
-            raise RankdError(f"LightGBM failed: {killed if status < 0 else said}")
+            raise RankdError(f"LightGBM failed: {killed if status < 0 else last_line}")
     return pickle.loads(answer)

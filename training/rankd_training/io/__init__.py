@@ -1,1 +1,1 @@
-"""Reading the files that users export, and writing scored rows."""
+"""Files in and out: reading the tables that users export, and writing scored rows."""

@@ -25,31 +25,34 @@ from rankd_training.io.budget import CELL_BYTES, ROW_BYTES, MemoryBudget, frame_
 from rankd_training.io.csv_files import (
     CsvLayout,
     check_width,
-    csv_layout,
     csv_records,
-    loose,
+    detect_layout,
     read_csv,
+    read_unpacked,
     text_lines,
-    unpacked,
 )
+from rankd_training.io.names import match_key
 
 _FORMATS = dict.fromkeys([".csv", ".tsv", ".txt", ".dat"], "csv") | {".parquet": "parquet"}
 _FORMATS |= {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
-COMPACT_FROM, _PIECE_ROWS = 200_000, 2_000_000
-_SAMPLE_ROWS, _JSON_ROWS = 100, 20_000
+LARGE_ROWS = 200_000  # from this many rows on, it pays to handle each distinct value of a column only once
+_PIECE_ROWS = 2_000_000  # of Parquet, read at a time
+_SAMPLE_ROWS = 100  # of Parquet, read first to measure a row
+_JSON_ROWS = 20_000  # of JSON Lines, parsed at a time
 
 
 @dataclass(frozen=True)
 class TableFile:
-    """One file of a table."""
+    """One of the files that a table was read from, with what it takes to find a row's line in it."""
 
     path: Path
     columns: list[str]
     records: pl.Series  # each row's number among the file's records, empty ones included
-    layout: CsvLayout | None
+    layout: CsvLayout | None  # None unless it is a CSV file
     spellings: dict[str, str]  # the file's own name for each column
 
     def locate(self, row: int) -> str:
+        """Say where one of this file's rows is. A CSV file is read again, since a record may span several lines."""
         record = self.records[row]
         if self.layout is None:
             return f"{self.path}, {'row' if file_format(self.path) == 'parquet' else 'line'} {record + 1}"
@@ -59,7 +62,7 @@ class TableFile:
 
 @dataclass(frozen=True)
 class Table:
-    """The rows of some files, each of which can be traced to its line."""
+    """The rows of one or more files. Each row can be traced to its file and line."""
 
     frame: pl.DataFrame
     sources: list[TableFile]
@@ -71,6 +74,7 @@ class Table:
         return column in self.frame.schema
 
     def require(self, column: str, purpose: str) -> pl.Series:
+        """Return a column that every file with rows must have. `purpose` tells the user what needs it."""
         for source in self.sources:
             if column not in source.columns and len(source.records):
                 hint = suggest(column, source.columns)
@@ -78,13 +82,14 @@ class Table:
         return self.frame.get_column(column, default=pl.Series(column, [], pl.String))
 
     def as_named(self, frame: pl.DataFrame) -> pl.DataFrame:
-        """With the columns' names spelled as in the first file."""
+        """Return the frame with its columns' names spelled as in the first file."""
         spellings = max(self.sources, key=lambda source: bool(source.columns)).spellings
         return frame.rename({name: own for name, own in spellings.items() if own not in frame.schema}, strict=False)
 
     def take(self, rows: NDArray[np.intp]) -> Table:
-        """These rows, which are in order and may repeat."""
-        sources, start = [], 0
+        """Return a table of these rows. Their numbers must be sorted, and may repeat."""
+        sources = []
+        start = 0
         for source in self.sources:
             first, last = rows.searchsorted([start, start + len(source.records)])
             sources.append(replace(source, records=source.records.gather(rows[first:last] - start)))
@@ -92,31 +97,40 @@ class Table:
         return Table(self.frame[rows], sources)
 
     def with_columns(self, *columns: pl.Series) -> Table:
+        """Return the table with these columns added, as if every file had them."""
         sources = [replace(source, columns=[*source.columns, *(c.name for c in columns)]) for source in self.sources]
         return Table(self.frame.with_columns(columns), sources)
 
-    def error(self, row: int, column: str, expected: str) -> RankdError:
-        value = self.frame[column].slice(row, 1).to_list()[0]
-        shown = "empty" if value is None else f'"{str(value)[:80]}"'
+    def locate(self, row: int) -> str:
+        """Say where a row came from, as in `events.csv, line 4182`."""
         for source in self.sources:
             if row < len(source.records):
                 break
             row -= len(source.records)
-        return RankdError(f"{source.locate(row)}: {column} is {shown}; {expected}.")
+        return source.locate(row)
+
+    def error(self, row: int, column: str, expected: str) -> RankdError:
+        """Return an error that gives a cell's file, line and value, and then what was `expected` of it."""
+        value = self.frame[column].slice(row, 1).to_list()[0]
+        shown = "empty" if value is None else f'"{str(value)[:80]}"'
+        return RankdError(f"{self.locate(row)}: {column} is {shown}; {expected}.")
 
 
 def file_format(path: Path) -> str | None:
+    """Return "csv", "jsonl" or "parquet", going by the file's extension; or None for any other extension."""
     return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
 def read_table(
     folder: Path, pattern: str, names: Collection[str], columns: Sequence[str] = (), encoding: str | None = None
 ) -> Table:
-    """Columns that match one of `names` but for letter case and spacing take that name.
+    """Read a file, a glob or a folder of files as one table, leaving out empty rows.
 
+    A column that matches one of `names` but for letter case and spacing takes that name.
     `columns` and `encoding` are for a CSV file that has no header, or is not UTF-8.
     """
-    paths, given = data_files(folder, pattern), CsvLayout(0, ",", columns=columns, encoding=encoding or "utf-8-sig")
+    paths = _find_files(folder, pattern)
+    given = CsvLayout(0, ",", columns=columns, encoding=encoding or "utf-8-sig")
     budget = MemoryBudget()
     table = concatenate([_read_file(path, names, given, budget) for path in paths])
     if not table.frame.width:
@@ -124,8 +138,10 @@ def read_table(
     return table
 
 
-def data_files(folder: Path, pattern: str) -> list[Path]:
-    path = folder / (pattern := str(Path(pattern).expanduser()))
+def _find_files(folder: Path, pattern: str) -> list[Path]:
+    """List the files that a pattern names. In a folder, names that start with a dot or an underscore are skipped."""
+    pattern = str(Path(pattern).expanduser())
+    path = folder / pattern
     if path.is_dir():
         inside = (p for p in path.rglob("*") if not any(part[0] in "._" for part in p.relative_to(path).parts))
         paths = [p for p in inside if p.is_file() and file_format(p)]
@@ -139,14 +155,14 @@ def data_files(folder: Path, pattern: str) -> list[Path]:
 
 
 def concatenate(tables: list[Table]) -> Table:
-    frames = with_common_types(
-        [table.frame for table in tables if len(table)] or [max(tables, key=lambda t: t.frame.width).frame]
-    )
+    """Stack tables whose columns may differ. If none has rows, the result has the columns of the widest."""
+    with_rows = [table.frame for table in tables if len(table)]
+    frames = with_common_types(with_rows or [max(tables, key=lambda table: table.frame.width).frame])
     return Table(pl.concat(frames, how="diagonal_relaxed"), [source for table in tables for source in table.sources])
 
 
 def with_common_types(frames: list[pl.DataFrame]) -> list[pl.DataFrame]:
-    """A column whose type differs between frames becomes text. A common numeric type could merge long ids."""
+    """Cast to text each column whose type differs between the frames. A common numeric type could merge long ids."""
     types: dict[str, set[pl.DataType]] = {}
     for frame in frames:
         for name, dtype in frame.schema.items():
@@ -161,16 +177,18 @@ def _text_as(column: pl.Series, dtype: type[pl.DataType]) -> pl.Series:
 
 
 def as_text(column: pl.Series) -> pl.Series:
+    """Return a column of any type as text. Lists and structs become JSON."""
     if column.dtype.is_nested():
         return pl.Series(column.name, map(_cell, column.to_list()), pl.String)
     return column.dt.to_string() if column.dtype == pl.Duration else column.cast(pl.String)
 
 
 def _read_file(path: Path, names: Collection[str], given: CsvLayout, budget: MemoryBudget) -> Table:
-    layout, compacted = None, partial(_compacted, path, budget)
+    layout = None
+    compacted = partial(_compacted, path, budget)
     try:
         match file_format(path):
-            case "parquet" if not path.stat().st_size:  # as some jobs leave for an hour without rows
+            case "parquet" if not path.stat().st_size:  # some jobs leave an empty file for an hour without rows
                 frame = pl.DataFrame()
             case "parquet":
                 frame = compacted(_parquet_pieces(path, budget))
@@ -178,7 +196,8 @@ def _read_file(path: Path, names: Collection[str], given: CsvLayout, budget: Mem
             case "jsonl":
                 frame = compacted([_read_json_lines(path, budget)])
             case "csv":
-                data, layout = unpacked(path, budget), csv_layout(path, names, given)
+                data = read_unpacked(path, budget)
+                layout = detect_layout(path, names, given)
                 frame = read_csv(path, data, layout, budget, compacted)
                 del data
             case _:
@@ -192,33 +211,49 @@ def _read_file(path: Path, names: Collection[str], given: CsvLayout, budget: Mem
     except (OSError, EOFError, zlib.error, csv.Error, pl.exceptions.PolarsError) as error:
         raise RankdError(f"{path} cannot be read: {str(error).splitlines()[0]}") from None
     budget.take(path, frame)
-    own, frame = frame.columns, _with_names(path, frame, names)
-    filled = pl.repeat(False, len(frame), eager=True)
-    for column in frame:
-        if not filled.all():
-            is_text = column.dtype in (pl.String, pl.Categorical)
-            filled |= (as_text(column).str.strip_chars() != "").fill_null(False) if is_text else column.is_not_null()
-    spellings = dict(zip(frame.columns, own, strict=True))
+    original_names = frame.columns
+    frame = _with_names(path, frame, names)
+    spellings = dict(zip(frame.columns, original_names, strict=True))
+    filled = _filled_rows(frame)
     return Table(frame.filter(filled), [TableFile(path, frame.columns, filled.arg_true(), layout, spellings)])
 
 
+def _filled_rows(frame: pl.DataFrame) -> pl.Series:
+    """Tell for each row whether any of its cells holds more than spaces."""
+    filled = pl.repeat(False, len(frame), eager=True)
+    for column in frame:
+        if filled.all():
+            break
+        is_text = column.dtype in (pl.String, pl.Categorical)
+        filled |= (as_text(column).str.strip_chars() != "").fill_null(False) if is_text else column.is_not_null()
+    return filled
+
+
 def _compacted(path: Path, budget: MemoryBudget, pieces: Iterable[pl.DataFrame]) -> pl.DataFrame:
-    """In a large file, text that repeats becomes categories, in a quarter of the memory."""
-    found, repeating, size = [], None, 0
+    """Join a file's pieces. In a large file, text that repeats becomes categorical, in a quarter of the memory."""
+    found = []
+    repeating = None  # the first piece decides which columns these are
+    size = 0
     for piece in pieces:
         if repeating is None:
-            texts = piece.select(pl.selectors.string()).head(1_000_000) if len(piece) >= COMPACT_FROM else ()
+            texts = piece.select(pl.selectors.string()).head(1_000_000) if len(piece) >= LARGE_ROWS else ()
             repeating = [column.name for column in texts if 2 * column.n_unique() <= len(column)]
         found.append(piece.with_columns(piece[name].cast(pl.Categorical) for name in repeating))
-        budget.require(path, size := size + frame_bytes(found[-1]))
+        size += frame_bytes(found[-1])
+        budget.require(path, size)
     return pl.concat(found)
 
 
 def _parquet_pieces(path: Path, budget: MemoryBudget) -> Iterator[pl.DataFrame]:
-    """A few bytes of Parquet can stand for any number of rows, so the first rows decide how many are read at once."""
-    rows = pl.scan_parquet(unpacked(path, budget, text=False))
-    budget.require(path, ROW_BYTES * (count := rows.select(pl.len()).collect().item()))
-    row_bytes = 1 + frame_bytes(sample := rows.head(_SAMPLE_ROWS).collect()) // max(1, len(sample))
+    """Read a Parquet file in pieces that fit the budget.
+
+    A few bytes of Parquet can stand for any number of rows, so the first rows decide how many are read at once.
+    """
+    rows = pl.scan_parquet(read_unpacked(path, budget, text=False))
+    count = rows.select(pl.len()).collect().item()
+    budget.require(path, ROW_BYTES * count)
+    sample = rows.head(_SAMPLE_ROWS).collect()
+    row_bytes = 1 + frame_bytes(sample) // max(1, len(sample))
     step = max(1, min(_PIECE_ROWS, budget.limit // (2 * row_bytes)))
     for start in range(0, max(1, count), step):
         frame = rows.slice(start, step).collect()
@@ -226,7 +261,7 @@ def _parquet_pieces(path: Path, budget: MemoryBudget) -> Iterator[pl.DataFrame]:
 
 
 def _decoded(column: pl.Series) -> pl.Series:
-    """Bytes that are no text, such as a UUID, become hex digits."""
+    """Decode a binary column as UTF-8. Bytes that are not text, such as UUIDs, become hex digits."""
     try:
         return column.cast(pl.String)
     except pl.exceptions.PolarsError:
@@ -234,11 +269,12 @@ def _decoded(column: pl.Series) -> pl.Series:
 
 
 def _with_names(path: Path, frame: pl.DataFrame, names: Collection[str]) -> pl.DataFrame:
+    """Rename the columns that match one of `names` loosely, and refuse a name that several columns match."""
     for name in frame.columns:
         if name == "*" or (name.startswith("^") and name.endswith("$")):  # polars would take it for a pattern
             raise RankdError(f'{path} has a column "{name}"; give it a plainer name.')
     for name in sorted(names):
-        alike = [column for column in frame.columns if loose(column) == loose(name) and column not in names]
+        alike = [column for column in frame.columns if match_key(column) == match_key(name) and column not in names]
         if f"{name}_duplicated_0" in frame.columns or (name not in frame.columns and len(alike) > 1):
             raise RankdError(f'{path} has more than one column "{name}"; rename or remove one.')
         if alike and name not in frame.columns:
@@ -247,13 +283,14 @@ def _with_names(path: Path, frame: pl.DataFrame, names: Collection[str]) -> pl.D
 
 
 def _cell(value: object) -> str | None:
+    """Return a value as a cell of text. None and NaN give an empty cell."""
     if value is None or value != value:
         return None
     return str(value) if isinstance(value, str | float) else msgspec.json.encode(value).decode()
 
 
 def _read_json_lines(path: Path, budget: MemoryBudget) -> pl.DataFrame:
-    data = unpacked(path, budget)
+    data = read_unpacked(path, budget)
     budget.require(path, CELL_BYTES * data.count(b'":'))
     lines = enumerate(text_lines(path, TextIOWrapper(BytesIO(data), "utf-8-sig", newline="")), 1)
     pieces: list[pl.DataFrame] = []
@@ -272,6 +309,6 @@ def _read_json_lines(path: Path, budget: MemoryBudget) -> pl.DataFrame:
 
 def _json_object(path: Path, number: int, line: str) -> dict[str, Any]:
     try:
-        return {**json.loads(line)} if line.strip() else {}  # unlike msgspec, it takes Python's NaN
+        return {**json.loads(line)} if line.strip() else {}  # unlike msgspec, json accepts Python's NaN
     except ValueError, TypeError, RecursionError:
         raise RankdError(f"{path}, line {number}: expected one whole JSON object a line.") from None

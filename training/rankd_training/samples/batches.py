@@ -1,4 +1,4 @@
-"""Samples as the network's inputs, through the encoder that serving uses."""
+"""Encoding samples as batches of the network's inputs. It uses serving's encoder, so there is no train/serve skew."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,38 +12,52 @@ from rankd.features.vocabulary import Vocabulary
 from rankd_training.io.columns import Index
 from rankd_training.samples.dataset import Samples
 
-_WIDEST = 64
+_MAX_WIDTH = 64  # the most candidates that one piece of a request may have
 
 
 class Batch(NamedTuple):
+    """The inputs for B pieces of requests, each padded to N candidates."""
+
     inputs: Inputs
-    rows: Index  # [B, N]: which rows of the samples; padding repeats a row
+    rows: Index  # [B, N]: each candidate's row in the samples; padding repeats a row
     mask: NDArray[np.bool_]  # [B, N]: false for padding
 
 
-class _Distinct:
-    """A field's distinct values, each encoded when it is first asked for."""
+class _EncodingCache:
+    """Encodes each of a field's distinct values once, when it is first asked for."""
 
     def __init__(self, encoder: Encoder, parsed: NDArray[Any]) -> None:
-        self._encoder, self._parsed = encoder, parsed
-        self._encoded, self._done = encoder.empty(len(parsed)), np.zeros(len(parsed), bool)
+        self._encoder = encoder
+        self._parsed = parsed
+        self._encoded = encoder.empty(len(parsed))
+        self._is_encoded = np.zeros(len(parsed), bool)
 
     def prepare(self, codes: Index) -> None:
-        if len(new := codes[~self._done.take(codes)]):
+        """Encode those of the values that are not encoded yet."""
+        new = codes[~self._is_encoded.take(codes)]
+        if len(new):
             new = np.unique(new)
             self._encoded.put(new, self._encoder.encode([self._parsed[new]], len(new)))
-            self._done[new] = True
+            self._is_encoded[new] = True
 
     def take(self, codes: Index) -> Encoded:
+        """Return the encoded value of each code."""
         self.prepare(codes)
         return self._encoded.take(codes.astype(np.intp, copy=False))
 
 
 class Batches:
+    """The data loader: it makes batches of any groups of the samples, for one schema and vocabulary."""
+
     def __init__(self, samples: Samples, schema: Schema, vocabulary: Vocabulary) -> None:
-        self.samples, self.schema, self._counters = samples, schema, samples.counters
+        self.samples = samples
+        self.schema = schema
+        self._counters = samples.counters
         self._encoder = RequestEncoder(schema, vocabulary)
-        self._distinct = {f: _Distinct(Encoder([f], schema, vocabulary), samples.of(f).parsed) for f in schema.fields}
+        self._caches = {
+            field: _EncodingCache(Encoder([field], schema, vocabulary), samples.of(field).parsed)
+            for field in schema.fields
+        }
 
     def of(
         self,
@@ -52,35 +66,44 @@ class Batches:
         random: np.random.Generator | None = None,
         keep: NDArray[np.bool_] | None = None,
     ) -> Iterator[Batch]:
-        """Batches of about `size` rows; shuffled if `random` is given. `keep` chooses among the groups' rows.
+        """Yield the groups' rows in batches of about `size` rows, shuffled if `random` is given.
 
-        Requests are cut into pieces of one width, so that every batch is a fair sample and little of it is padding.
+        `keep` is a mask over the groups' rows, for down-sampling. Requests are cut into pieces of one width, so that
+        every batch is a fair sample and little of it is padding.
         """
-        chosen, sizes = self.samples.rows_of(groups), self.samples.sizes[groups]
+        chosen = self.samples.rows_of(groups)
+        sizes: Index = self.samples.sizes[groups]
         if keep is not None:
-            chosen, sizes = chosen[keep], np.bincount(np.arange(len(groups)).repeat(sizes)[keep], minlength=len(groups))
+            chosen = chosen[keep]
+            sizes = _kept_sizes(sizes, keep)
         if not len(chosen):
             return
-        for field, distinct in self._distinct.items():  # at once is quicker than batch by batch
-            distinct.prepare(np.flatnonzero(self.samples.uses(field, groups)))
+        for field, cache in self._caches.items():  # encoding all values at once is quicker than batch by batch
+            cache.prepare(np.flatnonzero(self.samples.code_counts(field, groups)))
         width = _piece_width(sizes, size)
-        counts = -(-sizes // width)
-        owner, ends = np.arange(len(groups)).repeat(counts), sizes.cumsum()
-        first = (ends - sizes)[owner] + (np.arange(len(owner)) - (counts.cumsum() - counts)[owner]) * width
-        order = np.arange(len(owner)) if random is None else random.permutation(len(owner))
-        for pieces in np.array_split(order, min(len(order), -(-len(chosen) // size))):
-            places, end = first[pieces, None] + np.arange(width), ends[owner[pieces], None]
-            rows = chosen[np.minimum(places, end - 1)]
-            yield Batch(self.inputs(groups[owner[pieces]], rows), rows, places < end)
+        ends: Index = sizes.cumsum()
+        owners, starts = _cut_into_pieces(sizes, ends, width)
+        order: Index = np.arange(len(owners)) if random is None else random.permutation(len(owners))
+        offsets: Index = np.arange(width)
+        batch_count = min(len(order), -(-len(chosen) // size))
+        batches: list[Index] = np.array_split(order, batch_count)
+        for pieces in batches:
+            owner: Index = owners[pieces]
+            end: Index = ends[owner, None]
+            places: Index = starts[pieces, None] + offsets
+            padded: Index = np.minimum(places, end - 1)
+            rows: Index = chosen[padded]
+            yield Batch(self.inputs(groups[owner], rows), rows, places < end)
 
     def inputs(self, groups: Index, rows: Index) -> Inputs:
-        """For the users of `groups` [B] and the items of `rows` [B, N]."""
-        samples, schema, times = self.samples, self.schema, self.samples.times[groups]
+        """Encode the network's inputs for the users of `groups` [B] and the items of `rows` [B, N]."""
+        samples, schema = self.samples, self.schema
         user = self._gather(schema.per_request, lambda field: samples.of(field).codes[groups[:, None]])
         items = self._gather(schema.per_candidate, lambda field: samples.of(field).codes[rows])
         inputs = self._encoder.inputs(user, items, samples.moments[groups, None, None])
         if schema.counters:
             inputs |= self._encoder.counter_inputs(self._counters.take(rows, 1))
+        times = samples.times[groups]
         for group, event in schema.sequences.items():
             clicked, moments, mask = samples.sequences[event].recent(groups, schema.history_length)
             codes = {field: samples.of(field).at(clicked, times[:, None]) for field in schema.per_history_entry}
@@ -91,26 +114,55 @@ class Batches:
     def heads(
         self, groups: Index, scorer: Callable[[Inputs], NDArray[np.float32]], size: int = 1024
     ) -> NDArray[np.float32]:
-        """[rows, H] for `samples.rows_of(groups)`."""
-        found = (scorer(batch.inputs)[batch.mask] for batch in self.of(groups, size))
-        return np.concatenate([np.zeros((0, len(self.schema.heads)), np.float32), *found])
+        """Score the groups batch by batch. The result is [rows, heads], in the order of `samples.rows_of(groups)`."""
+        found: list[NDArray[np.float32]] = [np.zeros((0, len(self.schema.heads)), np.float32)]
+        found += [scorer(batch.inputs)[batch.mask] for batch in self.of(groups, size)]
+        return np.concatenate(found)
 
     def unknown_rate(self, field: Field, groups: Index) -> float:
-        """The share of the field's values in the groups' rows that the vocabulary lacks."""
-        uses = self.samples.uses(field, groups)
-        uses = uses[codes := np.flatnonzero(uses)]
-        rows = self._distinct[field].take(codes).rows
-        unknown = uses @ (rows == self.schema.unknown_row(field)).sum(axis=1)
-        return float(unknown / max(1, unknown + uses @ (rows >= self.schema.reserved_rows).sum(axis=1)))
+        """Return the OOV rate: the share of the field's values in the groups' rows that the vocabulary lacks."""
+        counts = self.samples.code_counts(field, groups)
+        codes: Index = np.flatnonzero(counts)
+        counts = counts[codes]
+        rows = self._caches[field].take(codes).rows
+        unknown_by_code: Index = (rows == self.schema.unknown_row(field)).sum(axis=1)
+        known_by_code: Index = (rows >= self.schema.reserved_rows).sum(axis=1)
+        unknown = float(counts @ unknown_by_code)
+        known = float(counts @ known_by_code)
+        return unknown / max(1, unknown + known)
 
     def _gather(self, fields: Sequence[Field], codes: Callable[[Field], Index]) -> Encoded:
-        parts = [self._distinct[field].take(codes(field)) for field in fields] or [self._encoder.user.empty(0)]
+        """Put the fields' encoded values side by side. `codes` says which values of each field to take."""
+        parts = [self._caches[field].take(codes(field)) for field in fields] or [self._encoder.user.empty(0)]
         return Encoded._make(np.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True))
 
 
+def _kept_sizes(sizes: Index, keep: NDArray[np.bool_]) -> Index:
+    """Count the rows of each group that `keep` leaves."""
+    group_of_row: Index = np.arange(len(sizes)).repeat(sizes)
+    group_of_row = group_of_row[keep]
+    return np.bincount(group_of_row, minlength=len(sizes))
+
+
+def _cut_into_pieces(sizes: Index, ends: Index, width: int) -> tuple[Index, Index]:
+    """Cut groups of consecutive rows into pieces of at most `width` rows. Return each piece's group and first row."""
+    counts: Index = -(-sizes // width)
+    owners: Index = np.arange(len(sizes)).repeat(counts)
+    first_pieces: Index = counts.cumsum() - counts
+    # Piece k starts k - first_pieces[group] widths into its group, so all but k * width depends on the group alone.
+    bases: Index = ends - sizes - first_pieces * width
+    starts: Index = np.arange(len(owners)) * width
+    starts += bases[owners]
+    return owners, starts
+
+
 def _piece_width(sizes: Index, batch_size: int) -> int:
-    values, counts = np.unique(sizes, return_counts=True)
-    widths = np.arange(1, max(1, min(_WIDEST, int(values[-1]), batch_size // 8)) + 1)[:, None]
-    padded = (-(-values // widths) * widths) @ counts
-    # Padding costs what a candidate does; a piece's user side costs about as much again.
-    return int(np.argmin(padded + padded / widths[:, 0]) + 1)
+    """Choose the width of pieces at which groups of these sizes cost the least to compute."""
+    distinct_sizes, counts = np.unique(sizes, return_counts=True)
+    widest = max(1, min(_MAX_WIDTH, int(distinct_sizes[-1]), batch_size // 8))
+    widths: Index = np.arange(1, widest + 1)
+    pieces_by_size: Index = -(-distinct_sizes // widths[:, None])
+    pieces: Index = pieces_by_size @ counts
+    # Padding costs what a real candidate does, and a piece's user side costs about as much as one more.
+    costs: Index = pieces * (widths + 1)
+    return int(costs.argmin()) + 1

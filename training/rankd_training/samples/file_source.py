@@ -1,4 +1,4 @@
-"""The facts of a config's files."""
+"""The `SampleSource` of a config's files."""
 
 from typing import Any
 
@@ -7,91 +7,135 @@ import polars as pl
 from numpy.typing import NDArray
 
 from rankd.errors import RankdError
+from rankd.features.ids import MISSING_ID
 from rankd.features.parsing import parse
 from rankd.features.schema import Field
 from rankd.store.records import Kind
+from rankd_training.config import Config
 from rankd_training.io.columns import Index, codes, feature
-from rankd_training.io.data_files import DataFiles, EventTable
+from rankd_training.io.event_tables import EventTable
 from rankd_training.io.files import Table
+from rankd_training.samples.data_files import DataFiles
 from rankd_training.samples.point_in_time import ALWAYS, Timeline, Times
-from rankd_training.samples.source import NOT_GIVEN, FieldSource, SampleSource, kind_of, stacked
+from rankd_training.samples.source import NOT_GIVEN, FieldSource, SampleSource, kind_of
+
+_NO_WRITES = np.zeros(0, np.intp), np.zeros(0, np.int64), np.zeros(0, np.intp)
 
 
 class FileSource(SampleSource):
-    """The rows are those of `events`, by default the log's own. If `lenient`, a column that no file has is missing."""
+    """Gives the rows of `events`, by default the log's own, with the features, clicks and counts in the log's files.
+
+    If `lenient`, a feature that no file has is missing in every row. Otherwise it is an error.
+    """
 
     def __init__(self, log: DataFiles, events: EventTable | None = None, *, lenient: bool = False) -> None:
         events = events or log.events
         assert events is not None
-        self._log, self._events, self._lenient = log, events, lenient
-        data, self._asked = log.config.data, dict[Kind, tuple[pl.Series, Index]]()
-        self.rows, self.only_clicks = events.roles, not data.label and events is log.events
+        self._log = log
+        self._events = events
+        self._lenient = lenient
+        self._owners_cache: dict[Kind, tuple[pl.Series, Index]] = {}
+        self.only_clicks = not log.config.data.label and events is log.events
         if self.only_clicks and "item" not in events:
             raise RankdError(f"{events.table.sources[0].path} has no item id to draw negatives from; set data.label.")
-        delays = {name: label.delay for name, label in log.config.labels.items()}
-        delay = (
-            pl.col("type").cast(pl.String).replace_strict(delays, default=data.delay, return_dtype=pl.Int64)
-            if delays
-            else data.delay
-        )
-        self.clicks = log.clicks(events).with_columns(
-            arrival=pl.col("time") + pl.when("exact").then(0).otherwise(delay)
-        )
-        for name in (name for late in log.config.late_windows().values() for name in late):
-            if "time" in events and (column := f"label.{name}") in events:
-                # The file was made before these rows' windows closed: its ones are only the early ones.
-                closed = pl.col("time") + log.config.windows[name] <= pl.max("time")
-                self.rows = self.rows.with_columns(pl.when(closed).then(column))
+        self.clicks = log.clicks(events).with_columns(arrival=_arrival(log.config))
+        self.rows = _with_open_windows_masked(log.config, events.roles)
         self.tallies = log.tallies(events)
 
     def counted_since(self, name: str) -> int:
+        """Files are counted from their first event."""
         return ALWAYS
 
-    def _owners(self, kind: Kind, ids: pl.Series) -> Index:
-        """Of the rows of the users' or the items' file. Every field asks for them."""
-        if self._asked.get(kind, (None,))[0] is not ids:
-            self._asked[kind] = ids, codes(self._log.catalogues[kind].keys, ids)
-        return self._asked[kind][1]
+    def read_field(self, field: Field, ids: dict[Kind, pl.Series]) -> FieldSource:
+        """Read a field from the users' or the items' file, and from the event rows.
 
-    def source(self, field: Field, ids: dict[Kind, pl.Series]) -> FieldSource:
+        A value in an event row is that row's inline value. For a user or an item field it also counts as a write to
+        the feature store, so that later rows see it.
+        """
         log, events = self._log, self._events
         kind = kind_of(field)
+        is_stored = field.side == kind
         in_file, in_events = log.has_column(field, events)
-        stored = field.side == kind
-        logged = log.events if stored and log.events is not events and log.has_column(field, log.events)[1] else None
-        parts: list[NDArray[Any]] = [parse(field, [None])]
-        entries: list[tuple[Index, Times, Index]] = [
-            (np.zeros(0, np.intp), np.zeros(0, np.int64), np.zeros(0, np.intp))
-        ]
-
-        def add(table: Table) -> Index:
-            nonlocal field
-            column, offset = feature(table, field), sum(map(len, parts))
-            parts.append(column.values)
-            if field.type == "vector" and column.present.any():  # every other file must have the same length
-                field = field.model_copy(update={"size": column.values.shape[1]})
-            return ((np.arange(len(column.values), dtype=np.int32) + offset) * column.is_value)[column.codes]
-
+        event_tables = [events] if in_events else []
+        if is_stored and log.events is not None and log.events is not events and log.has_column(field, log.events)[1]:
+            event_tables.insert(0, log.events)  # another file is being scored, and the log may know its users and items
+        values = _ValueDictionary(field)
+        writes: list[tuple[Index, Times, Index]] = [_NO_WRITES]
         if in_file:
             file = log.catalogues[kind]
             events.table.require(getattr(log.config.data, f"{kind}_id"), f"data.{kind}s")
             since = np.full(len(file.keys), ALWAYS)
             if file.updated_at is not None:  # a request in the very moment of an update sees it
                 since = file.updated_at.fill_null(ALWAYS).to_numpy() - 1
-            entries.append((self._owners(kind, ids[kind]), since, add(file.table)))
-        elif not in_events and not logged and not self._lenient:
-            table = log.catalogues[kind].table if stored and kind in log.catalogues else events.table
+            writes.append((self._catalogue_owners(kind, ids[kind]), since, values.add(file.table)))
+        elif not event_tables and not self._lenient:
+            table = log.catalogues[kind].table if is_stored and kind in log.catalogues else events.table
             table.require(field.name, f"features.{field.side}")
-        own = None
-        for part in ([logged] if logged else []) + ([events] if in_events else []):
+        inline = None
+        for part in event_tables:
             if not in_file and not self._lenient:
                 part.table.require(field.name, f"features.{field.side}")
-            found = add(part.table)
-            own = np.where(found, found, NOT_GIVEN) if part is events else own
-            if stored and kind in part and (part is log.events or "time" in part):
+            found = values.add(part.table)
+            if part is events:
+                inline = np.where(found, found, NOT_GIVEN)
+            if is_stored and kind in part and (part is log.events or "time" in part):
                 owners = codes(part.roles[kind], ids[kind])
                 since = part.roles["time"].to_numpy() if "time" in part else np.full(len(owners), ALWAYS)
-                keep = (found != 0) & (owners != 0)
-                entries.append((owners[keep], since[keep], found[keep]))
-        known = Timeline(*map(np.concatenate, zip(*entries, strict=True)))
-        return FieldSource(stacked(parts), own, known)
+                keep: NDArray[np.bool_] = (found != 0) & (owners != 0)
+                writes.append((owners[keep], since[keep], found[keep]))
+        stored = Timeline(*map(np.concatenate, zip(*writes, strict=True)))
+        return FieldSource(values.parsed(), inline, stored)
+
+    def _catalogue_owners(self, kind: Kind, ids: pl.Series) -> Index:
+        """Return the position in `ids` of each row of the users' or the items' file. Every field asks for these."""
+        cached = self._owners_cache.get(kind)
+        if cached is None or cached[0] is not ids:
+            cached = self._owners_cache[kind] = ids, codes(self._log.catalogues[kind].keys, ids)
+        return cached[1]
+
+
+class _ValueDictionary:
+    """Collects one field's parsed values from several tables under one numbering, in which 0 is the missing value."""
+
+    def __init__(self, field: Field) -> None:
+        self._field = field
+        self._parts: list[NDArray[Any]] = [parse(field, [None])]
+
+    def add(self, table: Table) -> Index:
+        """Parse the field's column in a table, and return each row's code."""
+        column = feature(table, self._field)
+        offset = sum(map(len, self._parts))
+        self._parts.append(column.values)
+        if self._field.type == "vector" and column.present.any():  # every other file must have the same length
+            self._field = self._field.model_copy(update={"size": column.values.shape[1]})
+        new_codes: Index = np.arange(offset, offset + len(column.values), dtype=np.int32)
+        new_codes[~column.is_value] = 0
+        return new_codes[column.codes]
+
+    def parsed(self) -> NDArray[Any]:
+        """Return the value of each code, padded with missing entries to the width of the widest."""
+        width = max(part.shape[1] for part in self._parts)
+        blank = MISSING_ID if self._parts[0].dtype == np.uint64 else np.nan
+        padded = [np.pad(part, ((0, 0), (0, width - part.shape[1])), constant_values=blank) for part in self._parts]
+        return np.concatenate(padded)
+
+
+def _arrival(config: Config) -> pl.Expr:
+    """Tell when each click enters its user's history. One that only has its row's time waits for its label's delay."""
+    delay: int | pl.Expr = config.data.delay
+    if delays := {name: label.delay for name, label in config.labels.items()}:
+        delay = pl.col("type").cast(pl.String).replace_strict(delays, default=config.data.delay, return_dtype=pl.Int64)
+    return pl.col("time") + pl.when("exact").then(0).otherwise(delay)
+
+
+def _with_open_windows_masked(config: Config, rows: pl.DataFrame) -> pl.DataFrame:
+    """Make a label with a long window unknown in the rows whose window was still open when the file ended.
+
+    The file has only the early positives of those rows, so their labels would be too low.
+    """
+    for names in config.late_windows().values():
+        for name in names:
+            if "time" in rows and f"label.{name}" in rows:
+                closed = pl.col("time") + config.windows[name] <= pl.max("time")
+                rows = rows.with_columns(pl.when(closed).then(f"label.{name}"))
+    return rows

@@ -1,4 +1,7 @@
-"""Histories, in batch: the latest clicks by their senders' times, among those that had arrived."""
+"""The batch driver of users' histories: it finds the history that each past request would have been served.
+
+A history holds the latest clicks by their senders' times, among those that had arrived before the request.
+"""
 
 from bisect import insort
 from typing import NamedTuple
@@ -14,63 +17,75 @@ from rankd_training.samples.point_in_time import ALWAYS, Timeline, Times
 
 
 class BatchHistories(NamedTuple):
-    """Clicks by when they arrived.
+    """Every request's history for one event type, kept as a timeline of clicks by their arrival.
 
-    A request's owner is its user, as long as clicks arrive in their order. Otherwise, and where the request brings its
-    own history, it is one that is made for that history.
+    A request normally reads the clicks of its user, who is then its owner in the timeline. If that user's clicks
+    arrived out of order, or the request brought its own history, it gets an owner of its own that holds that history.
     """
 
-    entries: Timeline  # of indices into the next two
+    entries: Timeline  # its values are indices into `items` and `times`
     items: Index
-    times: Times  # the senders'; 0 in a request's own history
-    owners: Index  # of each request
-    asked: Times  # the same
+    times: Times  # the senders' times, or 0 in a history that a request brought
+    owners: Index  # each request's owner in `entries`
+    request_times: Times
 
     def recent(self, requests: Index, length: int) -> tuple[Index, Times, NDArray[np.bool_]]:
-        """[n, T], newest first: items, their times, and false for padding."""
-        entries, mask = self.entries.recent(self.owners[requests], self.asked[requests], length)
+        """Return the requests' histories as [B, T], newest first: items, times, and a mask that is false in padding."""
+        entries, mask = self.entries.recent(self.owners[requests], self.request_times[requests], length)
         return self.items[entries], self.times[entries], mask
 
     def lengths(self, requests: Index) -> Index:
-        start, end = self.entries.span(self.owners[requests], self.asked[requests])
+        """Count the clicks that each request can see, before its history is cut to the model's length."""
+        start, end = self.entries.span(self.owners[requests], self.request_times[requests])
         return end - start
 
 
-def histories(clicks: pl.DataFrame, ids: dict[Kind, pl.Series], requests: pl.DataFrame, length: int) -> BatchHistories:
-    """For requests with a user, a time and perhaps a history."""
+def build_histories(
+    clicks: pl.DataFrame, ids: dict[Kind, pl.Series], requests: pl.DataFrame, length: int
+) -> BatchHistories:
+    """Index the clicks for `requests`, which have the columns `user`, `time` and perhaps their own `history`."""
     clicks = clicks.select("time", "arrival", **{kind: codes(clicks[kind], ids[kind]) for kind in ids})
-    spelling = (ids["item"] + ITEM_END).rank("ordinal").gather(clicks["item"])
-    clicks = clicks.sort("time", pl.lit(spelling)).with_row_index("place", 1)  # as the stores order them
-    items, times = (np.append(np.int64(0), clicks[name]) for name in ("item", "time"))
+    # The stores order a history by time and then by the item's id. Place 0 is kept for padding.
+    id_order = (ids["item"] + ITEM_END).rank("ordinal").gather(clicks["item"])
+    clicks = clicks.sort("time", pl.lit(id_order)).with_row_index("place", 1)
+    items: Index = np.append(np.int64(0), clicks["item"])
+    times: Times = np.append(np.int64(0), clicks["time"])
     clicks = clicks.sort("arrival", "place")
-    owners, made = requests["user"].to_numpy().astype(np.intp), _out_of_order(clicks, requests, length)
+    owners = requests["user"].to_numpy().astype(np.intp)
+    explicit = _out_of_order_histories(clicks, requests, length)
     if "history" in requests.schema:
-        entry = {key: len(items) + k for k, key in enumerate(ids["item"])}
-        items, times = np.append(items, np.arange(len(entry))), np.pad(times, (0, len(entry)))
-        for row, keys in requests.with_row_index("asking").drop_nulls("history").select("asking", "history").rows():
-            made[row] = [entry[key] for key in reversed(keys[:length])]
-    owners[list(made)] = extra = len(ids["user"]) + np.arange(len(made))
-    entries = np.array([place for history in made.values() for place in history], np.intp)
+        place_of_item = {key: len(items) + k for k, key in enumerate(ids["item"])}
+        every_item: Index = np.arange(len(place_of_item))
+        items = np.append(items, every_item)
+        times = np.pad(times, (0, len(place_of_item)))
+        brought = requests.with_row_index("asking").drop_nulls("history").select("asking", "history")
+        for row, keys in brought.rows():
+            explicit[row] = [place_of_item[key] for key in reversed(keys[:length])]
+    new_owners: Index = len(ids["user"]) + np.arange(len(explicit))
+    owners[list(explicit)] = new_owners
+    places = np.array([place for history in explicit.values() for place in history], np.intp)
+    lengths = np.array([len(history) for history in explicit.values()], np.intp)
     timeline = Timeline(
-        np.append(clicks["user"], extra.repeat(list(map(len, made.values())) or 0)),
-        np.append(clicks["arrival"], np.full(len(entries), ALWAYS)),
-        np.append(clicks["place"], entries),
+        np.append(clicks["user"], new_owners.repeat(lengths)),
+        np.append(clicks["arrival"], np.full(len(places), ALWAYS)),
+        np.append(clicks["place"], places),
     )
     return BatchHistories(timeline, items, times, owners, requests["time"].to_numpy())
 
 
-def _out_of_order(clicks: pl.DataFrame, requests: pl.DataFrame, length: int) -> dict[int, list[int]]:
-    """The history, oldest first, of each request by a user whose clicks arrived out of order."""
+def _out_of_order_histories(clicks: pl.DataFrame, requests: pl.DataFrame, length: int) -> dict[int, list[int]]:
+    """Replay the users whose clicks arrived out of order. Return each of their requests' histories, oldest first."""
     users = clicks.filter(pl.col("place") < pl.col("place").cum_max().over("user")).select("user").unique()
-    asks = requests.with_row_index("asking").join(users, "user").select("user", "asking", arrival="time")
-    steps = pl.concat([asks, clicks.join(users, "user", "semi").select("user", "arrival", "place")], how="diagonal")
-    found: dict[int, list[int]] = {}
-    kept: dict[int, list[int]] = {}
-    for user, row, _, place in steps.sort("arrival", maintain_order=True).iter_rows():
-        history = kept.setdefault(user, [])
-        if row is None:
+    reads = requests.with_row_index("asking").join(users, "user").select("user", "asking", arrival="time")
+    # Reads come first, so that a request does not see a click that arrived in its own moment.
+    steps = pl.concat([reads, clicks.join(users, "user", "semi").select("user", "arrival", "place")], how="diagonal")
+    by_request: dict[int, list[int]] = {}
+    by_user: dict[int, list[int]] = {}
+    for user, request, _, place in steps.sort("arrival", maintain_order=True).iter_rows():
+        history = by_user.setdefault(user, [])
+        if request is None:
             insort(history, place)
             del history[:-length]
         else:
-            found[row] = history.copy()
-    return found
+            by_request[request] = history.copy()
+    return by_request

@@ -1,4 +1,4 @@
-"""What samples are built from. Files and the journal each give their contents this shape."""
+"""`SampleSource`, the interface that samples are built from. Files and the journal each implement it."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -8,25 +8,24 @@ import polars as pl
 from numpy.typing import NDArray
 
 from rankd.features.counters import WIDTH, Ids, States
-from rankd.features.ids import MISSING_ID
 from rankd.features.schema import Field
 from rankd.store.records import Kind
 from rankd_training.io.columns import Index, uniques
 from rankd_training.samples.point_in_time import Timeline, Times
 
-NOT_GIVEN = -1
+NOT_GIVEN = -1  # the inline code of a row that has no value of its own
 
 
 class FieldSource(NamedTuple):
-    """One field's values. Codes index `parsed`, where 0 is the missing value."""
+    """One field's values, dictionary-encoded. A code is an index into `parsed`, and 0 is the missing value."""
 
     parsed: NDArray[Any]
-    own: Index | None  # each row's own code, or NOT_GIVEN; None if no row can have one
-    known: Timeline  # the code that each user or item has in the store, over time
+    inline: Index | None  # the code that each row itself gives, or NOT_GIVEN; None if no row can give one
+    stored: Timeline  # the code that each user or item had in the feature store, over time
 
 
 class CounterUpdates(NamedTuple):
-    """States that are added to counters, each when it arrives."""
+    """Additions to counters. Each state is added to the counter of its id at the time of its arrival."""
 
     ids: Ids
     arrivals: Times
@@ -37,40 +36,45 @@ NO_COUNTS = CounterUpdates(np.zeros(0, np.uint64), np.zeros(0, np.int64), np.zer
 
 
 class SampleSource(ABC):
-    """A row sees what arrived before its `time`. Other times are the senders'."""
+    """Labelled rows, with the features, clicks and counted events that a point-in-time join may give them.
 
-    # row and part; and those that apply of: user, item, time, request, position, weight, the labels as in `Events`,
-    # now (the moment for ages, if not `time`), history (the request's own, newest first) and page (of its request)
+    A row sees only what had its `arrival` before the row's `time`. The `time` of a click or a counted event is the one
+    that its sender gave it.
+
+    `rows` has the columns `row` and `part`, and those of the following that apply:
+
+    - `user`, `item`, `time`, `request`, `position`, `weight` and the labels, as in `EventTable.roles`.
+    - `now`, the moment from which ages are measured, if that is not `time`.
+    - `history`, the history that the request brought, newest first.
+    - `page`, which tells apart the rankings that share a request id.
+    """
+
     rows: pl.DataFrame
-    clicks: pl.DataFrame  # user, item, time, arrival, type: the entries of histories
-    tallies: pl.DataFrame  # item, time, arrival, type: the events that counters count
-    counts: CounterUpdates = NO_COUNTS  # what else they hold
-    only_clicks: bool  # the rows need drawn negatives
-    has_own_ids = False  # a row's own values may hold the feature of an id, as a request's inline ones may
+    clicks: pl.DataFrame  # the entries of histories: user, item, time, arrival, type
+    tallies: pl.DataFrame  # the events that counters count: item, time, arrival, type
+    counts: CounterUpdates = NO_COUNTS  # what the counters hold besides those events
+    only_clicks: bool  # every row is a click, so negatives must be drawn
+    has_own_ids = False  # a row may give the id feature a value inline, as a request may
 
     @abstractmethod
-    def source(self, field: Field, ids: dict[Kind, pl.Series]) -> FieldSource:
-        """Users and items go by their position in `ids`."""
+    def read_field(self, field: Field, ids: dict[Kind, pl.Series]) -> FieldSource:
+        """Return a field's values. Users and items are numbered by their position in `ids`."""
 
     @abstractmethod
     def counted_since(self, name: str) -> int:
-        """From when counters were kept for the values of an item field."""
+        """Return the time from which the counter of this item field or label has been kept."""
 
     def ids(self) -> dict[Kind, pl.Series]:
-        """Null, and then every id in use."""
-        items = [self.rows["history"].explode()] if "history" in self.rows.schema else []
-        found: dict[Kind, list[pl.Series]] = {"user": [], "item": [*items, self.tallies["item"]]}
-        for kind, parts in found.items():
-            parts[:0] = [pl.Series([None], dtype=pl.String), *(f[kind] for f in (self.clicks, self.rows) if kind in f)]
-        return {kind: uniques(pl.concat(uniques(x).cast(pl.String) for x in parts)) for kind, parts in found.items()}
+        """Return the distinct ids of the users and of the items in use. Each list starts with null, for no id."""
+        brought = [self.rows["history"].explode()] if "history" in self.rows.schema else []
+        return {"user": self._distinct_ids("user"), "item": self._distinct_ids("item", *brought, self.tallies["item"])}
+
+    def _distinct_ids(self, kind: Kind, *more: pl.Series) -> pl.Series:
+        columns = [pl.Series([None], dtype=pl.String)]
+        columns += [frame[kind] for frame in (self.clicks, self.rows) if kind in frame]
+        return uniques(pl.concat(uniques(column).cast(pl.String) for column in (*columns, *more)))
 
 
 def kind_of(field: Field) -> Kind:
-    """Whom the field describes."""
+    """Tell whether a field belongs to the user side, as context does too, or to the item side."""
     return "user" if field.side in ("user", "context") else "item"
-
-
-def stacked(parts: list[NDArray[Any]]) -> NDArray[Any]:
-    """Parsed values of one field."""
-    width, blank = max(part.shape[1] for part in parts), MISSING_ID if parts[0].dtype == np.uint64 else np.nan
-    return np.concatenate([np.pad(p, ((0, 0), (0, width - p.shape[1])), constant_values=blank) for p in parts])
