@@ -291,3 +291,9 @@ def test_frames_of_pandas_train_a_model_that_ranks(tmp_path):
     assert (item.explain.features["size"].value, item.explain.features["item_id"].status) == (2.5, "known")
     with pytest.raises(RankdError, match="edit or remove"):
         train_frames(pl.read_csv("site/events.csv"), label="clicked", folder="shop")
+
+
+def test_the_question_about_the_label_is_a_whole_sentence(tmp_path):
+    (events := tmp_path / "events.csv").write_text("item_id,bought\na,1\nb,0\n")
+    with pytest.raises(RankdError, match=r"It may be bought\. .* give --clicks-only\.$"):
+        init(tmp_path / "rankd.toml", {"events": str(events)}, {})

@@ -1,4 +1,4 @@
-"""A news site: readers with tastes that drift, and articles that appear, age and go."""
+"""A simulated news site, whose readers have tastes that drift, and whose articles appear, age and go."""
 
 import math
 from collections.abc import Sequence
@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from rankd.clock import DAY, HOUR
 from rankd.features.times import format_time
-from rankd_training.samples.point_in_time import Times
 
-SECTIONS = {
+SECTIONS = {  # the words that each section's titles and topics are made of
     "sport": "final goal derby coach league transfer",
     "politics": "vote minister bill election coalition budget",
     "business": "market shares profit merger bank prices",
@@ -21,8 +20,8 @@ SECTIONS = {
     "culture": "film novel album festival stage museum",
     "travel": "island rail hotel hiking coast weekend",
 }
-SHOWN = 10
-_LIFE = 2 * DAY
+SHOWN = 10  # articles on a page
+_LIFE = 2 * DAY  # an article is shown for this long
 
 CONFIG = """\
 [data]
@@ -62,6 +61,8 @@ epochs = 4
 
 
 class Article(NamedTuple):
+    """An article's `features`, which rankd sees, and the true causes of its clicks, which it does not."""
+
     features: dict[str, str]
     published: int
     section: int
@@ -69,40 +70,49 @@ class Article(NamedTuple):
 
 
 class NewsSite:
-    """Its log covers the two weeks up to `end`. After that, articles keep appearing at the same pace."""
+    """A site with a known click model, which is the same for the same seed.
+
+    Its log covers the two weeks up to `end`. After that, articles keep appearing at the same pace.
+    """
 
     def __init__(self, end: int, *, users: int = 400, articles: int = 600, seed: int = 0) -> None:
-        self.end, self.start, self._seed = end, end - 14 * DAY, seed
+        self.start = end - 14 * DAY
+        self.end = end
+        self._seed = seed
         random = self._random = np.random.default_rng(seed)
         self.ages = random.integers(16, 80, users)
-        self._joined = np.sort(
-            np.where(random.random(users) < 0.7, self.start, random.integers(self.start, end, users))
-        )
-        self._tastes = random.normal(size=(2, users, len(SECTIONS)))
+        from_the_start = random.random(users) < 0.7
+        join_times = random.integers(self.start, end, users)
+        join_times[from_the_start] = self.start
+        self._joined = np.sort(join_times)
+        self._tastes = random.normal(size=(2, users, len(SECTIONS)))  # each reader drifts between two tastes
         self._tastes[0, :, 1] += (self.ages - 48) / 30  # older readers like politics
-        self._interval = (end - self.start + _LIFE) / (articles - 1)
+        self._interval = (end - self.start + _LIFE) / (articles - 1)  # the time between two articles
         self._logged = self._articles(range(articles), random)
 
     def live(self, time: int) -> range:
-        """The numbers of the articles that can be shown."""
+        """Return the numbers of the articles that can be shown at this time. There are always enough for a page."""
         last = int((time - self.start + _LIFE) / self._interval) + 1
         return range(min(math.ceil((time - self.start) / self._interval), last - SHOWN), last)
 
     def article(self, number: int) -> Article:
+        """Return an article. One from after the log has its own seed, so that every process makes the same one."""
         if number < len(self._logged):
             return self._logged[number]
         return self._articles([number], np.random.default_rng([self._seed, number]))[0]
 
     def logits(self, time: int, user: int, phone: bool, shown: Sequence[Article]) -> NDArray[np.float64]:
-        """Of a click on each article, in the order shown."""
-        published, section, appeal = (np.array(column) for column in list(zip(*shown, strict=True))[1:])
-        drift = 1 - abs(1 - 0.4 * (time - self.start) / (self.end - self.start) % 2)  # there and back again
+        """Return the true logit of a click on each article, when they are shown in this order."""
+        published = np.array([article.published for article in shown])
+        section = np.array([article.section for article in shown])
+        appeal = np.array([article.appeal for article in shown])
+        drift = 1 - abs(1 - 0.4 * (time - self.start) / (self.end - self.start) % 2)  # it goes from 0 to 1 and back
         taste = ((1 - drift) * self._tastes[0, user] + drift * self._tastes[1, user])[section]
         logits = -1.2 + 1.3 * taste + appeal - (time - published) / HOUR / 30 - 0.08 * np.arange(len(shown))
         return np.asarray(logits + 0.7 * (phone & (section == 0)))  # sport is read on phones
 
     def write(self, folder: Path, requests: int = 6000) -> None:
-        """events.csv, items.csv and users.csv, with a rankd.toml for them."""
+        """Write events.csv, items.csv and users.csv, and a rankd.toml for them."""
         random = self._random
         time = np.sort(random.integers(self.start, self.end, requests))
         user = (random.random(requests) * self._joined.searchsorted(time, "right")).astype(int)
@@ -124,16 +134,17 @@ class NewsSite:
         pl.DataFrame(events).write_csv(folder / "events.csv")
         items = [{"item_id": f"a{k}", **article.features} for k, article in enumerate(self._logged)]
         pl.DataFrame(items).write_csv(folder / "items.csv")
-        pl.DataFrame({"user_id": _ids("u", np.arange(len(self.ages))), "age": self.ages}).write_csv(
-            folder / "users.csv"
-        )
+        users = {"user_id": _ids("u", np.arange(len(self.ages))), "age": self.ages}
+        pl.DataFrame(users).write_csv(folder / "users.csv")
         (folder / "rankd.toml").write_text(CONFIG)
 
     def _articles(self, numbers: Sequence[int], random: np.random.Generator) -> list[Article]:
-        names, articles = list(SECTIONS), []
-        sections, quality = random.integers(len(names), size=len(numbers)), random.normal(0, 0.4, len(numbers))
+        names = list(SECTIONS)
+        sections = random.integers(len(names), size=len(numbers))
+        quality = random.normal(0, 0.4, len(numbers))
         words = [random.choice(SECTIONS[names[s]].split(), 3, replace=False).tolist() for s in sections]
         exclusive = random.random(len(numbers)) < 0.2
+        articles = []
         for k, number in enumerate(numbers):
             published = int(self.start - _LIFE + number * self._interval)
             features = {
@@ -146,7 +157,7 @@ class NewsSite:
         return articles
 
 
-def _ids(prefix: str, numbers: Times) -> pl.Series:
+def _ids(prefix: str, numbers: NDArray[np.int64]) -> pl.Series:
     return prefix + pl.Series(numbers).cast(pl.String)
 
 

@@ -1,4 +1,7 @@
-"""A commented rankd.toml. Names and values from the files stay text."""
+"""Writing a proposal as a commented rankd.toml.
+
+Names and values from the files are escaped, so that nothing in a file can become a setting.
+"""
 
 import json
 import re
@@ -16,40 +19,47 @@ _SIDES = {
 }
 
 
-def value_of(value: Any) -> str:
+def config_text(data: list[str], proposals: Sequence[FeatureProposal], history: Sequence[str]) -> str:
+    """Return the whole file, from the lines of `data_section`, the features and the history's fields."""
+    lines = ["# Written by `rankd init`. Check its guesses, and then run `rankd train`.", "", *data]
+    for side in get_args(Side):
+        if features := _feature_lines(proposals, side):
+            lines += ["", f"[features.{side}]  # {_SIDES[side]}", *features]
+    if left_out := [_comment(f"  {_toml(name)}: {guess.why}.") for name, _, guess in proposals if not guess.spec]:
+        lines += ["", "# Left out:", *left_out]
+    if history:
+        lines += ["", "[history]  # What describes each of a user's last 50 clicks.", _setting("fields", list(history))]
+    lines += ["", "[models.main]  # `rankd compare --all` tries every type.", _setting("type", "duet"), ""]
+    return "\n".join(lines)
+
+
+def data_section(data: dict[str, Any], why: dict[str, str]) -> list[str]:
+    """Return the lines of [data]. Each key in `why` gets a comment that says why its value was guessed."""
+    settings = [_setting(key, value, f"guessed: {why[key]}" if key in why else "") for key, value in data.items()]
+    return ["[data]", *settings]
+
+
+def _feature_lines(proposals: Sequence[FeatureProposal], side: Side) -> list[str]:
+    """Return a line for each of a side's features. One that has only a type is written as `name = "type"`."""
+    lines = []
+    for name, its_side, (spec, why) in proposals:
+        if its_side == side and spec:
+            lines.append(_setting(name, spec if len(spec) > 1 else spec["type"], why))
+    return lines
+
+
+def _setting(key: str, value: Any, why: str = "") -> str:
+    line = f"{key if re.fullmatch(r'[A-Za-z0-9_-]+', key) else _toml(key)} = {_toml(value)}"
+    return f"{line}  {_comment(why)}" if why else line
+
+
+def _toml(value: Any) -> str:
+    """Spell a value in TOML. Apart from tables that is JSON, except that TOML needs the character DEL escaped."""
     if isinstance(value, dict):
-        return "{ " + ", ".join(setting(key, entry) for key, entry in value.items()) + " }"
+        return "{ " + ", ".join(_setting(key, entry) for key, entry in value.items()) + " }"
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _comment(text: str) -> str:
+    """Make a comment of one line. A line break in the text would turn the rest of it into a setting."""
     return "# " + re.sub(r"[\x00-\x1f\x7f]", " ", text)
-
-
-def setting(key: str, value: Any, why: str = "") -> str:
-    line = f"{key if re.fullmatch(r'[A-Za-z0-9_-]+', key) else value_of(key)} = {value_of(value)}"
-    return f"{line}  {_comment(why)}" if why else line
-
-
-def data_section(data: dict[str, Any], why: dict[str, str]) -> list[str]:
-    return [
-        "[data]",
-        *(setting(key, value, f"guessed: {why[key]}" if key in why else "") for key, value in data.items()),
-    ]
-
-
-def config_text(data: list[str], proposals: Sequence[FeatureProposal], history: Sequence[str]) -> str:
-    lines = ["# Written by `rankd init`. Check its guesses, and then run `rankd train`.", "", *data]
-    for side in get_args(Side):
-        if own := [(name, *guess) for name, found, guess in proposals if found == side and guess.spec]:
-            lines += ["", f"[features.{side}]  # {_SIDES[side]}"]
-            lines += [
-                setting(name, spec if len(spec or {}) > 1 else (spec or {})["type"], why) for name, spec, why in own
-            ]
-    if left := [_comment(f"  {value_of(name)}: {guess.why}.") for name, _, guess in proposals if not guess.spec]:
-        lines += ["", "# Left out:", *left]
-    if history:
-        lines += ["", "[history]  # What describes each of a user's last 50 clicks.", setting("fields", list(history))]
-    return "\n".join(
-        [*lines, "", "[models.main]  # `rankd compare --all` tries every type.", setting("type", "duet"), ""]
-    )
