@@ -9,7 +9,6 @@ from typing import Any
 import polars as pl
 
 from rankd.durable import replacing
-from rankd.errors import RankdError
 from rankd.tables import Table, comparison_table, quality_table, text_of
 from rankd_training.evaluate.report import ModelResults
 from rankd_training.samples.dataset import Samples
@@ -25,12 +24,6 @@ svg { max-width: 100%; height: auto; vertical-align: top }
 td, th { padding: .25em .8em; text-align: right; border-bottom: 1px solid #e4e4e4 }
 td:first-child, th:first-child { text-align: left; padding-left: 0; overflow-wrap: anywhere }
 </style>"""
-
-
-def check_page(path: Path | None) -> None:
-    """Called before the work, so that a slip does not cost it."""
-    if path and (path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir() or path.is_dir()):
-        raise RankdError(f"{path}: expected an .html file in a folder that exists.")
 
 
 def run_of(name: str, samples: Samples, rows: pl.DataFrame, *results: Any) -> ModelResults:

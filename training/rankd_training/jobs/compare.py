@@ -19,12 +19,13 @@ from rankd_training.config import Config
 from rankd_training.evaluate.charts import against_latency, drawn
 from rankd_training.evaluate.lightgbm_reference import tree_scores
 from rankd_training.evaluate.metrics import auc_interval
-from rankd_training.evaluate.page import check_page, run_of, write_page
+from rankd_training.evaluate.page import run_of, write_page
 from rankd_training.evaluate.report import ModelResults, measure_head, report, scored
 from rankd_training.export.bundle import write_bundle
 from rankd_training.fit.epochs import fit
 from rankd_training.fit.importance import importance
 from rankd_training.io.data_files import read_log
+from rankd_training.io.output import check_output
 from rankd_training.models import NETWORKS
 from rankd_training.progress import Progress
 from rankd_training.samples.dataset import Samples, build_samples
@@ -46,9 +47,8 @@ def compare(
 ) -> list[Row]:
     """A row for each model, best first, and for LightGBM. One that failed has its `error`."""
     progress, now = progress or Progress(quiet=True), system_clock()
-    if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
-        raise RankdError(f"{plot}: expected a .png, .svg or .pdf file in a folder that exists.")
-    check_page(page)
+    check_output(plot, kind="plot")
+    check_output(page, kind="page")
     runs: dict[str, ModelResults] = {}
     with progress.bar("Reading"):
         log = read_log(config)

@@ -11,16 +11,17 @@ import polars as pl
 
 from rankd.errors import RankdError
 from rankd_training.config import Config
-from rankd_training.evaluate.page import check_page, run_of, write_page
+from rankd_training.evaluate.page import run_of, write_page
 from rankd_training.evaluate.report import replay_report, scored
 from rankd_training.fit.importance import importance
 from rankd_training.io.data_files import read_log
-from rankd_training.io.output import check_output, score_columns, write_predictions
+from rankd_training.io.output import check_output, score_columns
 from rankd_training.online.loop import InMemoryCandidates, OnlineLoop, Period
 from rankd_training.online.two_stages import LateLabels
 from rankd_training.progress import Progress
 from rankd_training.samples.dataset import Samples, build_samples
 from rankd_training.samples.file_source import FileSource
+from rankd_training.samples.predictions import write_predictions
 from rankd_training.samples.schemas import model_schema
 
 _NO_HISTORY = {"history_length": 0, "history_fields": ()}
@@ -42,7 +43,7 @@ def replay(
     """Returns what `rankd replay --json` prints. It publishes nothing, and touches no store."""
     start, progress, name = perf_counter(), progress or Progress(quiet=True), config.model_name(name)
     data, settings = config.data, config.models[name]
-    check_page(page)
+    check_output(page, kind="page")
     with progress.bar("Reading"):
         log = read_log(config)
         if log.events is None or "time" not in log.events:

@@ -12,7 +12,8 @@ from rankd.errors import RankdError
 from rankd.registry.remote import open_registry
 from rankd.settings import Settings
 from rankd_training.config import Config
-from rankd_training.io.data_files import EVENTS, EventTable, column_names, read_labels, read_log, read_roles
+from rankd_training.io.data_files import read_log
+from rankd_training.io.event_tables import EVENTS, EventTable, column_names, read_labels, read_roles
 from rankd_training.io.files import read_table
 from rankd_training.io.log_shapes import from_lists
 from rankd_training.io.output import check_output, score_columns, write_scores

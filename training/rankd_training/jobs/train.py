@@ -10,9 +10,9 @@ from rankd.errors import RankdError
 from rankd.settings import Settings
 from rankd.store.feature_store import FeatureStore
 from rankd_training.config import Config
-from rankd_training.evaluate.page import check_page
 from rankd_training.fit.data_parallel import is_first
 from rankd_training.io.columns import Index
+from rankd_training.io.output import check_output
 from rankd_training.online.candidates import LiveScores
 from rankd_training.online.file_fit import FittedModel, fit_files
 from rankd_training.online.gate import Scores, Verdict
@@ -63,7 +63,7 @@ def train(
     if not is_first():
         fit_files(config, name, Progress(quiet=True), project.clock)
         return {}
-    check_page(page)
+    check_output(page, kind="page")
     models = project.models
     with project.leased():
         fitted = fit_files(

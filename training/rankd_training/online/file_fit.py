@@ -24,7 +24,7 @@ from rankd_training.fit.epochs import catch_up, fit
 from rankd_training.fit.importance import importance
 from rankd_training.io.columns import Index
 from rankd_training.io.data_files import DataFiles, read_log
-from rankd_training.io.output import check_output, score_columns, write_predictions
+from rankd_training.io.output import check_output, score_columns
 from rankd_training.online.candidates import LiveScores, lineage
 from rankd_training.online.file_gate import HeldOutScores, judge_fit, measure_fit
 from rankd_training.online.gate import Scores, Verdict
@@ -33,6 +33,7 @@ from rankd_training.progress import Progress
 from rankd_training.samples.dataset import Samples, build_samples
 from rankd_training.samples.file_source import FileSource
 from rankd_training.samples.point_in_time import Times
+from rankd_training.samples.predictions import write_predictions
 from rankd_training.samples.schemas import model_schema
 from rankd_training.samples.splits import check_versions, split, untested_labels
 

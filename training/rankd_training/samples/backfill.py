@@ -17,7 +17,8 @@ from rankd.store.history import ITEM_END, HistoryEntry, click
 from rankd.store.records import MAX_DEPTH, MAX_FEATURES, MAX_RECORD_BYTES, Kind, excess
 from rankd_training.config import Config
 from rankd_training.io import columns
-from rankd_training.io.data_files import UPDATED_AT, DataFiles
+from rankd_training.io.data_files import DataFiles
+from rankd_training.io.event_tables import UPDATED_AT
 from rankd_training.io.files import Table, with_common_types
 from rankd_training.samples.counters import BatchCounters, _Counter
 from rankd_training.samples.file_source import FileSource
@@ -126,12 +127,7 @@ def _place(log: DataFiles, kind: Kind, key: str) -> str:
     else:
         assert log.events is not None
         table, keys = log.events.table, log.events.roles[kind]
-    row = int((keys.cast(pl.String) == key).arg_true()[-1])
-    for source in table.sources:
-        if row < len(source.records):
-            break
-        row -= len(source.records)
-    return source.locate(row)
+    return table.locate(int((keys.cast(pl.String) == key).arg_true()[-1]))
 
 
 def as_json(records: pl.DataFrame) -> pl.DataFrame:

@@ -84,7 +84,7 @@ class JournalSource(SampleSource):
     def counted_since(self, name: str) -> int:
         return self._counted.get(name, _NEVER)
 
-    def source(self, field: Field, ids: dict[Kind, pl.Series]) -> FieldSource:
+    def read_field(self, field: Field, ids: dict[Kind, pl.Series]) -> FieldSource:
         kind = kind_of(field)
         owners, since, records = self._stored(kind, ids[kind])
         if field.side != kind:
