@@ -18,6 +18,9 @@ from rankd.settings import Settings
 from rankd_training.config import Config
 from rankd_training.io.data_files import EVENTS, DataFiles, EventTable, column_names, read_labels, read_log, read_roles
 from rankd_training.io.files import Table, read_table
+from rankd_training.io.data_files import read_log
+from rankd_training.io.event_tables import EVENTS, EventTable, column_names, read_labels, read_roles
+from rankd_training.io.files import read_table
 from rankd_training.io.log_shapes import from_lists
 from rankd_training.io.output import check_output, prediction_columns, write_scores
 from rankd_training.progress import Progress
