@@ -11,7 +11,7 @@ import torch
 
 from rankd.registry.remote import open_registry
 from rankd_training.config import Config
-from rankd_training.fit.data_parallel import joining
+from rankd_training.fit.data_parallel import process_group
 from tests.processes import ROOT, environment, free_port
 from tests.sites import EVERY_TYPE, fitted, write_files, write_site
 
@@ -54,5 +54,5 @@ def test_two_processes_publish_one_model_as_good_as_one_process(site, tmp_path):
 
 
 if __name__ == "__main__":
-    with joining():
+    with process_group():
         torch.save(weights(Config(Path("rankd.toml"))), f"{os.environ['RANK']}.pt")

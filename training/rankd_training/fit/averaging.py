@@ -1,36 +1,46 @@
-"""A running average of a model's weights. It ranks better than the last step's, which carry that batch's noise."""
+"""An exponential moving average (EMA) of a model's weights.
+
+It ranks better than the last step's weights, which carry that batch's noise.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from torch import Tensor
 
-_LOOKS = 20  # for each horizon; an average after every step would cost a pass over the whole table
+_UPDATES_PER_HORIZON = 20  # an update after every step would cost a pass over the whole table
 
 
 class WeightAverage:
+    """Keeps the average beside the model. Old weights fade over `horizon` rows."""
+
     def __init__(self, weights: Callable[[], list[Tensor]], horizon: int) -> None:
-        """Old weights fade over `horizon` rows, and faster at the start, while they are still random."""
-        self._weights, self._interval = weights, horizon / _LOOKS
+        self._weights = weights
+        self._rows_per_update = horizon / _UPDATES_PER_HORIZON
         self._average = [tensor.clone() for tensor in weights()]
-        self._rows, self._looks = 0, 0
+        self._rows_since_update = 0
+        self._updates = 0
 
     def advance(self, rows: int) -> None:
-        self._rows += rows
-        if self._rows >= self._interval:
-            self._rows, self._looks = 0, self._looks + 1
+        """Count a training step's rows, and update the average if enough have passed."""
+        self._rows_since_update += rows
+        if self._rows_since_update >= self._rows_per_update:
+            self._rows_since_update = 0
+            self._updates += 1
+            share = max(1 / _UPDATES_PER_HORIZON, 3 / (self._updates + 2))  # the first, random weights fade faster
             for average, tensor in zip(self._average, self._weights(), strict=True):
-                average.lerp_(tensor.cpu(), max(1 / _LOOKS, 3 / (self._looks + 2)))
+                average.lerp_(tensor.cpu(), share)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """The model has the averaged weights inside, and its own again afterwards."""
+        """Give the model the averaged weights inside the block, and its own again afterwards."""
         own = [tensor.clone() for tensor in self._weights()]
-        assign(self._weights(), self._average)
+        copy_weights(self._weights(), self._average)
         yield
-        assign(self._weights(), own)
+        copy_weights(self._weights(), own)
 
 
-def assign(weights: list[Tensor], values: list[Tensor]) -> None:
+def copy_weights(weights: list[Tensor], values: list[Tensor]) -> None:
+    """Overwrite each of `weights` in place with its counterpart in `values`."""
     for tensor, value in zip(weights, values, strict=True):
         tensor.copy_(value)

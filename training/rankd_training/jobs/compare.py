@@ -1,4 +1,4 @@
-"""`rankd compare`: models side by side on one split. It publishes nothing."""
+"""`rankd compare`: fit several models and a LightGBM baseline on one split of the files. It publishes nothing."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -17,13 +17,14 @@ from rankd.errors import RankdError, reason_of
 from rankd.features.schema import Schema
 from rankd_training.config import Config
 from rankd_training.evaluate.charts import against_latency, drawn
+from rankd_training.evaluate.importance import permutation_importance
 from rankd_training.evaluate.lightgbm_reference import tree_scores
 from rankd_training.evaluate.metrics import auc_interval
 from rankd_training.evaluate.page import check_page, run_of, write_page
 from rankd_training.evaluate.report import ModelResults, measure_head, report, scored
 from rankd_training.export.bundle import write_bundle
 from rankd_training.fit.epochs import fit
-from rankd_training.fit.importance import importance
+from rankd_training.fit.trainer import Trainer
 from rankd_training.io.data_files import read_log
 from rankd_training.models import NETWORKS
 from rankd_training.progress import Progress
@@ -32,8 +33,8 @@ from rankd_training.samples.file_source import FileSource
 from rankd_training.samples.schemas import model_schema
 from rankd_training.samples.splits import DataSplit, split
 
-Row = dict[str, Any]
-_CANDIDATES = 100
+Row = dict[str, Any]  # one model's line in the comparison
+_TIMED_CANDIDATES = 100  # latency is measured on a request with so many
 
 
 def compare(
@@ -44,50 +45,45 @@ def compare(
     page: Path | None = None,
     progress: Progress | None = None,
 ) -> list[Row]:
-    """A row for each model, best first, and for LightGBM. One that failed has its `error`."""
+    """Return a row for each model and for LightGBM, best first. A model that failed has an `error` in its row.
+
+    With `every_type`, each built-in network that the config lacks is added with its default settings.
+    """
     progress, now = progress or Progress(quiet=True), system_clock()
     if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
         raise RankdError(f"{plot}: expected a .png, .svg or .pdf file in a folder that exists.")
     check_page(page)
-    runs: dict[str, ModelResults] = {}
     with progress.bar("Reading"):
         log = read_log(config)
         if log.events is None:
             raise config.error("data.events is needed to compare models.")
-        facts, roles = FileSource(log), log.events.roles.columns
+        source, roles = FileSource(log), log.events.roles.columns
+    page_results: dict[str, ModelResults] = {}
 
     @cache
-    def prepared(schema: Schema) -> tuple[Samples, DataSplit]:
-        return (samples := build_samples(facts, schema, config.negatives.count, now)), split(samples)
+    def samples_for(schema: Schema) -> tuple[Samples, DataSplit]:
+        samples = build_samples(source, schema, config.negatives.count, now)
+        return samples, split(samples)
 
-    def network(name: str) -> Row:
-        samples, parts = prepared(schema := model_schema(config, name, roles))
+    def fit_network(name: str) -> Row:
+        schema = model_schema(config, name, roles)
+        samples, parts = samples_for(schema)
         start = perf_counter()
         trainer, epochs = fit(samples, parts, schema, config.models[name], progress)
-        found = {"seconds": perf_counter() - start} | _quality(samples, parts, heads := trainer.heads(parts.test))
+        seconds = perf_counter() - start
+        heads = trainer.heads(parts.test)
         if page:
-            results = report(samples, parts, heads), epochs, importance(trainer, parts.test)
-            runs[name] = run_of(name, samples, scored(samples, samples.rows_of(parts.test), heads), *results)
-        with TemporaryDirectory() as folder:
-            write_bundle(
-                trainer, parts.validation, Path(folder), {"created_at": now, "probabilities": True, "metrics": {}}
-            )
-            longest = parts.test[[np.argmax(samples.histories.lengths(parts.test))]]
-            inputs = trainer.batches.inputs(longest, np.resize(samples.rows_of(parts.test), (1, _CANDIDATES)))
-            times = repeat(partial((bundle := Bundle(Path(folder))).graph.heads, inputs), number=1, repeat=50)
-            size = sum(path.stat().st_size for path in Path(folder).iterdir())
-        return found | {
-            "bundle_mb": size / 1e6,
-            "latency_ms": float(np.median(times)) * 1e3,
-            "precision": bundle.precision,
-        }
+            importance = permutation_importance(trainer.batches, parts.test, trainer.predictor())
+            test_rows = scored(samples, samples.rows_of(parts.test), heads)
+            page_results[name] = run_of(name, samples, test_rows, report(samples, parts, heads), epochs, importance)
+        return {"seconds": seconds} | _test_metrics(samples, parts, heads) | _serving_cost(trainer, parts, now)
 
-    def trees() -> Row:
-        samples, parts = prepared(schema := model_schema(config, None, roles))
+    def fit_lightgbm() -> Row:
+        schema = model_schema(config, None, roles)
+        samples, parts = samples_for(schema)
         start = perf_counter()
-        return _quality(samples, parts, tree_scores(samples, parts, schema)[:, None]) | {
-            "seconds": perf_counter() - start
-        }
+        metrics = _test_metrics(samples, parts, tree_scores(samples, parts, schema)[:, None])
+        return metrics | {"seconds": perf_counter() - start}
 
     def attempt(name: str, kind: str, work: Callable[[], Row]) -> Row:
         progress.say(f"{name}:")
@@ -96,31 +92,60 @@ def compare(
         except Exception as error:  # a user's own model can raise anything
             return {"model": name, "type": kind, "error": reason_of(error)}
 
-    prepared(model_schema(config, None, roles))  # what is wrong with the files is wrong for all
-    for kind in NETWORKS if every_type else ():
-        if all(settings.type != kind for settings in config.models.values()):
-            config.models.setdefault(kind, NETWORKS[kind].Config(type=kind))
-    rows = [attempt(name, settings.type, partial(network, name)) for name, settings in config.models.items()]
-    rows.append(reference := attempt("LightGBM", "lightgbm", trees))
+    samples_for(model_schema(config, None, roles))  # a fault in the files stops the command, and is no model's error
+    if every_type:
+        _add_missing_types(config)
+    rows = [attempt(name, settings.type, partial(fit_network, name)) for name, settings in config.models.items()]
+    baseline = attempt("LightGBM", "lightgbm", fit_lightgbm)
+    rows.append(baseline)
     for row in rows:
-        known = row.get("auc") is not None and (reference.get("auc") or 0) > 0.5
-        row["rela_impr"] = (row["auc"] - 0.5) / (reference["auc"] - 0.5) - 1 if known else None
+        row["rela_impr"] = _relative_improvement(row.get("auc"), baseline.get("auc"))
     rows.sort(key=lambda row: (-(row.get("auc") or 0), row.get("rmse") or np.inf))
     if plot:
         drawn(partial(against_latency, rows=rows), path=plot)
     if page:
-        write_page(page, "rankd compare", [runs[row["model"]] for row in rows if row["model"] in runs], rows)
+        best_first = [page_results[row["model"]] for row in rows if row["model"] in page_results]
+        write_page(page, "rankd compare", best_first, rows)
     return rows
 
 
-def _quality(samples: Samples, parts: DataSplit, heads: NDArray[np.float32]) -> Row:
-    """The main head's measures, and each further one's under `labels`."""
-    found = []
+def _add_missing_types(config: Config) -> None:
+    for kind, network in NETWORKS.items():
+        if all(settings.type != kind for settings in config.models.values()):
+            config.models.setdefault(kind, network.Config(type=kind))
+
+
+def _relative_improvement(auc: float | None, baseline_auc: float | None) -> float | None:
+    """Return RelaImpr: by what share a model's lead over chance exceeds the baseline's."""
+    if auc is None or baseline_auc is None or baseline_auc <= 0.5:
+        return None
+    return (auc - 0.5) / (baseline_auc - 0.5) - 1
+
+
+def _test_metrics(samples: Samples, parts: DataSplit, heads: NDArray[np.float32]) -> Row:
+    """Return the main head's metrics on the test rows, with each auxiliary head's under `labels`."""
+    metrics: list[tuple[str, Row]] = []
     for k, head in enumerate(samples.heads[: heads.shape[1]]):
         rows = scored(samples, samples.rows_of(parts.test), heads, k)
-        clusters = np.where(rows["user"] != 0, rows["user"], -1 - rows["request"])
-        interval = (
-            None if head.regression else auc_interval(rows["label"].to_numpy(), rows["score"].to_numpy(), clusters)
-        )
-        found.append((head.name, {**measure_head(samples, rows, k), "auc_interval": interval}))
-    return found[0][1] | {"labels": dict(found[1:])}
+        interval = None
+        if not head.regression:
+            # A user's rows are correlated, so the interval clusters by user, or by request where there is no user.
+            clusters = np.where(rows["user"] != 0, rows["user"], -1 - rows["request"])
+            interval = auc_interval(rows["label"].to_numpy(), rows["score"].to_numpy(), clusters)
+        metrics.append((head.name, {**measure_head(samples, rows, k), "auc_interval": interval}))
+    (_, main), *auxiliary = metrics
+    return main | {"labels": dict(auxiliary)}
+
+
+def _serving_cost(trainer: Trainer, parts: DataSplit, now: int) -> Row:
+    """Export the model to a temporary bundle, and measure its size and its latency for the longest test history."""
+    samples = trainer.samples
+    longest_history = parts.test[[np.argmax(samples.histories.lengths(parts.test))]]
+    inputs = trainer.batches.inputs(longest_history, np.resize(samples.rows_of(parts.test), (1, _TIMED_CANDIDATES)))
+    with TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        write_bundle(trainer, parts.validation, folder, {"created_at": now, "probabilities": True, "metrics": {}})
+        bundle = Bundle(folder)
+        seconds = repeat(partial(bundle.graph.heads, inputs), number=1, repeat=50)
+        size = sum(path.stat().st_size for path in folder.iterdir())
+    return {"bundle_mb": size / 1e6, "latency_ms": float(np.median(seconds)) * 1e3, "precision": bundle.precision}

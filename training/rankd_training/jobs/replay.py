@@ -1,6 +1,5 @@
 """`rankd replay`: the hourly loop over logged files, from nothing. Each period is scored before it is learned."""
 
-from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 from time import perf_counter
@@ -11,19 +10,17 @@ import polars as pl
 
 from rankd.errors import RankdError
 from rankd_training.config import Config
+from rankd_training.evaluate.importance import permutation_importance
 from rankd_training.evaluate.page import check_page, run_of, write_page
 from rankd_training.evaluate.report import replay_report, scored
-from rankd_training.fit.importance import importance
 from rankd_training.io.data_files import read_log
 from rankd_training.io.output import check_output, score_columns, write_predictions
-from rankd_training.online.loop import InMemoryCandidates, OnlineLoop, Period
-from rankd_training.online.two_stages import LateLabels
+from rankd_training.online.loop import OnlineLoop
+from rankd_training.online.replay import replay_periods
 from rankd_training.progress import Progress
-from rankd_training.samples.dataset import Samples, build_samples
+from rankd_training.samples.dataset import build_samples
 from rankd_training.samples.file_source import FileSource
 from rankd_training.samples.schemas import model_schema
-
-_NO_HISTORY = {"history_length": 0, "history_fields": ()}
 
 
 def replay(
@@ -39,8 +36,13 @@ def replay(
     page: Path | None = None,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
-    """Returns what `rankd replay --json` prints. It publishes nothing, and touches no store."""
-    start, progress, name = perf_counter(), progress or Progress(quiet=True), config.model_name(name)
+    """Replay the config's events, and return what `rankd replay --json` prints. It touches no store and no registry.
+
+    `without` names the parts to leave out for an ablation: counters, history, id-dropout, two-stages or gate.
+    """
+    start = perf_counter()
+    progress = progress or Progress(quiet=True)
+    name = config.model_name(name)
     data, settings = config.data, config.models[name]
     check_page(page)
     with progress.bar("Reading"):
@@ -51,18 +53,18 @@ def replay(
             check_output(predictions, log.paths())
         if "history" in without and settings.needs_history():
             raise config.error(f"models.{name} cannot do without its history.")
-        off = ({"counters": 0, "counter_fields": ()} if "counters" in without else {}) | (
-            _NO_HISTORY if "history" in without else {}
-        )
-        schema = model_schema(config, name, log.events.roles.columns, **off)
+        schema = model_schema(config, name, log.events.roles.columns, **_schema_overrides(without))
         samples = build_samples(FileSource(log), schema, config.negatives.count)
     if data.label and data.delay > data.label_window:
         raise config.error("data.label_delay is longer than data.label_window, so no click would label its row.")
-    changes = ({"id_dropout": 0.0} if "id-dropout" in without else {}) | ({} if seed is None else {"seed": seed})
-    loop = OnlineLoop(
-        schema, settings.model_copy(update=changes), two_stages="two-stages" not in without, gate="gate" not in without
-    )
-    scores, outcomes = _run(loop, samples, every, config, learn_until, progress)
+
+    if "id-dropout" in without:
+        settings = settings.model_copy(update={"id_dropout": 0.0})
+    if seed is not None:
+        settings = settings.model_copy(update={"seed": seed})
+    loop = OnlineLoop(schema, settings, two_stages="two-stages" not in without, gate="gate" not in without)
+    scores, outcomes = replay_periods(loop, samples, config, every, learn_until, progress)
+
     served = np.flatnonzero(~np.isnan(scores[samples.starts[:-1], 0]))
     if not len(served):
         raise RankdError(
@@ -74,34 +76,26 @@ def replay(
     report = replay_report(samples, scores, every, report_from)
     if page and loop.trainer:
         rows = scored(samples, samples.rows_of(served), scores[samples.rows_of(served)])
-        loop.trainer.use(samples)
+        rows = rows.filter(report_from is None or pl.col("time") >= report_from)
         unlearned = np.flatnonzero((samples.times + data.label_window) // every >= samples.times[-1] // every)
-        shown = rows.filter(report_from is None or pl.col("time") >= report_from)
-        run = run_of(name, samples, shown, report, (), importance(loop.trainer, unlearned))
-        write_page(page, f"rankd replay: {name} ({settings.type})", [run])
-    result = {"model": name, "type": settings.type, "probabilities": bool(data.label), "periods": outcomes}
-    return result | {"test": report, "seconds": round(perf_counter() - start, 1)}
+        loop.trainer.use(samples)
+        importance = permutation_importance(loop.trainer.batches, unlearned, loop.trainer.predictor())
+        results = run_of(name, samples, rows, report, (), importance)
+        write_page(page, f"rankd replay: {name} ({settings.type})", [results])
+    return {
+        "model": name,
+        "type": settings.type,
+        "probabilities": bool(data.label),
+        "periods": outcomes,
+        "test": report,
+        "seconds": round(perf_counter() - start, 1),
+    }
 
 
-def _run(
-    loop: OnlineLoop, samples: Samples, every: int, config: Config, learn_until: int | None, progress: Progress
-) -> tuple[Any, dict[str, int]]:
-    """At the start of each period, learn the rows whose label window has closed since the last one."""
-    scores, release, outcomes = np.full(samples.targets.shape, np.nan, np.float32), InMemoryCandidates(), Counter[str]()
-    late, carried = config.late_windows(), np.zeros(0, np.intp)
-    serving, early = samples.times // every, samples.without([name for names in late.values() for name in names])
-    closing = [(samples.times + window) // every + 1 for window in (config.data.label_window, *late)]
-    with progress.bar("Replaying", len(samples.rows)) as advance:
-        for tick in np.unique(np.concatenate([serving, *closing]).clip(max=serving[-1])).tolist():
-            shown, closed, *aged = (np.arange(*ticks.searchsorted([tick, tick + 1])) for ticks in (serving, *closing))
-            parts = [LateLabels(samples, *part) for part in zip(aged, late.values(), strict=True) if len(part[0])]
-            if (len(closed) or parts) and (learn_until is None or tick * every <= learn_until):
-                verdict = loop.step(Period(early, closed, carried, parts), release)
-                carried = loop.gate.astype(np.intp)
-                outcomes[verdict.outcome] += 1
-                if verdict.outcome == "published":
-                    release.accept()
-            if (found := release.live(samples, shown)) is not None:
-                scores[samples.rows_of(shown)] = found
-            advance(int(samples.sizes[shown].sum()))
-    return scores, dict(outcomes)
+def _schema_overrides(without: Collection[str]) -> dict[str, object]:
+    overrides: dict[str, object] = {}
+    if "counters" in without:
+        overrides |= {"counters": 0, "counter_fields": ()}
+    if "history" in without:
+        overrides |= {"history_length": 0, "history_fields": ()}
+    return overrides

@@ -1,4 +1,7 @@
-"""All that the hourly loop needs to go on with one model, in one file that is replaced whole."""
+"""The checkpoint's file format: all that the hourly loop needs to go on with one model, in one .npz file.
+
+The file is replaced atomically, so the model and its position in the journal always agree.
+"""
 
 import shutil
 import zipfile
@@ -19,59 +22,73 @@ from rankd_training.config import Config
 from rankd_training.fit.states import NetworkMismatch, restore_trainer, trainer_state
 from rankd_training.fit.table import without_ids
 from rankd_training.models.network import NetworkConfig
-from rankd_training.online.loop import LoopState, OnlineLoop
+from rankd_training.online.journal.join import PeriodSpan
+from rankd_training.online.loop import OnlineLoop
+from rankd_training.online.loop_state import LoopState
 
 FORMAT = 2  # format 1 lacks some keys, which have defaults
-_DAMAGE = ValueError, KeyError, EOFError, zipfile.BadZipFile
-_SCHEDULE = set(NetworkConfig.model_fields) - {"type", "dim", "res_embedding"}  # a trained model can take these on
+_DAMAGE_ERRORS = ValueError, KeyError, EOFError, zipfile.BadZipFile
+
+# Settings such as learning rates apply to a trained model as it is. A change to any other asks for a refit.
+_TRAINING_SETTINGS = set(NetworkConfig.model_fields) - {"type", "dim", "res_embedding"}
 
 
 class JournalPosition(BaseModel):
-    """Where the loop is in the journal."""
+    """How far one model has learned the journal, with its totals so far. Checkpoints store these field names."""
 
-    until: int = 0  # the end of the last period
-    carried_from: int = 0  # its start
-    draft: str | None = None  # a bundle that passed the gate, which may not have been published yet
-    periods: Counter[str] = Counter()  # by outcome
-    events: Counter[str] = Counter()
-    calibration: float | None = None
+    until: int = 0  # the watermark: the end of the last period that was learned
+    carried_from: int = 0  # the start of that period, whose held-out rows are learned with the next
+    draft: str | None = None  # the folder of a bundle that passed the gate, and may not have been published yet
+    periods: Counter[str] = Counter()  # how many periods had each outcome
+    events: Counter[str] = Counter()  # how many events had each attribution outcome
+    calibration: float | None = None  # the live model's expected clicks over the real ones, as last measured
     withdrawn: list[str] = []  # the rolled-back versions that this model is known not to descend from
-    rewinds: int = 0  # how many of the journal's have been applied to `until`
+    rewinds: int = 0  # how many of the journal's clock rewinds have been applied to `until`
+
+    def after(self, span: PeriodSpan) -> JournalPosition:
+        """Return a copy that has moved to the end of the period."""
+        return self.model_copy(update={"until": span.end, "carried_from": span.start, "draft": None}, deep=True)
 
 
-class _Metadata(BaseModel):
+class _CheckpointMetadata(BaseModel):
+    """The JSON that a checkpoint holds under "about", beside the trainer's arrays."""
+
     format: int = FORMAT
-    recipe: dict[str, Any]
+    recipe: dict[str, Any]  # the parts of the config whose change asks for a refit
     clicks: dict[str, Any] | None = None  # what counts as a click; format 1 does not say
     features: Schema
     standing: LoopState
     place: JournalPosition
 
 
-class _FormatVersion(BaseModel):
+class _CheckpointFormat(BaseModel):
+    """The one key that every format has. It is read first, so that a newer format is not taken for damage."""
+
     format: int
 
 
 class Checkpoint:
-    """The present one, and those of the last published versions, from which learning goes on after a rollback."""
+    """One model's checkpoint files: the current one, and those of recent versions, to go on from after a rollback."""
 
     def __init__(self, state: Path, config: Config, name: str) -> None:
-        self._config, self._name, self.path = config, name, state / "models" / name / "checkpoint.npz"
+        self._config = config
+        self._name = name
+        self.path = state / "models" / name / "checkpoint.npz"
         self.path.parent.mkdir(parents=True, exist_ok=True)
 
-    def save(self, loop: OnlineLoop, place: JournalPosition) -> None:
-        about = _Metadata(
-            recipe=self._recipe(), clicks=self._clicks(), features=loop.schema, standing=loop.standing, place=place
+    def save(self, loop: OnlineLoop, position: JournalPosition) -> None:
+        metadata = _CheckpointMetadata(
+            recipe=self._recipe(), clicks=self._click_rule(), features=loop.schema, standing=loop.state, place=position
         )
         arrays: dict[str, Any] = trainer_state(loop.trainer) if loop.trainer else {}
         remove_drafts(self.path.parent)
         with replacing(self.path) as draft:
-            np.savez(draft, about=np.frombuffer(about.model_dump_json().encode(), np.uint8), **arrays)
+            np.savez(draft, about=np.frombuffer(metadata.model_dump_json().encode(), np.uint8), **arrays)
 
     def archive(self, version: str, kept: Collection[str], published: Collection[str]) -> None:
-        """Keep the present checkpoint as this version's, and remove those of `published` versions that are not `kept`.
+        """Copy the current checkpoint as this version's, and remove those of `published` versions that are not `kept`.
 
-        A few others stay, since they may be of versions in another models store.
+        Up to two checkpoints of unknown versions stay, since those may be in another registry.
         """
         with replacing(self.path.with_name(f"{version}.npz")) as draft:
             shutil.copyfile(self.path, draft)
@@ -80,39 +97,45 @@ class Checkpoint:
             if path.stem in published or path not in others[-2:]:
                 path.unlink()
 
-    def place(self) -> JournalPosition:
-        """The place alone; that of a new model if the checkpoint cannot be read."""
-        with suppress(OSError, *_DAMAGE), self.path.open("rb") as opened, np.load(opened) as file:
-            return _Metadata.model_validate_json(file["about"].tobytes()).place
+    def read_position(self) -> JournalPosition:
+        """Read the position without loading the model. It is a new model's if the checkpoint cannot be read."""
+        with suppress(OSError, *_DAMAGE_ERRORS), self.path.open("rb") as opened, np.load(opened) as file:
+            return _CheckpointMetadata.model_validate_json(file["about"].tobytes()).place
         return JournalPosition()
 
     def load(self, version: str | None = None) -> tuple[OnlineLoop | None, JournalPosition]:
-        """The present one, or a version's. No loop if there is none, or if the config now asks for another model."""
-        if not (path := self.path.with_name(f"{version}.npz") if version else self.path).exists():
+        """Load the current checkpoint, or a version's.
+
+        The loop is None if there is no such checkpoint, or if the config has changed in a way that asks for a refit.
+        """
+        path = self.path.with_name(f"{version}.npz") if version else self.path
+        if not path.exists():
             return None, JournalPosition()
         try:
             with path.open("rb") as opened, np.load(opened) as file:
                 text = file["about"].tobytes()
-                if (found := _FormatVersion.model_validate_json(text).format) > FORMAT:
+                if (found := _CheckpointFormat.model_validate_json(text).format) > FORMAT:
                     raise RankdError(f"{path} has format {found} and this rankd reads {FORMAT}; upgrade rankd.")
-                about = _Metadata.model_validate_json(text)
-                if about.recipe != self._recipe() or about.clicks not in (None, self._clicks()):
-                    return None, about.place
+                metadata = _CheckpointMetadata.model_validate_json(text)
+                if metadata.recipe != self._recipe() or metadata.clicks not in (None, self._click_rule()):
+                    return None, metadata.place
                 trainer = restore_trainer(dict(file)) if "trainer" in file else None
         except NetworkMismatch:
             raise RankdError(f"{path} is of a network whose code has changed; remove it to fit again.") from None
-        except _DAMAGE:
+        except _DAMAGE_ERRORS:
             raise RankdError(f"{path} is damaged; remove it to fit again from the files and the journal.") from None
-        loop = OnlineLoop(about.features, self._config.models[self._name])
-        loop.trainer, loop.standing = trainer, about.standing
+        loop = OnlineLoop(metadata.features, self._config.models[self._name])
+        loop.trainer = trainer
+        loop.state = metadata.standing
         if trainer:
-            trainer.config = loop.config
-        return loop, about.place
+            trainer.config = loop.config  # changed training settings apply from now on
+        return loop, metadata.place
 
-    def _clicks(self) -> dict[str, Any]:
+    def _click_rule(self) -> dict[str, Any]:
         return self._config.data.model_dump(include={"impression", "click", "threshold"})
 
     def _recipe(self) -> dict[str, Any]:
+        """Return the parts of the config that fix the model's features, labels and shape."""
         config = self._config
 
         def dump(section: BaseModel, **options: Any) -> dict[str, Any]:
@@ -124,14 +147,14 @@ class Checkpoint:
             "labels": [dump(head) for head in config.heads],
             "history": dump(config.history),
             "counters": dump(config.counters),
-            "model": dump(config.models[self._name], exclude=_SCHEDULE),
+            "model": dump(config.models[self._name], exclude=_TRAINING_SETTINGS),
         }
 
 
-def forget_everywhere(state: Path, ids: NDArray[np.uint64]) -> None:
-    """Remove these FeatureIDs' embeddings from every checkpoint. A damaged one is named when it is used."""
+def forget_in_checkpoints(state: Path, ids: NDArray[np.uint64]) -> None:
+    """Remove these FeatureIDs' embeddings from every checkpoint. A damaged one is skipped, and reported when loaded."""
     for path in state.glob("models/*/[!.]*.npz"):
-        with suppress(*_DAMAGE), path.open("rb") as opened, np.load(opened) as file:
+        with suppress(*_DAMAGE_ERRORS), path.open("rb") as opened, np.load(opened) as file:
             if np.isin(ids, np.concatenate([file["table/ids"], file["table/waiting"]["id"]])).any():
                 arrays: dict[str, Any] = dict(file)
                 table = {name.removeprefix("table/"): arrays[name] for name in arrays if name.startswith("table/")}

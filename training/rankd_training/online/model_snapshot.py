@@ -1,4 +1,4 @@
-"""A model as it was at one moment, where no bundle is needed."""
+"""A frozen copy of a model in training, which can score samples without being exported as a bundle."""
 
 from copy import deepcopy
 
@@ -15,13 +15,19 @@ from rankd_training.samples.dataset import Samples
 
 
 class ModelSnapshot:
-    """It computes in float64, so that not even a score's rounding depends on the other rows of its batch."""
+    """A copy of the trainer's served network and embeddings.
+
+    It computes in float64, so that not even a score's rounding depends on the other rows of its batch.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
-        self._schema, self._vocabulary = trainer.schema, trainer.table.vocabulary
-        self._scorer, self._table = deepcopy(trainer.scorer).double().eval(), trainer.whole_table().double()
+        self._schema = trainer.schema
+        self._vocabulary = trainer.table.vocabulary
+        self._scorer = deepcopy(trainer.scorer).double().eval()
+        self._table = trainer.whole_table().double()
 
     def heads(self, samples: Samples, groups: Index) -> NDArray[np.float32]:
+        """Return each head's prediction for the groups' rows, as [rows, H]."""
         return Batches(samples, self._schema, self._vocabulary).heads(groups, self._score, 256)
 
     @torch.no_grad()

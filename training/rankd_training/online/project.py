@@ -1,7 +1,6 @@
-"""A project's store, models and state, opened so that they belong together and have one trainer at a time."""
+"""A project's store, registry and state folder, opened so that they belong together and have one trainer at a time."""
 
 import asyncio
-import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -10,10 +9,10 @@ from filelock import FileLock
 from msgspec.structs import replace
 from polars.exceptions import PolarsError
 
-from rankd.binding import StoreBinding, WrongStore, bind, check_store, read_binding, store_exists, store_name
+from rankd.binding import StoreBinding, WrongStore, bind, check_store, read_binding, store_name
 from rankd.clock import Clock, read_clock, system_clock
 from rankd.durable import private_folder
-from rankd.errors import RankdError, StoreUnavailable
+from rankd.errors import StoreUnavailable
 from rankd.registry.remote import open_registry
 from rankd.registry.versions import ModelRegistry
 from rankd.settings import DEFAULT_STORE, Settings, read_settings
@@ -22,16 +21,25 @@ from rankd.store import lease, open_store
 from rankd.store.backlog import journal_fill
 from rankd.store.feature_store import FeatureStore
 from rankd_training.config import Config
-from rankd_training.jobs.load import load
-from rankd_training.jobs.restore import delete_again, restore
 from rankd_training.online.journal.announce import announce
-from rankd_training.online.journal.deletions import read_deletions
+from rankd_training.online.journal.deletions import delete_again, read_deletions
 from rankd_training.online.journal.drain import drain, trim
 from rankd_training.online.journal.files import JournalFiles
+from rankd_training.online.lease_renewal import renewing
 from rankd_training.progress import Progress
+
+# Above either of these shares of its limit, the store is drained between periods.
+_MEMORY_FILL_LIMIT = 0.8
+_JOURNAL_FILL_LIMIT = 0.25
 
 
 class Project:
+    """Everything that a training command works on. The commands in `jobs/` call it.
+
+    Two guards keep trainers apart. The lease, which `leased` holds in the store, keeps out trainers with another state
+    folder. The file lock, which `journal` holds, makes commands with the same state folder take turns.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -39,8 +47,10 @@ class Project:
         progress: Progress | None = None,
         clock: Clock | None = None,
     ) -> None:
-        self.config, self.settings = config, settings or read_settings(config.path)
-        self.progress, self.clock = progress or Progress(quiet=True), clock or read_clock(self.settings.clock)
+        self.config = config
+        self.settings = settings or read_settings(config.path)
+        self.progress = progress or Progress(quiet=True)
+        self.clock = clock or read_clock(self.settings.clock)
         self._folder = config.path.parent.resolve()
         self.state = StateFolder(self._folder, self.settings.state)
         self._lease: lease.Lease | None = None
@@ -50,8 +60,10 @@ class Project:
         return open_registry(self.settings.models, self.clock, project=self._folder)
 
     def on_store[T](self, work: Callable[[FeatureStore], Awaitable[T]]) -> T:
+        """Open the store, run the asynchronous `work` on it, and close it."""
+
         async def run() -> T:
-            store = open_store(self.settings.store, self.clock, self.settings.journal_mb)
+            store = self._open_store()
             try:
                 return await work(store)
             finally:
@@ -59,78 +71,43 @@ class Project:
 
         return asyncio.run(run())
 
-    def load(self) -> dict[str, int]:
-        """`rankd load`. It needs no lease, since it takes nothing out of the store, and may fill a further store."""
-        self.state.pull(lambda key: not key.startswith("models/"))
-        settings, is_own = self.settings, self._is_own_store()
-        counts = load(self.config, settings.store, self.progress, self.clock, settings.journal_mb, self.state.folder)
-        if is_own:
-            self._bind()
-        else:
-            self.progress.say(f"{store_name(settings.store)} is loaded, but the trainer learns from another store.")
-        return counts
-
-    def restore(self) -> dict[str, int]:
-        """`rankd restore`. From then on the state belongs to this store, also if it belonged to another."""
-        self.state.pull()
-        if read_binding(self.state.folder) is None:
-            raise RankdError(
-                f"{self.state.folder} holds no journal to restore from; `rankd load` fills a store from the files."
-            )
-        if not self._is_own_store():
-            self._drain_former_store()
-        with self.leased(moving=True), self.journal() as files:
-            self.drain(files)
-            counts = self.on_store(lambda store: restore(store, files, self.config, self.progress))
-            if not self.on_store(FeatureStore.is_filled):  # the journal's files held nothing of it
-                loaded = self.load()
-                counts |= {name: counts[name] + loaded[name] for name in counts if name in loaded}
-            self.drain(files)
-        return counts
-
-    def _drain_former_store(self) -> None:
-        """Before a move, so that the events and deletions that wait in it are not left behind."""
-        bound = read_binding(self.state.folder)
-        if bound and bound.store and store_exists(bound.store):
-            former = Project(
-                self.config, self.settings.model_copy(update={"store": bound.store}), self.progress, self.clock
-            )
-            try:
-                with former.leased(), former.journal() as files:
-                    former.drain(files, free_store=False)
-            except StoreUnavailable as error:
-                self.progress.say(f"What {bound.store} has received since its last drain is left behind. {error}")
-
     @contextmanager
     def leased(
-        self, every: int | None = None, *, until_next_run: bool = False, take_over: bool = False, moving: bool = False
+        self,
+        every: int | None = None,
+        *,
+        until_next_run: bool = False,
+        take_over: bool = False,
+        moving_from: StoreBinding | None = None,
     ) -> Iterator[None]:
-        """Inside, this is the store's only trainer.
+        """Hold the store's lease, which makes this process its only trainer.
 
-        With `until_next_run` it keeps its claim afterwards. If `moving`, the state may belong to another store so far.
+        `every` is the period of a trainer that keeps running. `until_next_run` leaves a claim behind, which protects a
+        cron job between its runs, and `take_over` ends another trainer's such claim. `rankd restore` passes the state's
+        binding as `moving_from`, since that may name another store until the lease is held.
         """
         with self._lock():
-            self.state.pull()
-            if not (bound := read_binding(self.state.folder)) or not moving:
-                self._check_store()
-                bound = self._bind()
-            own = lease.own_lease(bound.state_id, self.state.name, store_name(self.settings.store), every)
-        before = self.on_store(lambda store: lease.acquire(store, own, take_over=take_over))
-        self._lease, stop = own, threading.Event()
-        (renewing := threading.Thread(target=self._keep_lease, args=[stop], name="rankd-lease", daemon=True)).start()
+            binding = moving_from or self._pull_and_bind(check=True)
+        own = lease.own_lease(binding.state_id, self.state.name, store_name(self.settings.store), every)
+        previous = self.on_store(lambda store: lease.acquire(store, own, take_over=take_over))
+        self._lease = own
         try:
-            yield
+            with renewing(own, self._open_store):
+                yield
         finally:
-            stop.set()
-            renewing.join()
-            # `train` may have run beside this state's own `retrain`, whose claim then stands as it did.
-            left = before if before and before.continues_as(own) and not every else None
-            left = replace(own, running=False, renewed_at=system_clock()) if until_next_run else left
+            left_behind = None
+            if until_next_run:
+                left_behind = replace(own, running=False, renewed_at=system_clock())
+            elif previous and previous.continues_as(own) and not every:
+                left_behind = previous  # `train` ran beside this state's own `retrain`, whose claim stands as it did
             with suppress(StoreUnavailable):
-                self.on_store(lambda store: lease.release(store, own, left))
+                self.on_store(lambda store: lease.release(store, own, left_behind))
 
     def confirm_lease(self) -> None:
-        """Before a step that cannot be undone. A trainer that was frozen for a while may have been replaced."""
+        """Raise LeaseHeld if another trainer has taken over, as it may while this process is frozen.
+
+        Call it before any step that cannot be undone.
+        """
         own = self._lease
         assert own is not None
         with suppress(StoreUnavailable):  # then no other trainer has been able to take the lease either
@@ -138,37 +115,40 @@ class Project:
 
     @contextmanager
     def journal(self) -> Iterator[JournalFiles]:
-        """The state for one run. `train` and a `retrain` that keeps running take turns at it."""
+        """Lock the state folder for one run, and yield its journal's files. The caller holds the lease.
+
+        A state on S3 is pulled first and pushed afterwards.
+        """
         with self._lock():
             self.confirm_lease()
-            self.state.pull()
+            self._pull_and_bind(check=False)
             self.models.refresh()
-            self._bind()
             private_folder(self.state.folder / "models")
             files = JournalFiles(private_folder(self.state.folder / "journal"))
-            with naming_damage(files):
+            with naming_damaged_file(files):
                 yield files
             self.state.push()
 
     def drain(self, files: JournalFiles, *, free_store: bool = True) -> None:
-        config, gaps = self.config, files.state.gaps
-        namespaces = {field.namespace for field in config.fields if field.name == config.data.user_id}
+        """Copy the store's new entries to the journal's files. With `free_store`, then remove them from the store."""
+        config, data = self.config, self.config.data
+        gaps_before = files.state.gaps
+        user_namespaces = {field.namespace for field in config.fields if field.name == data.user_id}
 
-        async def work(store: FeatureStore) -> None:
+        async def copy_entries(store: FeatureStore) -> None:
             await announce(store, config)
-            await drain(store, files, config.counted(), namespaces)
-            if files.state.gaps > gaps:
+            await drain(store, files, config.counted(), user_namespaces)
+            if files.state.gaps > gaps_before:  # a store that was set back may have forgotten deletions
                 await delete_again(store, read_deletions(files.folder))
-            data = config.data
             if not (data.events or data.items or data.users or data.history or files.state.resets):
-                await store.mark_filled()  # there are no files to load, and it has lost nothing
+                await store.mark_filled()  # there are no files to load, and the store has lost nothing
 
-        self.on_store(work)
+        self.on_store(copy_entries)
         if free_store:
             self.confirm_lease()
-            self.state.push()
+            self.state.push()  # the store gives up its entries only once they are safe elsewhere
             self.on_store(lambda store: trim(store, files))
-        if files.state.gaps > gaps:
+        if files.state.gaps > gaps_before:
             self.progress.say(
                 "The store had dropped its oldest entries: they were over RANKD_JOURNAL_MB, or another trainer took"
                 " them. Learning goes on from what is there."
@@ -177,47 +157,56 @@ class Project:
     def is_filling(self) -> bool:
         """Whether the store should be drained before the next period is due."""
 
-        async def work(store: FeatureStore) -> bool:
-            memory = (await store.backend.health()).memory_fill or 0
-            return memory > 0.8 or await journal_fill(store, self.settings.journal_mb) > 0.25
+        async def check(store: FeatureStore) -> bool:
+            if ((await store.backend.health()).memory_fill or 0) > _MEMORY_FILL_LIMIT:
+                return True
+            return await journal_fill(store, self.settings.journal_mb) > _JOURNAL_FILL_LIMIT
 
-        return self.on_store(work)
+        return self.on_store(check)
+
+    def is_own_store(self) -> bool:
+        """Whether the configured store is the one that the state belongs to.
+
+        Another store must have been named on purpose. The default store is what a forgotten setting gives, so it raises
+        WrongStore if it is not the state's own.
+        """
+        try:
+            self._check_store()
+        except WrongStore:
+            binding = read_binding(self.state.folder)
+            is_default = store_name(self.settings.store) == store_name(str(self._folder / DEFAULT_STORE))
+            if binding and binding.store and is_default:
+                raise
+            return False
+        return True
+
+    def bind_to_store(self) -> StoreBinding:
+        """Record in the state folder that it belongs to the configured store."""
+        binding = self.on_store(lambda store: bind(self.state.folder, self.settings.store, store))
+        self.state.push()
+        return binding
+
+    def _pull_and_bind(self, *, check: bool) -> StoreBinding:
+        """Bring the state up to date and bind it to the store. With `check`, a store that is not its own is refused."""
+        self.state.pull()
+        if check:
+            self._check_store()
+        return self.bind_to_store()
+
+    def _check_store(self) -> None:
+        asyncio.run(check_store(self.state.folder, self.settings.store, self._folder))
+
+    def _open_store(self) -> FeatureStore:
+        return open_store(self.settings.store, self.clock, self.settings.journal_mb)
 
     def _lock(self) -> FileLock:
         self.state.folder.mkdir(parents=True, exist_ok=True)
         return FileLock(self.state.folder / "work.lock")
 
-    def _check_store(self) -> None:
-        asyncio.run(check_store(self.state.folder, self.settings.store, self._folder))
-
-    def _is_own_store(self) -> bool:
-        """Another store must have been named: the default one is what a forgotten setting gives."""
-        try:
-            self._check_store()
-        except WrongStore:
-            bound = read_binding(self.state.folder)
-            if (
-                bound
-                and bound.store
-                and store_name(self.settings.store) == store_name(str(self._folder / DEFAULT_STORE))
-            ):
-                raise
-            return False
-        return True
-
-    def _bind(self) -> StoreBinding:
-        bound = self.on_store(lambda store: bind(self.state.folder, self.settings.store, store))
-        self.state.push()
-        return bound
-
-    def _keep_lease(self, stop: threading.Event) -> None:
-        while not stop.wait(lease.RENEWAL_SECONDS):
-            with suppress(RankdError):  # the trainer finds out before its next step
-                self.confirm_lease()
-
 
 @contextmanager
-def naming_damage(files: JournalFiles) -> Iterator[None]:
+def naming_damaged_file(files: JournalFiles) -> Iterator[None]:
+    """Replace an error from polars with one that names the damaged journal file, if there is one."""
     try:
         yield
     except PolarsError:

@@ -1,189 +1,240 @@
-"""One model on its way through the journal: each period is learned, judged, and committed exactly once."""
+"""The hourly loop, from top to bottom.
+
+    step            what it does                                              details
+    1. drain        moves new entries from the store to the journal's files   journal/drain.py
+    2. attribute    joins a period's clicks to its impressions                periods.py, journal/join.py
+    3. fit          learns the period's rows, and holds out the latest        loop.py, two_stages.py
+    4. gate         accepts or refuses the candidate on the held-out rows     gate.py
+    5. publish      makes an accepted candidate the newest version            publisher.py
+    6. checkpoint   saves the model together with its journal position        publisher.py, checkpoint.py
+
+`run_once` drains, and `Retrainer._learn_period` takes one model through the other steps for one period. The model and
+its position are saved in one atomic write, so each period is learned exactly once, wherever the process is killed.
+`resume.py` decides which model a run starts from.
+"""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from polars.exceptions import PolarsError
+
 from rankd.bundles.bundle import Bundle
+from rankd.clock import HOUR
+from rankd.errors import reason_of
 from rankd.features.times import format_time
 from rankd.registry.training_status import TrainingStatus, write_training
-from rankd_training.online.candidates import BundleCandidates, LiveScores
-from rankd_training.online.checkpoint import Checkpoint, JournalPosition
-from rankd_training.online.file_fit import fit_files
-from rankd_training.online.file_gate import ENOUGH_ROWS
-from rankd_training.online.gate import Verdict
+from rankd_training.online.candidates import BundleCandidates, InMemoryCandidates, InMemoryCandidatesAgainstLive
+from rankd_training.online.checkpoint import JournalPosition, forget_in_checkpoints
+from rankd_training.online.file_fit import FittedModel
+from rankd_training.online.gate import Verdict, why_not_a_candidate_yet
+from rankd_training.online.journal.click_rates import tally_clicks
 from rankd_training.online.journal.files import JournalFiles
 from rankd_training.online.journal.forgotten import forgotten_ids
 from rankd_training.online.journal.join import PeriodSpan
-from rankd_training.online.loop import InMemoryCandidates, OnlineLoop
-from rankd_training.online.periods import JournalPeriods
-from rankd_training.online.project import Project
-from rankd_training.samples.schemas import model_schema
+from rankd_training.online.journal.reader import earliest_needed, expire
+from rankd_training.online.loop import OnlineLoop, PeriodFit
+from rankd_training.online.periods import AttributedPeriod, JournalPeriods
+from rankd_training.online.project import Project, naming_damaged_file
+from rankd_training.online.publisher import Publisher
+from rankd_training.online.resume import resume, unhandled_rollbacks
 
-Report = dict[str, Any]
-_ARCHIVED = 3  # versions whose checkpoint is kept. After a rollback to an older one, the model is fitted again.
+Report = dict[str, Any]  # what happened to one model in one period, as `rankd retrain --json` prints it
+
+
+def run_once(project: Project, name: str | None, every: int | None) -> Iterator[Report]:
+    """Run the loop for the named model, or for all, and yield a report on each period. The caller holds the lease.
+
+    With `every`, periods are that long and only whole ones are learned. Without it, they are an hour long and the last
+    one ends at the newest event whose label window has closed.
+    """
+    config = project.config
+    names = [config.model_name(name)] if name else list(config.models)
+    with project.journal() as files:
+        # 1. Drain.
+        with project.progress.bar("Draining the journal"):
+            project.drain(files)
+        _forget_deleted_users(project, files)
+
+        # 2 to 6, for each model and each of its waiting periods.
+        drained_until = files.state.complete // every * every if every else files.state.complete
+        labelled_until = drained_until - config.data.label_window
+        needed_from = labelled_until
+        for model in names:
+            retrainer = Retrainer(project, model, files, every or HOUR, labelled_until)
+            try:
+                with naming_damaged_file(files):
+                    for report in retrainer.run():
+                        project.state.push()
+                        yield report
+            except Exception as error:  # one model's failure must not stop the others
+                project.confirm_lease()
+                yield retrainer.report(Verdict("failed", reason_of(error)))
+            needed_from = min(needed_from, retrainer.publisher.position.carried_from)
+
+        with suppress(PolarsError):  # the models' reports have already named the damaged file
+            tally_clicks(project.models, files, labelled_until, config)
+        _expire_journal(project, files, labelled_until - (every or HOUR), needed_from)
 
 
 class Retrainer:
-    """It is used inside `Project.journal()`."""
+    """Takes one model through the journal's periods. It must be used inside `Project.journal()`."""
 
-    def __init__(self, project: Project, name: str, files: JournalFiles, periods: JournalPeriods) -> None:
-        self._project, self._name, self._files, self._periods = project, name, files, periods
-        self._models, self._checkpoint = project.models, Checkpoint(project.state.folder, project.config, name)
-        self._in_memory, self.place = InMemoryCandidates(), self._checkpoint.place()
-        self._live_at_start = self._models.preferred(name)[:1]  # a long backlog must not prune the way back
+    def __init__(self, project: Project, name: str, files: JournalFiles, every: int, labelled_until: int) -> None:
+        """Periods are `every` milliseconds long, and hold the impressions from before `labelled_until`."""
+        self._project = project
+        self._name = name
+        self._files = files
+        self._periods = JournalPeriods(project.config, files, every, labelled_until)
+        self._unpublished = InMemoryCandidates()  # the candidates of a refit that is still catching up
+        self.publisher = Publisher(project, name, files)
 
-    def follow(self) -> Iterator[Report]:
-        """Learn the periods that are waiting, and report on each once it is committed."""
-        loop, first = self._resume()
-        if first:
-            yield first
-        reported = bool(first)
-        while span := self.next_span():
-            yield self._learn(loop, span)
+    def run(self) -> Iterator[Report]:
+        """Learn the periods that are waiting, and report on each once its checkpoint is saved."""
+        loop, refit_report = self._resume()
+        reported = False
+        if refit_report:
+            yield refit_report
             reported = True
-            if self._unseen_rollbacks():
+        while span := self._next_span():
+            yield self._learn_period(loop, span)
+            reported = True
+            if unhandled_rollbacks(self._project.models, self.publisher):
                 loop, _ = self._resume()
         self._periods.save_snapshots()
         if not reported:
             yield self.report(Verdict("empty", "no event is waiting whose label window has closed"))
 
-    def next_span(self) -> PeriodSpan | None:
-        return self._periods.after(self.place, self._models.withdrawn(self._name).values())
+    def _learn_period(self, loop: OnlineLoop, span: PeriodSpan) -> Report:
+        models, progress = self._project.models, self._project.progress
+        live = models.open_live(self._name)
 
-    def start_at(self, until: int) -> None:
-        """For a model that descends from no published version."""
-        seen = {"withdrawn": list(self._models.withdrawn(self._name)), "rewinds": len(self._files.state.rewinds)}
-        self.place = self.place.model_copy(update={"until": until, "carried_from": until, "draft": None} | seen)
+        # 2. Attribute.
+        attributed = self._attribute(loop, span, live)
 
-    def publish(self, loop: OnlineLoop, place: JournalPosition, draft: Path) -> str:
-        """The checkpoint names the draft first, so that a run which is killed in between is finished by the next."""
-        self._project.confirm_lease()
-        self._save(loop, place.model_copy(update={"draft": draft.name}))
-        return self._release(draft)
+        with models.draft(self._name) as draft, progress.bar("Learning", attributed.rows) as advance:
+            # 3. Fit.
+            fit = loop.fit(attributed.period, advance)
 
-    def report(self, verdict: Verdict, **more: Any) -> Report:
-        place, gaps = self.place, self._files.state.gaps
-        counts = dict(place.periods), dict(place.events)
-        status = TrainingStatus(*verdict, self._project.clock(), place.until or None, *counts, gaps, place.calibration)
-        write_training(self._models, self._name, status)
-        blank: Report = {"version": None, "start": None, "end": None, "rows": 0, "events": {}}
-        return {"model": self._name, **verdict._asdict(), **blank, **more}
+            # 4. Gate.
+            verdict = self._gate(loop, fit, attributed, live, draft)
+            position = self._position_after(loop, attributed, verdict)
 
-    def _save(self, loop: OnlineLoop, place: JournalPosition) -> None:
-        self._checkpoint.save(loop, place)
-        self.place = place
+            version: str | None = None
+            if verdict.outcome == "published":
+                # 5 and 6. Publish and checkpoint. `Publisher.publish` does both, in an order that survives a kill.
+                version = self.publisher.publish(loop, position, draft)
+            else:
+                # 6. Checkpoint alone. The live version stays.
+                self.publisher.save_checkpoint(loop, position)
 
-    def _release(self, draft: Path) -> str:
-        models, name = self._models, self._name
-        version, sound = models.publish(draft), models.not_withdrawn(name)
-        self._checkpoint.archive(version, [*sound[-_ARCHIVED:], *models.preferred(name)[:1]], models.versions(name))
-        models.prune(name, self._project.config.retrain.keep_versions, self._live_at_start)
-        return version
+        return self.report(
+            verdict,
+            version=version,
+            rows=attributed.rows,
+            events=dict(attributed.outcomes),
+            start=format_time(span.start),
+            end=format_time(span.end),
+        )
+
+    def catch_up(self, fitted: FittedModel, live: Bundle | None) -> Verdict:
+        """Take `rankd train`'s fit through steps 2 to 4 for the periods that follow its files. Nothing is written.
+
+        The verdict is that of the last period with enough clicks to compare the fit with `live`, or else the files'.
+        """
+        loop, publisher = fitted.loop, self.publisher
+        publisher.start_at(fitted.until)
+        verdict = fitted.verdict_before_catching_up(self._periods, live)
+        while span := self._next_span():
+            attributed = self._attribute(loop, span, live)
+            with self._project.progress.bar("Catching up with the journal", attributed.rows) as advance:
+                fit = loop.fit(attributed.period, advance)
+                # A live model that is already past this period has learned its rows, so it would win unfairly.
+                rival = live if live and not self._periods.is_behind(span, live.manifest) else None
+                result = loop.gate(fit, InMemoryCandidatesAgainstLive(attributed.scorer_for(rival)))
+            if rival and fit.enough_to_judge and result.outcome in ("published", "rejected"):
+                verdict = result
+            publisher.position = publisher.position.after(span)
+        return verdict
+
+    def report(self, verdict: Verdict, **details: Any) -> Report:
+        """Write the training status that the service shows, and return the report that the command prints."""
+        position = self.publisher.position
+        status = TrainingStatus(
+            outcome=verdict.outcome,
+            reason=verdict.reason,
+            at=self._project.clock(),
+            learned_until=position.until or None,
+            periods=dict(position.periods),
+            events=dict(position.events),
+            gaps=self._files.state.gaps,
+            calibration=position.calibration,
+        )
+        write_training(self._project.models, self._name, status)
+        defaults: Report = {"version": None, "start": None, "end": None, "rows": 0, "events": {}}
+        return {"model": self._name, **verdict._asdict(), **defaults, **details}
 
     def _resume(self) -> tuple[OnlineLoop, Report | None]:
-        """The model to go on from. The report is on a fit to the files, if one had to be judged."""
-        loop, self.place = self._checkpoint.load()
-        if loop and (unseen := self._unseen_rollbacks()):
-            loop = self._go_back(unseen)
-        elif self.place.draft and (draft := self._models.root / self._name / self.place.draft).is_dir():
-            self._release(draft)
-        if loop and (newest := self._newest_if_unrelated(loop)):
-            loop = self._go_on_from(newest)
-        if loop is None:
-            return self._refit()
-        rewinds = self._files.state.rewinds
-        self.place.until = min([self.place.until, *rewinds[self.place.rewinds :]])
-        self.place.carried_from, self.place.rewinds = min(self.place.carried_from, self.place.until), len(rewinds)
-        return loop, None
+        """Return the model to go on from, with a report if it is a refit that was published or rejected."""
+        loop, verdict, version = resume(self._project, self.publisher, self._files, self._periods)
+        return loop, self.report(verdict, version=version) if verdict else None
 
-    def _unseen_rollbacks(self) -> list[str]:
-        self._models.refresh()
-        return [version for version in self._models.withdrawn(self._name) if version not in self.place.withdrawn]
+    def _next_span(self) -> PeriodSpan | None:
+        return self._periods.next_span(self.publisher.position, self._project.models.withdrawn(self._name).values())
 
-    def _go_back(self, bad: list[str]) -> OnlineLoop | None:
-        """The checkpoint of the last version before the bad ones, if it is still kept."""
-        models, name = self._models, self._name
-        versions = models.versions(name)
-        first_bad = min((versions.index(version) for version in bad if version in versions), default=len(versions))
-        models.withdraw(name, versions[first_bad:])  # also what was published from them while the rollback was made
-        good = models.not_withdrawn(name)
-        self._project.progress.say(f"{name}: {', '.join(bad)} was rolled back; learning goes on from before it.")
-        return self._go_on_from(good[-1]) if good else None
+    def _attribute(self, loop: OnlineLoop, span: PeriodSpan, live: Bundle | None) -> AttributedPeriod:
+        with self._project.progress.bar("Joining"):
+            return self._periods.attribute(span, loop, live.manifest if live else None)
 
-    def _newest_if_unrelated(self, loop: OnlineLoop) -> str | None:
-        """The checkpoint may be of a `train` that published elsewhere, and so has never met this store's gate."""
-        for version in self._models.not_withdrawn(self._name)[-1:]:
-            manifest = self._models.manifest(self._name, version)
-            if manifest and manifest.file_fit != loop.standing.file_fit and not loop.standing.refit:
-                return version
-        return None
+    def _gate(
+        self, loop: OnlineLoop, fit: PeriodFit, attributed: AttributedPeriod, live: Bundle | None, draft: Path
+    ) -> Verdict:
+        """Export the candidate to `draft`, and judge that bundle against the live one.
 
-    def _go_on_from(self, version: str) -> OnlineLoop | None:
-        loop, place = self._checkpoint.load(version)
-        if loop:
-            self.start_at(place.until)
-            own = {"carried_from": place.carried_from, "rewinds": place.rewinds}
-            self._save(loop, self.place.model_copy(update=own))
-        return loop
-
-    def _refit(self) -> tuple[OnlineLoop, Report | None]:
-        """From the files, if there are any. That fit is published as it is only if it has no period to catch up on."""
-        project, name, live = self._project, self._name, self._models.open_live(self._name)
-        config = project.config
-        if not config.data.events:
-            self.start_at(0)
-            fields = list(map(self._periods.sized, config.fields))
-            loop = OnlineLoop(model_schema(config, name, fields=fields), config.models[name])
-            loop.standing.refit = live is not None
-            return loop, None
-        project.progress.say(f"{name}: no checkpoint fits the config, so it starts from the files.")
-        fitted = fit_files(config, name, project.progress, project.clock, live, sized=self._periods.sized)
-        fitted.forget(forgotten_ids(self._files))
-        loop, verdict = fitted.loop, fitted.verdict
-        self.start_at(fitted.until)
-        if live and not self._periods.bridge(fitted.until, live.manifest):
-            verdict = fitted.verdict_as_it_is(live.manifest)
-        if verdict.outcome == "published" and not (live and self.next_span()):
-            with self._models.draft(name) as draft:
-                fitted.export(draft, project.clock())
-                return loop, self.report(verdict, version=self.publish(loop, self.place, draft))
-        loop.standing.doubt = verdict.reason if verdict.outcome == "rejected" else None
-        self._save(loop, self.place)
-        return loop, self.report(verdict) if loop.standing.doubt else None
-
-    def _learn(self, loop: OnlineLoop, span: PeriodSpan) -> Report:
-        project, version, live = self._project, None, self._models.open_live(self._name)
-        with project.progress.bar("Joining"):
-            found = self._periods.attribute(span, loop, live.manifest if live else None)
-        with self._models.draft(self._name) as draft, project.progress.bar("Learning", found.rows) as advance:
-            if reason := self._behind(span, loop, found.rows, live):
-                if (verdict := loop.step(found.period, self._in_memory, advance)).outcome == "published":
-                    self._in_memory.accept()
-                    verdict = Verdict("caught_up", reason)
-            else:
-                facts = {"created_at": project.clock(), "learned_until": span.end}
-                release = BundleCandidates(LiveScores(live, found.samples_for, found.schema), loop, draft, facts)
-                verdict = loop.step(found.period, release, advance)
-            place = self.place.model_copy(
-                update={"until": span.end, "carried_from": span.start, "draft": None}, deep=True
-            )
-            place.periods[verdict.outcome] += 1
-            place.events.update(found.outcomes)
-            place.calibration = loop.live_calibration or place.calibration
-            if verdict.outcome == "published":
-                loop.standing.refit, loop.standing.doubt = False, None
-                version = self.publish(loop, place, draft)
-            else:
-                self._save(loop, place)
-        times = {"start": format_time(span.start), "end": format_time(span.end)}
-        return self.report(verdict, version=version, rows=found.rows, events=dict(found.outcomes), **times)
-
-    def _behind(self, span: PeriodSpan, loop: OnlineLoop, new_rows: int, live: Bundle | None) -> str | None:
-        """Why a refit is no candidate yet. The gate cannot tell on a quiet period, and would let it through."""
+        A refit that is still catching up is not exported. It is judged against its own last accepted state.
+        """
+        span, rows = attributed.span, fit.rows_before + attributed.rows
+        reason = None
         if live:
-            if self._periods.is_behind(span, live.manifest):
-                return "the live model is newer"
-            if (rows := loop.standing.rows + new_rows) < min(live.manifest.learned_rows // 2, ENOUGH_ROWS):
-                return f"it has learned {rows:,} rows, and the live model {live.manifest.learned_rows:,}"
-        return None
+            is_behind = self._periods.is_behind(span, live.manifest)
+            reason = why_not_a_candidate_yet(live.manifest, rows, is_behind=is_behind)
+        if reason:
+            verdict = loop.gate(fit, self._unpublished)
+            if verdict.outcome != "published":
+                return verdict
+            self._unpublished.accept()
+            return Verdict("caught_up", reason)
+        manifest_fields = {"created_at": self._project.clock(), "learned_until": span.end}
+        verdict = loop.gate(fit, BundleCandidates(attributed.scorer_for(live), loop, draft, manifest_fields))
+        if verdict.outcome == "published":
+            loop.state.refit, loop.state.doubt = False, None
+        return verdict
+
+    def _position_after(self, loop: OnlineLoop, attributed: AttributedPeriod, verdict: Verdict) -> JournalPosition:
+        """Return the position at the period's end, with the period added to its totals."""
+        position = self.publisher.position.after(attributed.span)
+        position.periods[verdict.outcome] += 1
+        position.events.update(attributed.outcomes)
+        position.calibration = loop.live_calibration or position.calibration
+        return position
+
+
+def _forget_deleted_users(project: Project, files: JournalFiles) -> None:
+    """Remove the embeddings of newly deleted users from every checkpoint."""
+    ids = forgotten_ids(files)
+    if len(ids) > files.state.forgotten:
+        forget_in_checkpoints(project.state.folder, ids[files.state.forgotten :])
+        files.state.forgotten = len(ids)
+        files.commit()
+
+
+def _expire_journal(project: Project, files: JournalFiles, last_period_start: int, needed_from: int) -> None:
+    """Remove the journal's files that are past `keep_journal`, and the snapshots that no next period starts from."""
+    config = project.config
+    window = config.data.label_window
+    # A label with a longer window is learned from rows that lie this much further back.
+    lags = [0, *(late - window for late in config.late_windows())]
+    # Age is counted from the newest entry, so that a trainer whose clock is ahead removes nothing.
+    oldest = min(files.newest() - config.retrain.keep_journal, earliest_needed(last_period_start - lags[-1], window))
+    expire(files, oldest, *(earliest_needed(needed_from - lag, window) for lag in lags))

@@ -14,7 +14,9 @@ from rankd.registry.versions import ModelRegistry
 from rankd.store.events import ValidEvent
 from rankd.store.journal import JournalEntry
 from rankd.store.records import RecordWrite
+from rankd_training.jobs.fill_store import restore_project
 from rankd_training.jobs.train import GateRefusal, train
+from rankd_training.online.file_fit import fit_files
 from rankd_training.online.project import Project
 from tests.loops import CONFIG, FILES, START, Shop, export
 
@@ -122,6 +124,20 @@ def test_old_files_are_refused_when_the_journal_that_followed_them_is_gone(shop,
         shop.train()
 
 
+def test_train_is_judged_against_a_version_that_was_published_during_its_fit(shop, monkeypatch):
+    def fit_while_the_loop_goes_on(*arguments, **options):
+        fitted = fit_files(*arguments, **options)
+        for _ in range(3):
+            shop.hour(30)
+        shop.retrain()
+        shutil.rmtree(shop.folder / ".rankd/journal")
+        return fitted
+
+    monkeypatch.setattr("rankd_training.jobs.train.fit_files", fit_while_the_loop_goes_on)
+    with pytest.raises(GateRefusal, match="rows end at"):
+        shop.train()
+
+
 def test_a_doubted_refit_is_cleared_by_many_quiet_periods(shop):
     for _ in range(3):
         shop.hour(30)
@@ -146,7 +162,7 @@ def test_a_store_that_is_emptied_before_the_first_retrain_can_be_restored(shop):
     history = shop.on_store(lambda store: store.backend.clicks("u7"))
     (shop.folder / "events.csv").unlink()
     shop.empty_store()
-    Project(shop.config, shop.settings, clock=shop.clock).restore()
+    restore_project(Project(shop.config, shop.settings, clock=shop.clock))
     assert shop.on_store(lambda store: store.backend.clicks("u7")) == history != []
 
 

@@ -1,4 +1,4 @@
-"""Beyond one machine: S3-compatible storage."""
+"""The registry and the trainer's state on S3-compatible storage, shared between machines."""
 
 from pathlib import Path
 

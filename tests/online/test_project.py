@@ -16,10 +16,11 @@ from rankd.registry.versions import ModelRegistry
 from rankd.settings import read_settings
 from rankd.store import lease
 from rankd.store.lease import LeaseHeld
+from rankd_training.jobs.fill_store import load_project, restore_project
 from rankd_training.jobs.retrain import retrain
 from rankd_training.online.project import Project
 from tests.loops import CONFIG, Shop, on
-from tests.processes import environment, free_port, rankd, running
+from tests.processes import environment, eventually, free_port, rankd, running
 from tests.sites import write_files
 
 
@@ -70,7 +71,11 @@ def test_another_store_is_refused_with_both_names_and_every_event_is_learned(tmp
     shop.hour(50)
     stray = shop.settings.model_copy(update={"store": str(tmp_path / ".rankd/store.sqlite")})
     project = Project(shop.config, stray, clock=shop.clock)
-    for command in (lambda: retrain(shop.config, stray, clock=shop.clock), project.load, project.restore):
+    for command in (
+        lambda: retrain(shop.config, stray, clock=shop.clock),
+        lambda: load_project(project),
+        lambda: restore_project(project),
+    ):
         with pytest.raises(WrongStore, match=f"{shop.settings.store}.*{stray.store}"):
             command()
     assert not Path(stray.store).exists()
@@ -82,13 +87,13 @@ def test_a_further_store_can_be_loaded_and_restore_moves_the_project_to_it(tmp_p
     shop.hour(50)
     shop.retrain()
     further = new_store()
-    Project(shop.config, shop.settings.model_copy(update={"store": further})).load()
+    load_project(Project(shop.config, shop.settings.model_copy(update={"store": further})))
     assert shop.outcomes() == ["empty"]
     shop.hour(50)  # it still waits in the first store
     shop.settings.store = further
     with pytest.raises(WrongStore):
         shop.retrain()
-    Project(shop.config, shop.settings, clock=shop.clock).restore()
+    restore_project(Project(shop.config, shop.settings, clock=shop.clock))
     assert rows(shop.retrain()) == [("published", 500)]
     assert "Restored 0 items" in rankd("restore", cwd=tmp_path, store=further).stdout
 
@@ -110,7 +115,7 @@ def test_a_password_is_neither_stored_nor_shown(tmp_path, redis_url):
 
 def test_the_default_store_can_be_left_until_it_has_had_an_event(tmp_path):
     shop = Shop(tmp_path, str(tmp_path / ".rankd/store.sqlite"))
-    Project(shop.config, shop.settings).load()
+    load_project(Project(shop.config, shop.settings))
     shop.settings.store = str(tmp_path / "real.sqlite")
     shop.hour(50)
     assert rows(shop.retrain()) == [("published", 500)]
@@ -174,6 +179,24 @@ def test_a_trainer_that_was_replaced_while_frozen_takes_nothing_more(tmp_path, n
         with pytest.raises(LeaseHeld, match="taken over"):
             project.drain(files)
     assert rows(other.retrain()) == [("published", 500)]
+
+
+def test_the_lease_is_renewed_in_the_background_even_after_the_store_is_emptied(tmp_path, redis_url, monkeypatch):
+    """It uses Redis, which is emptied in one step. Removing SQLite's three files would race with the renewals."""
+
+    def renewed_at():
+        found = on(shop.settings.store, lease.read_lease)
+        return found.renewed_at if found else 0
+
+    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.05)
+    shop = Shop(tmp_path, redis_url)
+    shop.empty_store()
+    with Project(shop.config, shop.settings).leased():
+        first = renewed_at()
+        eventually(lambda: renewed_at() > first)
+        shop.empty_store()
+        eventually(renewed_at)
+    assert on(shop.settings.store, lease.read_lease) is None
 
 
 def test_status_says_what_is_in_use_and_what_is_wrong(tmp_path, new_store):
