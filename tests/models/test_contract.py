@@ -13,7 +13,8 @@ from rankd_training.evaluate.metrics import auc
 from rankd_training.fit.stage import tensors
 from rankd_training.fit.states import restore_trainer, trainer_state
 from rankd_training.models import NETWORKS
-from rankd_training.online.loop import InMemoryCandidates, OnlineLoop, Period
+from rankd_training.online.candidates import InMemoryCandidates
+from rankd_training.online.loop import OnlineLoop, Period
 from rankd_training.online.two_stages import split_stages
 from tests.processes import eventually, service
 from tests.sites import EVERY_TYPE, fitted, write_files, write_site
@@ -129,7 +130,8 @@ def test_it_takes_a_two_stage_step_from_its_checkpoint(model):
     before, known = trainer.scores(model.split.test), len(trainer.table.vocabulary)
     np.testing.assert_array_equal(before, model.trainer.scores(model.split.test))
     period = Period(model.samples, model.split.later, model.split.later[:0])
-    assert OnlineLoop.after_fit(trainer, model.split.train).step(period, InMemoryCandidates()).outcome == "published"
+    loop = OnlineLoop.after_fit(trainer, model.split.train)
+    assert loop.gate(loop.fit(period), InMemoryCandidates()).outcome == "published"
     assert len(trainer.table.vocabulary) > known
     assert np.abs(trainer.scores(model.split.test) - before).max() > 1e-4
 

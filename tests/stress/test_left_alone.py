@@ -24,6 +24,7 @@ from rankd.registry.versions import ModelRegistry
 from rankd.store.counting import OnlineCounters
 from rankd.store.redis.backend import RedisBackend
 from rankd.store.sqlite.backend import SqliteBackend
+from rankd_training.jobs.fill_store import load_project, restore_project
 from rankd_training.jobs.retrain import retrain
 from rankd_training.jobs.train import GateRefusal
 from rankd_training.online import loop
@@ -153,7 +154,7 @@ class LeftAlone(RuleBasedStateMachine):
     def load(self, crash):
         self.write_files()  # the same rows, in files that are newer than every write
         with crashing(crash):
-            self.project().load()
+            load_project(self.project())
 
     @rule(crash=crashes)
     def train(self, crash):
@@ -229,8 +230,8 @@ class LeftAlone(RuleBasedStateMachine):
         if noticed:
             self.retrain()
         with crashing(crash):
-            self.project().restore()
-        self.project().restore()
+            restore_project(self.project())
+        restore_project(self.project())
         after = self.contents(now)
         assert (after[0], self.models.live("main")) == (before[0], version)
         # Online, a counter that has met a wrong clock starts its decaying counts again, and the files' does not.

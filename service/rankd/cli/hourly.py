@@ -87,10 +87,11 @@ def restore(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
     Use it when the store was emptied, or to move to a new store. It is safe to repeat.
     """
     from rankd_training.config import Config
+    from rankd_training.jobs.fill_store import restore_project
     from rankd_training.online.project import Project
     from rankd_training.progress import Progress
 
-    (print_json if json else print_restore)(Project(Config(config, models=False), progress=Progress()).restore())
+    (print_json if json else print_restore)(restore_project(Project(Config(config, models=False), progress=Progress())))
 
 
 @app.command()

@@ -117,10 +117,11 @@ def load(config: ConfigFile = DEFAULT_CONFIG, json: Json = False) -> None:
     or a deletion, and it is safe to repeat.
     """
     from rankd_training.config import Config
+    from rankd_training.jobs.fill_store import load_project
     from rankd_training.online.project import Project
     from rankd_training.progress import Progress
 
-    (print_json if json else print_load)(Project(Config(config, models=False), progress=Progress()).load())
+    (print_json if json else print_load)(load_project(Project(Config(config, models=False), progress=Progress())))
 
 
 @app.command()

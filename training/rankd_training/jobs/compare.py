@@ -20,7 +20,8 @@ from rankd_training.evaluate.charts import against_latency, drawn
 from rankd_training.evaluate.importance import permutation_importance
 from rankd_training.evaluate.lightgbm_reference import tree_scores
 from rankd_training.evaluate.metrics import auc_interval
-from rankd_training.evaluate.page import check_page, run_of, write_page
+from rankd_training.io.output import check_output
+from rankd_training.evaluate.page import write_page, run_of, write_page
 from rankd_training.evaluate.report import ModelResults, measure_head, report, scored
 from rankd_training.export.bundle import write_bundle
 from rankd_training.fit.epochs import fit
@@ -50,9 +51,8 @@ def compare(
     With `every_type`, each built-in network that the config lacks is added with its default settings.
     """
     progress, now = progress or Progress(quiet=True), system_clock()
-    if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
-        raise RankdError(f"{plot}: expected a .png, .svg or .pdf file in a folder that exists.")
-    check_page(page)
+    check_output(plot, kind="plot")
+    check_output(page, kind="page")
     with progress.bar("Reading"):
         log = read_log(config)
         if log.events is None:

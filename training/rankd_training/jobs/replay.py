@@ -11,7 +11,8 @@ import polars as pl
 from rankd.errors import RankdError
 from rankd_training.config import Config
 from rankd_training.evaluate.importance import permutation_importance
-from rankd_training.evaluate.page import check_page, run_of, write_page
+from rankd_training.io.output import check_output
+from rankd_training.evaluate.page import write_page, run_of, write_page
 from rankd_training.evaluate.report import replay_report, scored
 from rankd_training.io.data_files import read_log
 from rankd_training.io.output import check_output, score_columns, write_predictions
@@ -44,7 +45,7 @@ def replay(
     progress = progress or Progress(quiet=True)
     name = config.model_name(name)
     data, settings = config.data, config.models[name]
-    check_page(page)
+    check_output(page, kind="page")
     with progress.bar("Reading"):
         log = read_log(config)
         if log.events is None or "time" not in log.events:

@@ -22,7 +22,7 @@ from rankd_training.config import Config
 from rankd_training.io.data_files import read_log
 from rankd_training.jobs.load import load_counters, without_collector
 from rankd_training.online.announce import announce
-from rankd_training.online.journal.deletions import DeletionTimes, mark_deletions, read_deletions, user_id_namespaces
+from rankd_training.online.journal.deletions import delete_again, read_deletions, user_id_namespaces
 from rankd_training.online.journal.drain import drain
 from rankd_training.online.journal.files import ITEM_ID, JournalFiles, scan_entries
 from rankd_training.online.journal.recovery import lost_counters, lost_files
@@ -65,22 +65,6 @@ async def restore(store: FeatureStore, files: JournalFiles, config: Config, prog
     for path in lost.values():
         path.unlink()
     return counts
-
-
-async def delete_again(store: FeatureStore, deleted: DeletionTimes) -> None:
-    """Repeat the deletions in a store that was emptied or set back, and so may have taken data for those ids."""
-    await mark_deletions(store, deleted)
-    for kind in KINDS:
-        if not deleted[kind]:
-            continue
-        listings = [store.backend.keys(kind)]
-        if kind == "user":  # A user may have a history and no record.
-            listings.append(store.backend.keys("click"))
-        for pages in listings:
-            async for keys in pages:
-                for key in keys:
-                    if hashed(key) in deleted[kind]:
-                        await store.delete_again(kind, key)
 
 
 async def _restore_records(store: FeatureStore, kind: Kind, path: Path, deleted: dict[str, int]) -> int:

@@ -11,13 +11,14 @@ from rankd.registry.versions import ModelRegistry
 from rankd.settings import Settings
 from rankd.store.feature_store import FeatureStore
 from rankd_training.config import Config
-from rankd_training.evaluate.page import check_page
+from rankd_training.io.output import check_output
+from rankd_training.evaluate.page import write_page
 from rankd_training.fit.data_parallel import is_main_process
 from rankd_training.jobs.fill_store import load_project
 from rankd_training.online.file_fit import fit_files
 from rankd_training.online.gate import Verdict
 from rankd_training.online.journal.files import JournalFiles
-from rankd_training.online.journal.forgotten import forgotten_ids
+from rankd_training.online.journal.deletions import forgotten_ids
 from rankd_training.online.project import Project
 from rankd_training.online.retrainer import Retrainer
 from rankd_training.progress import Progress
@@ -52,7 +53,7 @@ def train(
     if not is_main_process():
         fit_files(config, name, Progress(quiet=True), project.clock)
         return {}
-    check_page(page)
+    check_output(page, kind="page")
     models = project.models
     with project.leased():
         live = models.open_live(name)

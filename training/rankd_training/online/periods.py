@@ -101,7 +101,7 @@ class JournalPeriods:
         drawn = loop.state.drawn if loop.trainer else None
         negatives = self._config.negatives.count
         closed_labels = [label for label in self._labels if label.window <= span.window]
-        source, outcomes = self._reader.facts(span, closed_labels, drawn)
+        source, outcomes = self._reader.read_period(span, closed_labels, drawn)
         samples = build_samples(source, schema, negatives)
         late: list[LateLabels] = []
         for window in self._late_readers:
@@ -150,7 +150,7 @@ class JournalPeriods:
         for part_start, part_end in pairwise([start, *(at for at in state.resets if start < at < end), end]):
             if self._files.first_event(part_start, part_end) is not None:
                 part = PeriodSpan(part_start, part_start, part_end, span.window)
-                source, counts = self._late_readers[window].facts(part, labels, drawn)
+                source, counts = self._late_readers[window].read_period(part, labels, drawn)
                 outcomes.update({key: count for key, count in counts.items() if key.rpartition("_")[0] in names})
                 samples = build_samples(source, schema, self._config.negatives.count)
                 yield LateLabels(samples, np.flatnonzero(samples.parts == NEW), names)

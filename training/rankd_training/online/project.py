@@ -18,11 +18,12 @@ from rankd.registry.versions import ModelRegistry
 from rankd.settings import DEFAULT_STORE, Settings, read_settings
 from rankd.state import StateFolder
 from rankd.store import lease, open_store
+from rankd.store.session import store_session
 from rankd.store.backlog import journal_fill
 from rankd.store.feature_store import FeatureStore
 from rankd_training.config import Config
-from rankd_training.online.journal.announce import announce
-from rankd_training.online.journal.deletions import delete_again, read_deletions
+from rankd_training.online.announce import announce
+from rankd_training.online.journal.deletions import delete_again, read_deletions, user_id_namespaces
 from rankd_training.online.journal.drain import drain, trim
 from rankd_training.online.journal.files import JournalFiles
 from rankd_training.online.lease_renewal import renewing
@@ -63,11 +64,8 @@ class Project:
         """Open the store, run the asynchronous `work` on it, and close it."""
 
         async def run() -> T:
-            store = self._open_store()
-            try:
+            async with store_session(self.settings.store, self.clock, self.settings.journal_mb) as store:
                 return await work(store)
-            finally:
-                await store.close()
 
         return asyncio.run(run())
 
@@ -133,11 +131,10 @@ class Project:
         """Copy the store's new entries to the journal's files. With `free_store`, then remove them from the store."""
         config, data = self.config, self.config.data
         gaps_before = files.state.gaps
-        user_namespaces = {field.namespace for field in config.fields if field.name == data.user_id}
 
         async def copy_entries(store: FeatureStore) -> None:
             await announce(store, config)
-            await drain(store, files, config.counted(), user_namespaces)
+            await drain(store, files, config.counted(), user_id_namespaces(config))
             if files.state.gaps > gaps_before:  # a store that was set back may have forgotten deletions
                 await delete_again(store, read_deletions(files.folder))
             if not (data.events or data.items or data.users or data.history or files.state.resets):

@@ -6,7 +6,7 @@ from rankd.registry.versions import ModelRegistry
 from rankd_training.online.file_fit import fit_files
 from rankd_training.online.gate import Verdict
 from rankd_training.online.journal.files import JournalFiles
-from rankd_training.online.journal.forgotten import forgotten_ids
+from rankd_training.online.journal.deletions import forgotten_ids
 from rankd_training.online.loop import OnlineLoop
 from rankd_training.online.periods import JournalPeriods
 from rankd_training.online.project import Project

@@ -31,9 +31,10 @@ from rankd_training.online.file_fit import FittedModel
 from rankd_training.online.gate import Verdict, why_not_a_candidate_yet
 from rankd_training.online.journal.click_rates import tally_clicks
 from rankd_training.online.journal.files import JournalFiles
-from rankd_training.online.journal.forgotten import forgotten_ids
+from rankd_training.online.journal.deletions import forgotten_ids
 from rankd_training.online.journal.join import PeriodSpan
-from rankd_training.online.journal.reader import earliest_needed, expire
+from rankd_training.online.journal.reader import earliest_needed
+from rankd_training.online.journal.compaction import expire
 from rankd_training.online.loop import OnlineLoop, PeriodFit
 from rankd_training.online.periods import AttributedPeriod, JournalPeriods
 from rankd_training.online.project import Project, naming_damaged_file

@@ -167,3 +167,19 @@ def _recorded_times_with(journal: Path, new: Iterable[_Deletion]) -> DeletionTim
     for kind, id_hash, at in new:
         times[kind][id_hash] = at
     return times
+
+
+async def delete_again(store: FeatureStore, deleted: DeletionTimes) -> None:
+    """Repeat the deletions in a store that was emptied or set back, and so may have taken data for those ids."""
+    await mark_deletions(store, deleted)
+    for kind in KINDS:
+        if not deleted[kind]:
+            continue
+        listings = [store.backend.keys(kind)]
+        if kind == "user":  # A user may have a history and no record.
+            listings.append(store.backend.keys("click"))
+        for pages in listings:
+            async for keys in pages:
+                for key in keys:
+                    if hashed(key) in deleted[kind]:
+                        await store.delete_again(kind, key)
