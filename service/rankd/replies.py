@@ -1,4 +1,4 @@
-"""The replies to writes and look-ups, for the service and its clients."""
+"""The replies to writes and look-ups. The service encodes them, and the clients decode them."""
 
 from typing import Annotated, Any
 
@@ -6,6 +6,8 @@ import msgspec
 
 
 class EventsReceipt(msgspec.Struct, omit_defaults=True):
+    """How many events of a batch were stored, dropped as duplicates, or ignored."""
+
     stored: int
     duplicates: int
     ignored: Annotated[int, msgspec.Meta(description="Events from before their user was deleted.")]
@@ -13,16 +15,22 @@ class EventsReceipt(msgspec.Struct, omit_defaults=True):
 
 
 class WriteReceipt(msgspec.Struct):
+    """How many writes of a batch were stored, and how many lost to a write with a later `updated_at`."""
+
     stored: int
     superseded: int
 
 
 class Item(msgspec.Struct):
+    """An item's raw features, as the feature store holds them."""
+
     id: str
     features: dict[str, Any]
     updated_at: str | None
 
 
 class User(Item):
+    """A user's raw features, click history, and history of each other event type. Histories list the oldest first."""
+
     history: list[str]
     events: dict[str, list[str]]

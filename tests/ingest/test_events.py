@@ -7,13 +7,14 @@ from xxhash import xxh3_64_digest, xxh3_128_hexdigest
 
 from rankd.clock import DAY, HOUR, MINUTE
 from rankd.features import counters
-from rankd.store import repeats
-from rankd.store.announcing import announce_types, unread_event_types
+from rankd.ingest import frequency_cap
+from rankd.ingest.event_writer import write_events
+from rankd.ingest.messages import ValidEvent
 from rankd.store.backend import CompareAndSwap
-from rankd.store.counting import OnlineCounters
+from rankd.store.event_type_config import announce_types, unread_event_types
 from rankd.store.event_types import EventTypes
-from rankd.store.events import ValidEvent
 from rankd.store.journal import USER_STREAMS, JournalEntry, decode_lines, stream_of
+from rankd.store.online_counters import OnlineCounters
 from tests.loops import START, Clock, on, user_of
 
 
@@ -27,7 +28,7 @@ def test_events_of_one_request_differ_by_timestamp_or_value_and_a_retry_counts_o
     events += [event("impression", request="r", timestamp=START - k) for k in range(2)]
 
     async def work(store):
-        added = [await store.add_events(part) for part in (events[4:5], events[:2], events, events)]
+        added = [await write_events(store, part) for part in (events[4:5], events[:2], events, events)]
         stored = decode_lines((await store.read(USER_STREAMS, None, 10**6)).lines)
         return [count.stored for count in added], sum(entry.value or 0 for entry in stored)
 
@@ -38,7 +39,9 @@ def test_a_retry_of_an_event_that_the_first_release_stored_counts_once(new_store
     async def work(store):
         key = xxh3_128_hexdigest(b"watch\0u\0rr")
         await store.backend.swap("seen", [CompareAndSwap(key, stream_of("u"), None, xxh3_64_digest(b"a"), life=DAY)])
-        return await store.add_events([event("watch", item, request="r", timestamp=START, value=3.0) for item in "ab"])
+        return await write_events(
+            store, [event("watch", item, request="r", timestamp=START, value=3.0) for item in "ab"]
+        )
 
     assert on(new_store(), work) == (1, 1, 0)
 
@@ -47,11 +50,11 @@ def test_unread_types_give_a_user_a_bounded_number_of_histories_and_take_none_fr
     async def work(store):
         await announce_types(store, EventTypes(), ["buy"])
         for batch in range(3):
-            await store.add_events([event(f"junk{batch}_{k}", user=f"bot{batch // 2}") for k in range(700)])
-        await store.add_events([ValidEvent(JournalEntry("event", START, "bot0", type="identify", data="bot1"))])
-        await store.add_events([event("buy", user="bot0"), event("like"), event("like", "b")])
+            await write_events(store, [event(f"junk{batch}_{k}", user=f"bot{batch // 2}") for k in range(700)])
+        await write_events(store, [ValidEvent(JournalEntry("event", START, "bot0", type="identify", data="bot1"))])
+        await write_events(store, [event("buy", user="bot0"), event("like"), event("like", "b")])
         await OnlineCounters(store).catch_up()
-        found = [{click.type for click in await store.backend.clicks(user)} for user in ("bot0", "u")]
+        found = [{click.type for click in await store.backend.read_history(user)} for user in ("bot0", "u")]
         return *found, await unread_event_types(store)
 
     bots, others, unread = on(new_store(), work, Clock())
@@ -62,7 +65,7 @@ def test_unread_types_give_a_user_a_bounded_number_of_histories_and_take_none_fr
 
 def test_a_type_is_unread_until_the_config_reads_it_or_it_stops_coming(new_store):
     async def work(store):
-        await store.add_events([event(type, item) for type in ("clicked", "view", "click", "buy") for item in "ab"])
+        await write_events(store, [event(type, item) for type in ("clicked", "view", "click", "buy") for item in "ab"])
         found = [await unread_event_types(store)]
         await OnlineCounters(store).catch_up()
         await announce_types(store, EventTypes(impression="view", click="clicked"), ["buy"])
@@ -85,8 +88,8 @@ def test_a_large_batch_reaches_the_store_in_bounded_steps_between_which_others_r
 
         store.backend.swap = noting
         items = list(map(str, range(1000)))
-        await store.add_events(
-            [ValidEvent(JournalEntry("event", START, "u", f"r{k}", "click", items)) for k in range(20)]
+        await write_events(
+            store, [ValidEvent(JournalEntry("event", START, "u", f"r{k}", "click", items)) for k in range(20)]
         )
         return steps, turns
 
@@ -94,8 +97,8 @@ def test_a_large_batch_reaches_the_store_in_bounded_steps_between_which_others_r
 
 
 def test_the_frequency_cap_stays_small_and_keeps_hold_of_a_busy_user(monkeypatch):
-    monkeypatch.setattr(repeats, "_GENERATION", 100)
-    cap, counted = repeats.FrequencyCap(), 0
+    monkeypatch.setattr(frequency_cap, "_GENERATION_SIZE", 100)
+    cap, counted = frequency_cap.FrequencyCap(), 0
     for k in range(3000):
         cap.uncounted(event("click", user=f"u{k}").entry, "click", k)
         cap.uncounted(event("click", f"item{k}", "bot").entry, "click", k)
@@ -110,13 +113,13 @@ def test_counters_and_histories_heal_when_the_clock_does(new_store, ahead, count
     async def work(store):
         clock, counting = store.clock, OnlineCounters(store)
         clock.now = START + ahead
-        await store.add_events(
-            [event(type, item, at=clock.now) for type, item in (("impression", "a"), ("click", "b"))]
+        await write_events(
+            store, [event(type, item, at=clock.now) for type, item in (("impression", "a"), ("click", "b"))]
         )
         if counted_meanwhile:
             await counting.catch_up()
         clock.now = START + MINUTE
-        await store.add_events([event("click", "a", at=clock.now)])
+        await write_events(store, [event("click", "a", at=clock.now)])
         await counting.catch_up()
         found = counters.as_of(await counting.read(counters.item_counters("ab")), clock.now + HOUR)
         return (await user_of(store, "u", 9))[1], found
@@ -130,10 +133,10 @@ def test_counters_and_histories_heal_when_the_clock_does(new_store, ahead, count
 def test_a_clock_that_is_behind_the_steady_traffic_changes_no_dates(tmp_path):
     async def work(store):
         times = list(range(START, START + 2 * DAY, 30 * MINUTE))
-        await store.add_events([event("click", str(at), at=at) for at in times])
+        await write_events(store, [event("click", str(at), at=at) for at in times])
         await OnlineCounters(store).catch_up()
         (state,) = await OnlineCounters(store).read(counters.item_counters([str(times[-1])]))
-        return times, sorted(click.timestamp for click in await store.backend.clicks("u")), state[0]
+        return times, sorted(click.timestamp for click in await store.backend.read_history("u")), state[0]
 
     times, in_history, in_counter = on(str(tmp_path / "store.sqlite"), work, Clock(START + DAY))
     assert (in_history, in_counter) == (times, times[-1])

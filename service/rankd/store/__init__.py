@@ -1,4 +1,7 @@
-"""Where users, items, histories, counters and the journal live: one contract, on Redis or SQLite."""
+"""The online feature store, which holds users, items, histories, counters and the journal.
+
+`FeatureStore` has the rules, and works on one `Backend`, which `redis/` and `sqlite/` each implement.
+"""
 
 from pathlib import Path
 
@@ -16,9 +19,10 @@ def open_store(
     *,
     create: bool = True,
 ) -> FeatureStore:
-    """`location` is a Redis URL or the path of a SQLite file. `timeout_ms` is for the reads of a ranking.
+    """Open the feature store at `location`, which is a Redis URL or the path of a SQLite file.
 
-    Without `create`, a missing SQLite file raises NotFound, and nothing is created.
+    `timeout_ms` limits the reads of a rank request. Without `create`, a missing SQLite file raises `NotFound`, and
+    nothing is created.
     """
     scheme, is_url, rest = location.partition("://")
     if is_url and scheme in ("redis", "rediss", "unix"):

@@ -1,4 +1,7 @@
-"""What Redis and SQLite each supply: a few reads, and a few atomic steps. The rules of writing live in `Store`."""
+"""The interface that Redis and SQLite each implement: a few reads, and a few atomic writes.
+
+A backend stores bytes and knows no rules. `FeatureStore` decides what is written.
+"""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -12,66 +15,84 @@ from rankd.store.history import HistoryEntry
 
 FORMAT = 1
 
-# Besides records: a user's anonymous ids, the events of a request that are stored, counters, what `load` added to
-# each, and settings.
-Space = Literal["user", "item", "alias", "seen", "count", "loaded", "state"]
+Space = Literal[
+    "user",  # users' records and deletion marks
+    "item",  # items' records and deletion marks
+    "alias",  # each user's anonymous ids
+    "seen",  # the deduplication keys of recent events
+    "count",  # counters
+    "loaded",  # the ledger of what loads and restores have added to each counter
+    "state",  # single values, such as the trainer's lease and the counters' place in the journal
+]
 
 
 class CompareAndSwap(NamedTuple):
-    """Replace a value if it is still `old`, and only then do the rest. An absent, expired or empty value is None."""
+    """One atomic write: if the key still holds `old`, set it to `new` and apply the other fields too.
+
+    An absent, expired or empty value compares equal to None.
+    """
 
     key: str
-    stream: str  # that of its user, or ITEMS
+    stream: str  # the journal stream of the key's user, or ITEMS
     old: bytes | None
     new: bytes
-    lines: bytes = b""  # for the stream
-    life: int = 0  # milliseconds, or 0 for ever
-    user: str = ""  # whose history the next two change
-    clicks: Sequence[HistoryEntry] = ()
-    forget: bool = False
+    lines: bytes = b""  # journal lines to append to `stream`
+    life: int = 0  # the TTL in milliseconds, or 0 for none
+    user: str = ""  # the user whose histories the next two fields change
+    clicks: Sequence[HistoryEntry] = ()  # history entries to add, of any event type
+    forget: bool = False  # whether to delete all of the user's histories
 
 
 class StreamChunk(NamedTuple):
-    start: int
+    """Some whole lines of one stream."""
+
+    start: int  # the offset of the first line
     lines: bytes
-    end: int  # of the whole stream
+    end: int  # the offset at which the whole stream ends
 
 
 class BackendHealth(NamedTuple):
-    refusal: str | None = None  # why writes are refused now, though reads work
-    memory_fill: float | None = (
-        None  # used_memory over maxmemory on the fullest Redis node, if it has a limit and tells
-    )
+    """Whether a store that answers reads can also take writes."""
+
+    refusal: str | None = None  # why writes are refused now
+    # used_memory over maxmemory on the fullest Redis node, if it has a limit and reports it
+    memory_fill: float | None = None
 
 
 def check_format(found: int | bytes) -> None:
+    """Refuse a store whose format this release cannot read."""
     if int(found) != FORMAT:
         raise RankdError(f"The store has format {int(found)} and this rankd reads format {FORMAT}; upgrade rankd.")
 
 
-def worth_keeping(clicks: Sequence[HistoryEntry]) -> Sequence[HistoryEntry]:
-    """Leave out the clicks that are too old to stay in their history, so that one event cannot keep a store busy."""
-    most = 2 * MAX_HISTORY  # up to MAX_HISTORY of them may be in the history already, with an earlier time
-    if len(clicks) <= most:
-        return clicks
+def worth_keeping(entries: Sequence[HistoryEntry]) -> Sequence[HistoryEntry]:
+    """Drop the entries that are too old to stay in their history, so that one event cannot keep a store busy."""
+    limit = 2 * MAX_HISTORY  # up to MAX_HISTORY of them may be in the history already, with an earlier time
+    if len(entries) <= limit:
+        return entries
     histories: dict[tuple[str, str], dict[str, HistoryEntry]] = defaultdict(dict)
-    for click in clicks:
-        histories[click.user, click.type].setdefault(click.entry, click)
-    return [click for history in histories.values() for click in sorted(history.values())[-most:]]
+    for entry in entries:
+        histories[entry.user, entry.type].setdefault(entry.entry, entry)
+    return [entry for history in histories.values() for entry in sorted(history.values())[-limit:]]
 
 
-async def together[T](steps: Sequence[Awaitable[T]]) -> list[T]:
-    """Their results. Unlike with `asyncio.gather`, all have ended when it raises."""
-    if len(steps) == 1:
-        return [await steps[0]]
-    results: list[Any] = await asyncio.gather(*steps, return_exceptions=True)
-    for error in (result for result in results if isinstance(result, BaseException)):
-        raise error
+async def together[T](awaitables: Sequence[Awaitable[T]]) -> list[T]:
+    """Await all concurrently and return their results. Unlike `asyncio.gather`, it raises only once all have ended."""
+    if len(awaitables) == 1:
+        return [await awaitables[0]]
+    results: list[Any] = await asyncio.gather(*awaitables, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
     return results
 
 
 class Backend(ABC):
-    """Any method raises StoreUnavailable if it gets no answer. Each history keeps MAX_HISTORY entries."""
+    """Storage for values by key, users' histories, and append-only streams.
+
+    Every method raises `StoreUnavailable` if the store does not answer. Each history keeps its newest `MAX_HISTORY`
+    entries.
+    """
 
     @abstractmethod
     async def close(self) -> None: ...
@@ -82,48 +103,59 @@ class Backend(ABC):
 
     @abstractmethod
     async def read(self, space: Space, keys: Sequence[str], *, quick: bool = False) -> list[bytes | None]:
-        """A `quick` read is for a ranking, and gives up soon, as `read_user` does."""
+        """Return each key's value, or None. A `quick` read serves a rank request, and has a short timeout."""
 
     @abstractmethod
     async def read_user(
         self, key: str, types: Sequence[str], length: int, timed: bool
     ) -> tuple[bytes | None, list[list[bytes]], list[int]]:
-        """The record, the history of each type newest first, and if `timed` the first one's times."""
+        """Return a user's record and the newest `length` entries of each type's history, newest first.
 
-    @abstractmethod
-    async def clicks(self, user: str) -> list[HistoryEntry]:
-        """Of every type."""
-
-    @abstractmethod
-    def keys(self, space: Space | Literal["click"]) -> AsyncIterator[list[str]]:
-        """Every key, some at a time."""
-
-    @abstractmethod
-    async def swap(self, space: Space, swaps: Sequence[CompareAndSwap], feed: bytes = b"") -> dict[str, bytes | None]:
-        """With the feed's lines, unless none is done. Returns the present value of each key that lacked its old one.
-
-        The keys must be distinct. A full Redis still accepts swaps of the state, and those that only remove data.
+        If `timed`, the third result has the timestamps of the first type's entries. This is a `quick` read.
         """
 
     @abstractmethod
-    async def add_clicks(self, clicks: Sequence[HistoryEntry], lines: Sequence[bytes]) -> int:
-        """Add and count the entries that are not there yet, each with its line in its user's stream."""
+    async def read_history(self, user: str) -> list[HistoryEntry]:
+        """Return all of a user's history entries, of every event type, in no particular order."""
 
     @abstractmethod
-    async def remove_clicks(self, clicks: Sequence[HistoryEntry]) -> None:
-        """Remove these entries from their histories, whatever their times. Nothing is journalled."""
+    def keys(self, space: Space | Literal["click"]) -> AsyncIterator[list[str]]:
+        """Yield every key of a key space, in pages that may be empty. "click" yields the users who have a history."""
+
+    @abstractmethod
+    async def swap(self, space: Space, swaps: Sequence[CompareAndSwap], feed: bytes = b"") -> dict[str, bytes | None]:
+        """Apply each swap atomically, and return the present value of each key whose comparison failed.
+
+        The keys must be distinct. `feed` is appended to the change feed, unless every swap fails. A full Redis still
+        accepts swaps in the "state" space, and those that only remove data.
+        """
+
+    @abstractmethod
+    async def add_clicks(self, entries: Sequence[HistoryEntry], lines: Sequence[bytes], /) -> int:
+        """Add the entries that are new to their histories, journal the line of each, and return their number."""
+
+    @abstractmethod
+    async def remove_clicks(self, entries: Sequence[HistoryEntry], /) -> None:
+        """Remove these entries from their histories, whatever their timestamps. Nothing is journalled."""
 
     @abstractmethod
     async def commit_counts(self, cursor: CompareAndSwap, keys: Sequence[str], states: bytes, feed: bytes) -> bool:
-        """If the swap of the state succeeds, set the counters and append to the feed, all in one step."""
+        """Swap the counting state, set the counters and append to the change feed, all in one atomic write.
+
+        If the swap's comparison fails, nothing is written and the result is False.
+        """
 
     @abstractmethod
-    async def append(self, stream: str, lines: bytes) -> None: ...
+    async def append(self, stream: str, lines: bytes) -> None:
+        """Append lines to a stream. A full stream drops its oldest lines."""
 
     @abstractmethod
     async def chunks(self, offsets: Mapping[str, int], size: int) -> tuple[str, dict[str, StreamChunk]]:
-        """The epoch, and about `size` bytes of each stream from its offset, or from what is kept after it."""
+        """Return the store's epoch, and about `size` bytes of each stream from its offset.
+
+        If the lines at an offset are gone, the chunk starts at the oldest line that is left.
+        """
 
     @abstractmethod
     async def trim(self, epoch: str, offsets: Mapping[str, int]) -> None:
-        """Remove the lines before these places."""
+        """Remove each stream's lines before its offset, unless the store has another epoch by now."""

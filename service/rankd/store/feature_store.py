@@ -1,18 +1,20 @@
-"""What every store does, whichever backend holds it."""
+"""The online feature store: the rules for reading and writing it, whichever backend holds the data."""
 
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from functools import partial
-from itertools import batched, islice, repeat
+from itertools import batched, repeat
 from typing import Any
 
 import msgspec
 
 from rankd.clock import DAY, Clock
 from rankd.slicing import give_way
-from rankd.store import events, records
+from rankd.store import records
+from rankd.store.aliases import alias_entry, aliases_in
 from rankd.store.backend import Backend, CompareAndSwap, Space
-from rankd.store.coverage import Coverage
-from rankd.store.deletions import DeletionMark, Deletions, hashed, is_mark, mark_entry, stream_for
+from rankd.store.backfill.coverage import Coverage
+from rankd.store.backfill.record_merge import FileRow, merge_file_row, merge_lost_record, without_loaded_values
+from rankd.store.deletions import DeletionMark, Deletions, hashed, is_mark, mark_entry
 from rankd.store.history import HistoryEntry, items_of
 from rankd.store.journal import (
     FEED,
@@ -25,24 +27,26 @@ from rankd.store.journal import (
     encode_lines,
     stream_of,
 )
-from rankd.store.merging import FileRow, with_earlier, with_row, without_loaded
-from rankd.store.receiving import StoredEvents, receive
-from rankd.store.records import KINDS, Kind, Record, RecordTooLarge, RecordWrite, decode, encode
+from rankd.store.records import KINDS, Kind, Record, RecordTooLarge, RecordWrite, decode, encode, record_stream
 
-BATCH = 1000  # values in one atomic step
-TOMBSTONE_LIFE = 30 * DAY  # after this, only a hash of a deleted id is kept
+BATCH = 1000  # the most values in one write to the backend
+TOMBSTONE_TTL = 30 * DAY  # after this, only a hash of a deleted id is kept
 
-_FILLED, _RESTORING = "filled", "restoring"
+_FILLED_FLAG = "filled"
+_RESTORING_FLAG = "restoring"
 _SAMPLE_PAGES = 5
 
-Step = Callable[
-    [bytes | None], tuple[CompareAndSwap | None, int]
-]  # from a value to its change, and what that counts as
-_Edit = Callable[[Record], tuple[Record, int]]  # the same for a record
+# It takes a key's stored value, and returns the swap to make and the number of changes that the swap stands for.
+type UpdateStep = Callable[[bytes | None], tuple[CompareAndSwap | None, int]]
+# It takes a record, and returns the new record and the number of writes that count as stored.
+type _RecordEdit = Callable[[Record], tuple[Record, int]]
 
 
 class FeedChange(msgspec.Struct, omit_defaults=True):
-    """A line of the feed: items that were written, or counters' ids and their new states."""
+    """One line of the change feed, with which workers keep their caches fresh.
+
+    It holds either the keys of items that were written, or the ids of counters and their new states.
+    """
 
     items: list[str] = []
     ids: bytes = b""
@@ -52,140 +56,91 @@ class FeedChange(msgspec.Struct, omit_defaults=True):
 _decode_changes = msgspec.json.Decoder(FeedChange).decode_lines
 
 
-def _features(raw: bytes | None) -> dict[str, Any]:
-    return decode(raw).features if raw else {}
-
-
 class FeatureStore:
-    """Raw features of users and items, click histories, the journal of all that changed them, and the workers' feed."""
+    """Holds users' and items' raw features, users' histories, the journal of every change, and the change feed.
+
+    Events are written by `rankd.ingest`, and counters are kept by `OnlineCounters`. Both build on this class.
+    """
 
     def __init__(self, backend: Backend, clock: Clock) -> None:
-        self.backend, self.clock = backend, clock
-        self.deletions, self.coverage = Deletions(self), Coverage(self)
-        self._may_be_old = True
+        self.backend = backend
+        self.clock = clock
+        self.deletions = Deletions(self)
+        self.coverage = Coverage(self)
+        self._checked_for_old_release = False
 
     async def close(self) -> None:
         await self.backend.close()
 
+    # Reading features
+
     async def user_with(
         self, key: str, types: Sequence[str], length: int, times: list[int] | None = None
     ) -> tuple[dict[str, Any], list[list[str]]]:
-        """A profile and each type's history, newest first, in one round trip. `times` gets the first one's."""
+        """Return a user's features and the newest `length` items of each type's history, in one round trip.
+
+        Histories list the newest first. If `times` is given, the first history's timestamps are appended to it.
+        """
         raw, histories, found = await self.backend.read_user(key, types if length else (), length, times is not None)
         if times is not None:
             times += found
         return _features(raw), list(map(items_of, histories)) if length else [[] for _ in types]
 
     async def items(self, keys: Sequence[str], *, quick: bool = False) -> list[dict[str, Any]]:
-        """Each item's features; none for an item that is not stored."""
+        """Return each item's features, which are empty for an item that is not stored."""
         return [_features(raw) for raw in await self.backend.read("item", keys, quick=quick)]
 
     async def record(self, kind: Kind, key: str) -> Record | None:
+        """Return a whole record, or None if it is absent or deleted."""
         (raw,) = await self.backend.read(kind, [key])
-        return record if raw and not (record := decode(raw)).deleted else None
+        record = decode(raw) if raw else None
+        return None if record is None or record.deleted else record
+
+    async def deleted_users(self, users: list[str]) -> dict[str | None, int]:
+        """Return the time of the last deletion for each of these users who has ever been deleted."""
+        found = zip(users, await self.deletions.look_up("user", users), strict=True)
+        return {user: at for user, (_, at) in found if at is not None}
+
+    # Writing records and histories
 
     async def write(self, kind: Kind, writes: Sequence[RecordWrite]) -> int:
-        """Store the writes that no later one has superseded, and count them. After RecordTooLarge none is stored."""
-        grouped: dict[str, list[RecordWrite]] = {}
+        """Store the puts, patches and deletes that no later write has superseded, and return their number.
+
+        If a patch would make its record too large, it raises `RecordTooLarge` and stores nothing.
+        """
+        by_key: dict[str, list[RecordWrite]] = {}
         for write in writes:
-            grouped.setdefault(write.key, []).append(write)
-        edits = {key: partial(self._written, part) for key, part in grouped.items()}
-        if len(edits) > BATCH:  # a single batch is worked out whole before it is stored
+            by_key.setdefault(write.key, []).append(write)
+        edits = {key: partial(self._apply_writes, part) for key, part in by_key.items()}
+        if len(edits) > BATCH:
+            # A single batch is worked out whole before it is stored. Several need a dry run of their patches.
             for batch in batched({write.key for write in writes if write.mode == "patch"}, BATCH, strict=False):
-                for key, found in zip(batch, await self.deletions.find(kind, batch), strict=True):
+                for key, found in zip(batch, await self.deletions.look_up(kind, batch), strict=True):
                     edits[key](found.record())
                 await give_way()
-        for write in (write for write in writes if write.mode == "delete"):
-            await self._prepare_delete(kind, write)
-        return await self._edit(kind, edits, forget={write.key for write in writes if write.mode == "delete"})
+        deletes = [write for write in writes if write.mode == "delete"]
+        for delete in deletes:
+            await self._prepare_delete(kind, delete)
+        return await self._edit_records(kind, edits, deleting={delete.key for delete in deletes})
 
-    async def put_encoded(
-        self,
-        kind: Kind,
-        keys: list[str],
-        features: list[str],
-        times: list[int],
-        dated: Sequence[bool] = (),
-        columns: Collection[str] = (),
-    ) -> int:
-        """Load one batch of the files' rows, with distinct keys and their features as JSON. `FileRow` explains the rest.
-
-        It counts the records that now have all of their row's values, and is quick where they are new.
-        """
-        values, now = records.encode_new(features, times), self.clock()
-        lines = map(encode_line, map(records.entry_of, repeat(kind), keys, repeat(now), features, times, repeat(None)))
-        streams = repeat(ITEMS) if kind == "item" else map(stream_of, keys)
-        swaps, found = list(map(CompareAndSwap, keys, streams, repeat(None), values, lines)), dict[str, bytes | None]()
-        if await self.deletions.exist():
-            known = zip(keys, await self.deletions.find(kind, keys), strict=True)
-            found = {key: raw for key, (raw, deleted_at) in known if raw or deleted_at is not None}
-            swaps = [swap for swap in swaps if swap.key not in found]
-        if swaps:
-            found |= await self.backend.swap(kind, swaps, _feed(kind, [swap.key for swap in swaps]))
-        edits = {
-            key: partial(
-                self._loaded, FileRow(msgspec.json.decode(features[k]), times[k], any(dated[k : k + 1]), columns)
-            )
-            for k, key in enumerate(keys if found else ())
-            if key in found and found[key] != values[k]
-        }
-        return len(keys) - len(edits) + await self._edit(kind, edits)
-
-    async def put_earlier(self, kind: Kind, earlier: Mapping[str, Record]) -> int:
-        """Bring back records that the store has lost, under the writes since, and count those that change anything."""
-
-        def edit(lost: Record, record: Record) -> tuple[Record, int]:
-            return (new := with_earlier(record, lost)), new != record
-
-        return await self._edit(kind, {key: partial(edit, lost) for key, lost in earlier.items()})
-
-    async def delete_again(self, kind: Kind, key: str) -> None:
-        """Remove what the store took for an id while it had no mark of the id's deletion. Later writes stay."""
-        ((raw, at),) = await self.deletions.find(kind, [key])
-        if at is None:
-            return
-        stored = decode(raw) if raw else records.tombstone(at)
-        kept = records.after_deletion(stored if stored.deleted_at is not None else without_loaded(stored), at)
-        clicks = await self.backend.clicks(key) if kind == "user" else []
-        later = [click for click in clicks if click.timestamp > at]
-        if len(later) < len(clicks) or (kept.deleted and not stored.deleted):
-            await self._edit(kind, {key: lambda _: (records.tombstone(at), 1)}, forget=[key])
-            await self.put_earlier(kind, {} if kept.deleted else {key: kept})
-            await self.add_clicks(later)
-        elif kept.features != stored.features:
-            await self.backend.swap(kind, [self._swap(kind, key, raw, kept, False)], _feed(kind, [key]))
-
-    async def add_events(self, sent: Sequence[events.ValidEvent]) -> StoredEvents:
-        """Journal the events that are new, and add their clicks to histories."""
-        await self.coverage.add_live([event.entry for event in sent])
-        return await receive(self, sent)
-
-    async def add_clicks(self, clicks: Sequence[HistoryEntry]) -> int:
-        """Add to histories alone, and count the clicks that are new. Those from before a user's delete stay deleted."""
+    async def add_clicks(self, entries: Sequence[HistoryEntry]) -> int:
+        """Add entries to histories without counting them as events, and return how many were new."""
         added = 0
-        for start in range(0, len(clicks), BATCH):
-            batch = clicks[start : start + BATCH]
-            deleted, now = await self.deleted_users(list({click.user for click in batch})), self.clock()
-            if kept := [c for c in batch if c.user not in deleted or c.timestamp > deleted[c.user]]:
-                added += await self.backend.add_clicks(kept, [encode_line(c.journalled(now)) for c in kept])
+        for start in range(0, len(entries), BATCH):
+            if kept := await self.drop_deleted_entries(entries[start : start + BATCH]):
+                now = self.clock()
+                added += await self.backend.add_clicks(kept, [encode_line(entry.to_journal(now)) for entry in kept])
         return added
 
-    async def update(self, space: Space, steps: Mapping[str, Step]) -> int:
-        """Change values by compare-and-swap. One that another writer changed meanwhile is worked out again."""
-        total, keys = 0, iter(steps)
-        while batch := list(islice(keys, BATCH)):
-            stored = [None] * len(batch) if space == "seen" else await self.backend.read(space, batch)
-            pending = dict(zip(batch, stored, strict=True))
-            while pending:
-                results = {key: steps[key](old) for key, old in pending.items()}
-                swaps = [swap for swap, count in results.values() if swap and count]
-                feed = _feed(space, [swap.key for swap in swaps])
-                pending = await self.backend.swap(space, swaps, feed) if swaps else {}
-                total += sum(count for key, (_, count) in results.items() if key not in pending)
-        return total
+    async def drop_deleted_entries(self, entries: Sequence[HistoryEntry]) -> list[HistoryEntry]:
+        """Return the history entries without those that are dated before their user was deleted."""
+        deleted = await self.deleted_users(list({entry.user for entry in entries}))
+        return [entry for entry in entries if entry.user not in deleted or entry.timestamp > deleted[entry.user]]
+
+    # Reading the journal and the change feed
 
     async def read(self, streams: Sequence[str], cursor: Cursor | None, size: int) -> JournalPage:
-        """About `size` bytes of each stream, from the cursor or else from the beginning."""
+        """Read about `size` bytes of each stream, from the cursor or else from the beginning."""
         offsets = {stream: cursor.offsets.get(stream, 0) if cursor else 0 for stream in streams}
         epoch, chunks = await self.backend.chunks(offsets, size)
         if cursor and cursor.epoch != epoch:
@@ -199,131 +154,242 @@ class FeatureStore:
         )
 
     async def changes(self, cursor: Cursor | None) -> tuple[Cursor, list[FeedChange] | None]:
-        """The feed since `cursor`; None if it cannot tell, and so anything may have changed."""
+        """Return the next cursor, and the change feed since `cursor`.
+
+        The changes are None if the feed cannot tell them. The caller must then assume that anything has changed.
+        """
         page = await self.read([FEED], cursor, 2 * FEED_BYTES if cursor else 0)
-        return (page.end, None) if not cursor or page.emptied or page.gaps else (page.next, _decode_changes(page.lines))
+        if not cursor or page.emptied or page.gaps:
+            return page.end, None
+        return page.next, _decode_changes(page.lines)
 
     async def contents(self) -> AsyncIterator[list[JournalEntry]]:
-        """Every record, deletion, history and link to an anonymous id, as the entries that would make them."""
+        """Yield a snapshot of every record, deletion, history and alias, as journal entries that would rebuild them."""
         for kind in KINDS:
             async for keys in self.backend.keys(kind):
-                stored, now = zip(keys, await self.backend.read(kind, keys), strict=True), self.clock()
+                stored = zip(keys, await self.backend.read(kind, keys), strict=True)
+                now = self.clock()
                 yield [
-                    mark_entry(kind, key, raw, now) if is_mark(key) else records.journalled(kind, key, now, decode(raw))
+                    mark_entry(kind, key, raw, now) if is_mark(key) else records.to_journal(kind, key, now, decode(raw))
                     for key, raw in stored
                     if raw
                 ]
         async for users in self.backend.keys("click"):
-            yield [click.journalled(self.clock()) for user in users for click in await self.backend.clicks(user)]
+            yield [entry.to_journal(self.clock()) for user in users for entry in await self.backend.read_history(user)]
         async for users in self.backend.keys("alias"):
             stored = zip(users, await self.backend.read("alias", users), strict=True)
             yield [alias_entry(user, alias, self.clock()) for user, raw in stored for alias in aliases_in(raw)]
 
-    async def is_filled(self) -> bool:
-        """Whether it has been loaded or restored since it was last empty.
+    # Backfilling, for `rankd load` and `rankd restore`
 
-        An earlier release left no note of its loads, so a store counts as filled if that release wrote its records.
+    async def put_encoded(
+        self,
+        kind: Kind,
+        keys: list[str],
+        features: list[str],
+        times: list[int],
+        dated: Sequence[bool] = (),
+        columns: Collection[str] = (),
+    ) -> int:
+        """Load one batch of rows from the data files, and return how many records now hold all of their row's values.
+
+        The keys must be distinct, and each row's features are JSON text. `FileRow` explains the other arguments.
         """
-        filled, restoring = await self.backend.read("state", [_FILLED, _RESTORING])
-        if not filled and not restoring and self._may_be_old:
-            for kind in KINDS:
-                keys = [key for key in await self.sample(kind) if not is_mark(key)][:100]
-                found = [decode(raw) for raw in await self.backend.read(kind, keys) if raw]
-                if any(record.loaded is False and record.deleted_at is None for record in found):
-                    await self.mark_filled()
-                    return True
-            self._may_be_old = False
+        # Most rows are new, so all are first written as new records without being decoded.
+        values = records.encode_loaded(features, times)
+        now = self.clock()
+        entries = map(records.record_entry, repeat(kind), keys, repeat(now), features, times, repeat(None))
+        streams = repeat(ITEMS) if kind == "item" else map(stream_of, keys)
+        swaps = list(map(CompareAndSwap, keys, streams, repeat(None), values, map(encode_line, entries)))
+        existing: dict[str, bytes | None] = {}
+        if await self.deletions.any_marked():
+            found = zip(keys, await self.deletions.look_up(kind, keys), strict=True)
+            existing = {key: raw for key, (raw, deleted_at) in found if raw or deleted_at is not None}
+            swaps = [swap for swap in swaps if swap.key not in existing]
+        if swaps:
+            existing |= await self.backend.swap(kind, swaps, _feed_line(kind, [swap.key for swap in swaps]))
+
+        # The other rows are merged with what the store holds.
+        edits: dict[str, _RecordEdit] = {}
+        for k, key in enumerate(keys if existing else ()):
+            if key in existing and existing[key] != values[k]:
+                row = FileRow(msgspec.json.decode(features[k]), times[k], k < len(dated) and bool(dated[k]), columns)
+                edits[key] = partial(self._apply_file_row, row)
+        return len(keys) - len(edits) + await self._edit_records(kind, edits)
+
+    async def put_earlier(self, kind: Kind, lost: Mapping[str, Record]) -> int:
+        """Restore records that the store has lost, and return how many changed. Writes since the loss win."""
+
+        def edit(lost_record: Record, record: Record) -> tuple[Record, int]:
+            merged = merge_lost_record(record, lost_record)
+            return merged, merged != record
+
+        return await self._edit_records(kind, {key: partial(edit, record) for key, record in lost.items()})
+
+    async def delete_again(self, kind: Kind, key: str) -> None:
+        """Remove what the store accepted for a deleted id while it lacked the deletion's mark. Later writes stay."""
+        ((raw, deleted_at),) = await self.deletions.look_up(kind, [key])
+        if deleted_at is None:
+            return
+        stored = decode(raw) if raw else records.tombstone(deleted_at)
+        written = stored if stored.deleted_at is not None else without_loaded_values(stored)
+        kept = records.after_deletion(written, deleted_at)
+        history = await self.backend.read_history(key) if kind == "user" else []
+        later = [entry for entry in history if entry.timestamp > deleted_at]
+        if len(later) < len(history) or (kept.deleted and not stored.deleted):
+            await self._edit_records(kind, {key: lambda _: (records.tombstone(deleted_at), 1)}, deleting=[key])
+            await self.put_earlier(kind, {} if kept.deleted else {key: kept})
+            await self.add_clicks(later)
+        elif kept.features != stored.features:
+            await self.backend.swap(kind, [self._record_swap(kind, key, raw, kept, False)], _feed_line(kind, [key]))
+
+    async def is_filled(self) -> bool:
+        """Say whether the store has been loaded or restored since it was last empty."""
+        filled, restoring = await self.backend.read("state", [_FILLED_FLAG, _RESTORING_FLAG])
+        if not filled and not restoring and not self._checked_for_old_release:
+            # An earlier release set no flag after a load, so a store with that release's records counts as filled.
+            if await self._has_records_of_old_release():
+                await self.mark_filled()
+                return True
+            self._checked_for_old_release = True
         return filled is not None
 
     async def mark_filled(self) -> None:
-        await self.set_flag(_FILLED)
+        """Record that a load or a restore has finished."""
+        await self.set_flag(_FILLED_FLAG)
 
     async def mark_restoring(self) -> None:
-        """From now on, records of an earlier release do not show that the store is filled."""
-        await self.set_flag(_RESTORING)
+        """Record that a restore has begun, so that an earlier release's records no longer show a filled store."""
+        await self.set_flag(_RESTORING_FLAG)
+
+    # Building blocks for the other modules of the store, and for `rankd.ingest`
+
+    async def update(self, space: Space, steps: Mapping[str, UpdateStep]) -> int:
+        """Change each key by compare-and-swap, and return the sum of the steps' counts.
+
+        A step runs again if another writer changed its key meanwhile. A swap whose count is 0 is not made.
+        """
+        total = 0
+        for batch in batched(steps, BATCH, strict=False):
+            # Most deduplication keys are new, so they are not read first. A failed swap returns the stored value.
+            stored = [None] * len(batch) if space == "seen" else await self.backend.read(space, batch)
+            pending = dict(zip(batch, stored, strict=True))
+            while pending:
+                results = {key: steps[key](old) for key, old in pending.items()}
+                swaps = [swap for swap, count in results.values() if swap and count]
+                feed = _feed_line(space, [swap.key for swap in swaps])
+                pending = await self.backend.swap(space, swaps, feed) if swaps else {}
+                total += sum(count for key, (_, count) in results.items() if key not in pending)
+        return total
 
     async def flag(self, name: str) -> bool:
+        """Say whether a flag is set."""
         return (await self.backend.read("state", [name]))[0] is not None
 
     async def set_flag(self, name: str) -> None:
+        """Set a flag, which then stays until the store is emptied."""
         await self.update("state", {name: lambda old: (CompareAndSwap(name, ITEMS, old, b"1"), old is None)})
 
-    async def sample(self, space: Space) -> list[str]:
-        """Some keys, at a bounded cost. It may find none where they are very few among others."""
+    async def sample_keys(self, space: Space) -> list[str]:
+        """Return some keys of a key space, at a bounded cost. It may find none if they are very few among others."""
         pages = self.backend.keys(space)
         for _ in range(_SAMPLE_PAGES):
-            if (keys := await anext(pages, None)) != []:
-                return keys or []
+            keys = await anext(pages, None)
+            if keys is None:
+                break
+            if keys:
+                return keys
         return []
 
-    async def deleted_users(self, users: list[str]) -> dict[str | None, int]:
-        found = zip(users, await self.deletions.find("user", users), strict=True)
-        return {user: at for user, (_, at) in found if at is not None}
+    async def _has_records_of_old_release(self) -> bool:
+        for kind in KINDS:
+            keys = [key for key in await self.sample_keys(kind) if not is_mark(key)][:100]
+            found = [decode(raw) for raw in await self.backend.read(kind, keys) if raw]
+            if any(record.loaded is False and record.deleted_at is None for record in found):
+                return True
+        return False
 
     async def _prepare_delete(self, kind: Kind, delete: RecordWrite) -> None:
-        """The mark and the anonymous ids that were joined to a user's go first, so that a retry still finds them."""
-        key, ((raw, _),) = delete.key, await self.deletions.find(kind, [delete.key])
-        times = [click.timestamp for click in await self.backend.clicks(key)] if kind == "user" else []
-        mark = DeletionMark(delete.updated_at, max([*times, decode(raw).updated_at if raw else 0]))
-        aliases = aliases_in((await self.backend.read("alias", [key]))[0]) if kind == "user" else []
+        """Store the deletion marks, and delete a user's aliases.
+
+        This comes before the record itself is deleted, so that a retry after a failure still finds the aliases.
+        """
+        key = delete.key
+        ((raw, _),) = await self.deletions.look_up(kind, [key])
+        times = [decode(raw).updated_at if raw else 0]
+        aliases: list[str] = []
+        if kind == "user":
+            times += [entry.timestamp for entry in await self.backend.read_history(key)]
+            aliases = aliases_in((await self.backend.read("alias", [key]))[0])
+        mark = DeletionMark(delete.updated_at, max(times))
         await self.deletions.mark(kind, dict.fromkeys(map(hashed, [key, *aliases]), mark))
         if aliases:
-            await self._edit(kind, dict.fromkeys(aliases, partial(self._written, [delete])), forget=aliases)
+            edits = dict.fromkeys(aliases, partial(self._apply_writes, [delete]))
+            await self._edit_records(kind, edits, deleting=aliases)
+            # A swap cannot remove a key, so the list is emptied and expires at once.
             await self.update("alias", {key: lambda old: (CompareAndSwap(key, ITEMS, old, b"[]", life=1), 1)})
 
-    def _written(self, writes: list[RecordWrite], record: Record) -> tuple[Record, int]:
-        applied, now = 0, self.clock()
+    def _apply_writes(self, writes: list[RecordWrite], record: Record) -> tuple[Record, int]:
+        """Return the record after one key's writes, and the number of them that were not superseded."""
+        now = self.clock()
+        applied = 0
         for write in writes:
-            result = records.apply(records.without_future(record, now, write.updated_at), write)
+            result = records.apply_write(records.without_future_times(record, now, write.updated_at), write)
             if result is not None:
-                record, applied = result, applied + 1
+                record = result
+                applied += 1
             if write.mode == "patch" and len(record.features) > records.MAX_FEATURES:
                 break
         if applied and write.mode == "patch" and (reason := records.excess(record.features, encode(record.features))):
             raise RecordTooLarge(write, reason)
         return record, applied
 
-    def _loaded(self, row: FileRow, record: Record) -> tuple[Record, int]:
+    def _apply_file_row(self, row: FileRow, record: Record) -> tuple[Record, int]:
+        """Return the record after a load, and 1 if it now holds all of the row's values."""
         if record.loaded is True and record.features == row.features:
             return record, 1
-        new = with_row(records.without_future(record, self.clock(), self.clock()), row)
+        now = self.clock()
+        new = merge_file_row(records.without_future_times(record, now, now), row)
         if new.deleted or (new.features != record.features and records.excess(new.features, encode(new.features))):
             return record, 0
         return new, row.features.items() <= new.features.items()
 
-    async def _edit(self, kind: Kind, edits: Mapping[str, _Edit], forget: Collection[str] = ()) -> int:
-        """As `update`, for records, with the deletions that their marks tell of. `forget` are being deleted."""
+    async def _edit_records(self, kind: Kind, edits: Mapping[str, _RecordEdit], deleting: Collection[str] = ()) -> int:
+        """Change records by compare-and-swap, as `update` does, and journal each change.
+
+        An edit sees its record with the deletion mark applied. The users in `deleting` lose their histories too.
+        """
         total = 0
         for batch in batched(edits, BATCH, strict=False):
             pending: Sequence[str] = batch
             while pending:
-                swaps, counts = [], {}
-                for key, found in zip(pending, await self.deletions.find(kind, pending), strict=True):
+                swaps = []
+                counts: dict[str, int] = {}
+                for key, found in zip(pending, await self.deletions.look_up(kind, pending), strict=True):
                     before = found.record()
                     record, counts[key] = edits[key](before)
                     # A repeated write changes nothing, and leaves the workers' caches warm.
-                    if key in forget or (record is not before and encode(record) != encode(before)):
-                        swaps.append(self._swap(kind, key, found.raw, record, key in forget))
-                feed = _feed(kind, [swap.key for swap in swaps])
+                    if key in deleting or (record is not before and encode(record) != encode(before)):
+                        swaps.append(self._record_swap(kind, key, found.raw, record, key in deleting))
+                feed = _feed_line(kind, [swap.key for swap in swaps])
                 pending = list(await self.backend.swap(kind, swaps, feed)) if swaps else []
                 total += sum(counts.values()) - sum(counts[key] for key in pending)
-            await give_way()  # SQLite is read on the event loop, so a batch that changes nothing never waits
+            await give_way()  # SQLite is read on the event loop, so a batch that changes nothing lets no one else run
         return total
 
-    def _swap(self, kind: Kind, key: str, old: bytes | None, record: Record, forget: bool) -> CompareAndSwap:
-        lines, life = encode_line(records.journalled(kind, key, self.clock(), record)), TOMBSTONE_LIFE * record.deleted
+    def _record_swap(self, kind: Kind, key: str, old: bytes | None, record: Record, deleting: bool) -> CompareAndSwap:
+        """Return the swap that stores and journals a record."""
+        line = encode_line(records.to_journal(kind, key, self.clock(), record))
+        ttl = TOMBSTONE_TTL if record.deleted else 0
         user = key if kind == "user" else ""
-        forget = forget and bool(user)
-        return CompareAndSwap(key, stream_for(kind, key), old, encode(record), lines, life, user, forget=forget)
+        forget = deleting and bool(user)
+        return CompareAndSwap(key, record_stream(kind, key), old, encode(record), line, ttl, user, forget=forget)
 
 
-def aliases_in(raw: bytes | None) -> list[str]:
-    return msgspec.json.decode(raw or b"[]", type=list[str])
+def _features(raw: bytes | None) -> dict[str, Any]:
+    return decode(raw).features if raw else {}
 
 
-def alias_entry(user: str, alias: str, at: int) -> JournalEntry:
-    return JournalEntry("alias", at, user, type="identify", data=alias)
-
-
-def _feed(space: Space, keys: list[str]) -> bytes:
+def _feed_line(space: Space, keys: list[str]) -> bytes:
+    """Return the change feed's line for a write of these keys. Only items need one, since workers cache no users."""
     return encode_lines([FeedChange(keys)]) if space == "item" and keys and not is_mark(keys[0]) else b""

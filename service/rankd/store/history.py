@@ -1,4 +1,4 @@
-"""A history entry: an event's user, time, item and type, and the identity by which a retry is known."""
+"""Users' behaviour histories. A user has one for each event type, and each lists items in the order of time."""
 
 from typing import NamedTuple
 
@@ -8,33 +8,37 @@ from rankd.clock import DAY
 from rankd.features.schema import CLICK
 from rankd.store.journal import JournalEntry
 
-HISTORY_LIFE = 180 * DAY  # a user's histories are forgotten this long after their last entry came
+HISTORY_LIFE = 180 * DAY  # a user's histories expire this long after their last entry was added
 ITEM_END = "\x00"  # sorts before any character, so entries of one moment sort by item
 NOT_KEPT = "impression", "identify"  # every other type of event has a history
 
 
 class HistoryEntry(NamedTuple):
+    """One item in a user's history, with the identity by which a retry of its event is recognised."""
+
     user: str
     timestamp: int
-    entry: str  # item, ITEM_END, 16 hex digits of identity
+    entry: str  # the item, ITEM_END, and the identity as 16 hex digits
     type: str = CLICK
 
     @property
     def item(self) -> str:
         return self.entry[:-17]
 
-    def journalled(self, at: int) -> JournalEntry:
-        kind = None if self.type == CLICK else self.type  # an entry of type "click" would be counted again
-        return JournalEntry("history", at, self.user, None, kind, [self.item], self.timestamp, self.entry[-16:])
+    def to_journal(self, at: int) -> JournalEntry:
+        """Return the journal entry for a history entry that was loaded or copied, and so has no event of its own."""
+        type = None if self.type == CLICK else self.type  # an entry of type "click" would be counted again
+        return JournalEntry("history", at, self.user, None, type, [self.item], self.timestamp, self.entry[-16:])
 
 
 def click(
     user: str, item: str, timestamp: int, request_id: str | None = None, event_id: str | None = None, type: str = CLICK
 ) -> HistoryEntry:
-    """An entry is known by its event id, else by its request and item, else by its user, item and time."""
+    """Make a history entry. It is identified by its item and by its event id, else its request, else its time."""
     identity = f"e{event_id}" if event_id else f"r{request_id}" if request_id else f"t{timestamp}"
     return HistoryEntry(user, timestamp, f"{item}{ITEM_END}{xxh3_64_hexdigest(identity.encode())}", type)
 
 
 def items_of(entries: list[bytes]) -> list[str]:
+    """Return the item of each stored entry."""
     return [entry[:-17].decode() for entry in entries]

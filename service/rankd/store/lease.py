@@ -1,7 +1,7 @@
-"""The lease that lets one trainer drain a store. Two would each take entries that the other then lacks.
+"""The lease that lets one trainer drain a store. Two trainers would each take entries that the other lacks.
 
-A running trainer renews the lease every few seconds. Another one watches it, and takes over once it has stood still for
-long enough, so that no two machines' clocks need to agree.
+A running trainer renews the lease every few seconds. A second trainer watches it, and takes over once it has not
+changed for long enough. The clocks of the two machines therefore need not agree.
 """
 
 import asyncio
@@ -20,8 +20,8 @@ from rankd.store.feature_store import FeatureStore
 from rankd.store.journal import ITEMS
 
 RENEWAL_SECONDS, EXPIRY_SECONDS = 2.0, 20.0
-_BETWEEN_RUNS = 2 * HOUR  # for so long, a trainer that runs once an hour from cron keeps its claim
-_KEY = "trainer"
+_CLAIM_TTL = 2 * HOUR  # a trainer that cron runs once an hour keeps its claim for this long after a run
+_STATE_KEY = "trainer"
 
 
 class LeaseHeld(RankdError):
@@ -29,25 +29,29 @@ class LeaseHeld(RankdError):
 
 
 class Lease(msgspec.Struct):
-    state_id: str  # it follows the state folder to another machine
+    """The trainer that drains a store."""
+
+    state_id: str  # the id of its state folder, which stays the same when the folder moves to another machine
     host: str
     folder: str
     store: str
     pid: int
     every: int | None  # the length of a period, for a trainer that keeps running
-    running: bool = True
+    running: bool = True  # False between two runs
     renewed_at: int = 0
 
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host}, with its state in {self.folder}"
 
-    def is_same(self, other: Lease) -> bool:
+    def same_holder(self, other: Lease) -> bool:
+        """Say whether both leases belong to one state folder on one host."""
         return (self.state_id, self.host, self.folder) == (other.state_id, other.host, other.folder)
 
     def continues_as(self, other: Lease) -> bool:
-        """Whether the other is this trainer's next run, and not a second trainer with a copy of its state.
+        """Say whether the other is this trainer's next run, and not a second trainer with a copy of its state.
 
-        A container has a new host name for each run. A project on SQLite can be moved or copied with its store.
+        The host may differ, since a container has a new host name for each run. The folder may differ for a project on
+        SQLite, which can be moved or copied together with its store.
         """
         if self.state_id != other.state_id:
             return (self.host, self.folder) == (other.host, other.folder)
@@ -55,60 +59,66 @@ class Lease(msgspec.Struct):
 
 
 def own_lease(state_id: str, folder: str, store: str, every: int | None) -> Lease:
+    """Return a lease for this process. It is not stored until it is acquired."""
     return Lease(state_id, socket.gethostname(), folder, store, os.getpid(), every)
 
 
 async def read_lease(store: FeatureStore) -> Lease | None:
-    return _decode((await store.backend.read("state", [_KEY]))[0])
+    """Return the stored lease, or None if no trainer has one."""
+    return _decode((await store.backend.read("state", [_STATE_KEY]))[0])
 
 
 async def acquire(store: FeatureStore, own: Lease, *, take_over: bool = False) -> Lease | None:
-    """Returns the lease as it was. `take_over` ends the claim of a trainer between two runs, never a running one's."""
+    """Take the lease and return the one that it replaced, or raise `LeaseHeld`.
+
+    `take_over` ends the claim of a trainer that is between two runs, but never that of a running one.
+    """
     while True:
         found = await read_lease(store)
-        if found and found.running and not found.is_same(own):
-            if (later := await _next_change(store, found)) != found:
+        if found and found.running and not found.same_holder(own):
+            later = await _wait_for_change(store, found)
+            if later != found:
                 if later and later.running:
                     raise LeaseHeld(f"Another trainer is running on this store: {later}. Run one trainer.")
                 continue
         elif (
-            found
-            and not (found.continues_as(own) or take_over)
-            and abs(system_clock() - found.renewed_at) < _BETWEEN_RUNS
+            found and not (found.continues_as(own) or take_over) and abs(system_clock() - found.renewed_at) < _CLAIM_TTL
         ):
             raise LeaseHeld(
                 f"Another trainer drained this store at {format_time(found.renewed_at)}: {found}. Run one trainer."
                 " If that one is gone, give `rankd retrain --take-over`, or wait until it has been away for two hours."
             )
-        if await _replace(store, found, replace(own, renewed_at=system_clock())):
+        if await _swap_lease(store, found, replace(own, renewed_at=system_clock())):
             return found
 
 
 async def renew(store: FeatureStore, own: Lease) -> None:
-    """It also takes the lease of a store that has been emptied."""
+    """Renew the lease, or raise `LeaseHeld`. If the store has been emptied, take the lease again."""
     while True:
-        if (found := await read_lease(store)) and not found.is_same(own):
+        if (found := await read_lease(store)) and not found.same_holder(own):
             raise LeaseHeld(f"Another trainer has taken over this store: {found}.")
-        if await _replace(store, found, replace(own, renewed_at=system_clock())):
+        if await _swap_lease(store, found, replace(own, renewed_at=system_clock())):
             return
 
 
 async def release(store: FeatureStore, own: Lease, left: Lease | None) -> None:
-    """Leave `left` in the place of the lease, unless another trainer has it by now."""
-    if (found := await read_lease(store)) and found.is_same(own):
-        await _replace(store, found, left)
+    """Replace the lease with `left`, which may be None, unless another trainer has it by now."""
+    if (found := await read_lease(store)) and found.same_holder(own):
+        await _swap_lease(store, found, left)
 
 
-async def _next_change(store: FeatureStore, lease: Lease) -> Lease | None:
+async def _wait_for_change(store: FeatureStore, lease: Lease) -> Lease | None:
+    """Return the stored lease as soon as it changes, or unchanged once it has expired."""
     deadline = time.monotonic() + EXPIRY_SECONDS
     while (found := await read_lease(store)) == lease and time.monotonic() < deadline:
         await asyncio.sleep(0.1)
     return found
 
 
-async def _replace(store: FeatureStore, expected: Lease | None, new: Lease | None) -> bool:
-    (old,) = await store.backend.read("state", [_KEY])
-    swap = CompareAndSwap(_KEY, ITEMS, old, msgspec.json.encode(new))
+async def _swap_lease(store: FeatureStore, expected: Lease | None, new: Lease | None) -> bool:
+    """Store `new` if the store still holds `expected`, and say whether it did."""
+    (old,) = await store.backend.read("state", [_STATE_KEY])
+    swap = CompareAndSwap(_STATE_KEY, ITEMS, old, msgspec.json.encode(new))
     return _decode(old) == expected and not await store.backend.swap("state", [swap])
 
 
