@@ -76,6 +76,22 @@ def test_a_type_is_unread_until_the_config_reads_it_or_it_stops_coming(new_store
     assert on(new_store(), work, Clock()) == [{"clicked": 2, "view": 2, "buy": 2}, {"click": 2}, {}]
 
 
+@pytest.mark.parametrize(
+    ("sent", "types"),
+    [
+        ([("click", None), ("purchase", None)], EventTypes(click="purchase")),
+        ([("click", 1.0), ("click", 5.0)], EventTypes(threshold=4)),
+    ],
+)
+def test_an_event_that_stops_being_a_click_leaves_the_real_click_of_its_request_in_the_history(new_store, sent, types):
+    async def work(store):
+        await write_events(store, [event(type, request="r", value=value) for type, value in sent])
+        await announce_types(store, types, [])
+        return (await user_of(store, "u", 9))[1]
+
+    assert on(new_store(), work, Clock()) == ["a"]
+
+
 def test_a_large_batch_reaches_the_store_in_bounded_steps_between_which_others_run(new_store):
     async def work(store):
         swap, steps, turns = store.backend.swap, [], []

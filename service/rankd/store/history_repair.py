@@ -23,7 +23,8 @@ async def move_histories(store: FeatureStore, before: EventTypes, after: EventTy
                 old += _history_entries(event, old_role)
                 new += _history_entries(event, new_role)
         await _add_without_journalling(store, new)
-        await store.backend.remove_clicks(old)
+        if old:
+            await store.backend.remove_clicks(_no_longer_needed(old, events, after))
 
 
 async def redate_histories(store: FeatureStore, start: Cursor | None, now: int) -> set[str]:
@@ -46,6 +47,19 @@ async def redate_histories(store: FeatureStore, start: Cursor | None, now: int) 
         await store.backend.remove_clicks(ahead)
         await _add_without_journalling(store, [entry._replace(timestamp=at - 1) for entry in ahead])
     return items
+
+
+def _no_longer_needed(old: list[HistoryEntry], events: list[JournalEntry], types: EventTypes) -> list[HistoryEntry]:
+    """Return the old entries without those that one of these events makes in its new role.
+
+    An entry's identity does not include the event's type or value, so two events of one request or moment can share it.
+    """
+    needed = {
+        (entry.user, entry.type, entry.entry)
+        for event in events
+        for entry in _history_entries(event, types.role(event.type, event.value))
+    }
+    return [entry for entry in old if (entry.user, entry.type, entry.entry) not in needed]
 
 
 def _history_entries(event: JournalEntry, role: str) -> list[HistoryEntry]:
