@@ -3,7 +3,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/conda/bin
 # Without cached bytecode, each of the many processes that the tests start would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help install demo test programs lint format bench quality replay family layers stress FORCE
+.PHONY: help install demo test programs lint docs format bench quality replay family layers stress FORCE
 
 help:  ## List the commands
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-8s %s\n", $$1, $$2}' Makefile
@@ -25,6 +25,9 @@ lint: .venv/.with-dev  ## ruff, mypy and the direction of imports
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: install  ## Write the generated reference pages again
+	$(BIN)/python docs/generate.py
 
 format: .venv/.with-dev  ## Format the code
 	$(BIN)/ruff check --fix

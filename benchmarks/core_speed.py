@@ -1,7 +1,7 @@
 """A gauge of one core's speed, for benchmarks that offer a share of a worker's capacity.
 
 A core of a shared machine runs at little more than half its speed while a neighbour uses its other hardware thread, and
-it changes between the two states every few seconds. A rate that was half of the capacity a moment ago is then all of it.
+it changes between the two states every few seconds. What was half of the capacity a moment ago is then all of it.
 The gauge times a fixed loop that has nothing to do with rankd, so a slower rankd cannot lower its own load.
 """
 

@@ -15,7 +15,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from rankd.bundles.graph import Graph, gap
+from rankd.bundles.graph import Graph, max_difference
 from rankd_training.export import onnx_graph
 from rankd_training.export.int8 import quantise
 from rankd_training.fit.stage import tensors
@@ -49,7 +49,7 @@ def graphs(trainer, exporter, requests):
     seconds, found = process_time() - start, {"float32": Graph(whole.SerializeToString(), table)}
     with torch.no_grad():
         expected = trainer.scorer(trainer.whole_table(), tensors(requests[0])).numpy()
-    assert gap(found["float32"].heads(requests[0]), expected) < 1e-5, "its scores are not torch's"
+    assert max_difference(found["float32"].heads(requests[0]), expected) < 1e-5, "its scores are not torch's"
     if small := quantise(whole, table, requests):
         found["int8"] = Graph(small.SerializeToString(), table, fused=True)
     return seconds, len(whole.graph.node), found

@@ -15,13 +15,13 @@ from filelock import FileLock
 
 from benchmarks.harness import line
 from rankd_training.config import Config
-from rankd_training.evaluate.lightgbm_reference import tree_scores
+from rankd_training.evaluate.lightgbm_reference import lightgbm_scores
 from rankd_training.evaluate.metrics import auc, auc_interval
 from rankd_training.fit.epochs import fit
-from rankd_training.io.data_files import read_log
-from rankd_training.models import NETWORKS, network_of
+from rankd_training.models import NETWORKS, network_class
 from rankd_training.models.network import FieldsConfig, SequenceConfig
 from rankd_training.progress import Progress
+from rankd_training.samples.data_files import read_log
 from rankd_training.samples.dataset import build_samples
 from rankd_training.samples.file_source import FileSource
 from rankd_training.samples.schemas import model_schema
@@ -44,7 +44,7 @@ def result(data, kind, more="", label=None, **settings):
     """
     text = (EXAMPLES / f"{data}.toml").read_text().split("[models.")[0] + more
     text = text.replace('"clicked"', f'"{label}"') if label else text
-    network = None if kind == "lightgbm" else network_of(kind)
+    network = None if kind == "lightgbm" else network_class(kind)
     if data == "ebnerd" and network:  # it has five times the rows, and its history of bare ids adds nothing
         settings = {"epochs": 4} | settings
         settings |= {"history": "sum"} if issubclass(network.Config, FieldsConfig) else {}
@@ -81,7 +81,7 @@ def fitted(config, model):
         found = {"heads": trainer.heads(parts.test), "epochs": len(epochs), "full": table.weights.nbytes}
         found["narrow"] = 4 * int((table.depths < table.widths).sum() + len(table.widths))
     else:
-        found = {"heads": tree_scores(samples, parts, schema)[:, None]}
+        found = {"heads": lightgbm_scores(samples, parts, schema)[:, None]}
     rows, items = samples.rows_of(parts.test), samples.column("item")
     seen = np.bincount(items[samples.rows_of(parts.train)], minlength=items.max() + 1)[items[rows]]
     about = {"labels": samples.targets[rows], "users": samples.column("user")[rows], "seen": seen}

@@ -111,8 +111,8 @@ def load_trainer(config, state, model):
     import torch
 
     from rankd_training.config import Config
-    from rankd_training.io.data_files import read_log
     from rankd_training.online.checkpoint import Checkpoint
+    from rankd_training.samples.data_files import read_log
     from rankd_training.samples.dataset import build_samples
     from rankd_training.samples.file_source import FileSource
 

@@ -12,10 +12,11 @@ from benchmarks import harness
 from benchmarks.harness import line, run, wrk
 from benchmarks.workload import REFERENCE, SHOWN
 from rankd.clock import HOUR, MINUTE, system_clock
+from rankd.ingest.event_writer import write_events
+from rankd.ingest.messages import ValidEvent
 from rankd.store import open_store
-from rankd.store.counting import OnlineCounters
-from rankd.store.events import ValidEvent
 from rankd.store.journal import RANKINGS, JournalEntry, encode_lines
+from rankd.store.online_counters import OnlineCounters
 from tests.processes import RANKD
 
 BODIES = 4000
@@ -58,7 +59,7 @@ async def journal_an_hour(location, folder, start, rows):
         events.append(ValidEvent(JournalEntry("event", at + 100, *about, "impression", row["item_id"])))
         events += [ValidEvent(JournalEntry("event", at + 9000, *about, "click", [item])) for item in row["clicks"]]
     await store.backend.append(RANKINGS, encode_lines(rankings))
-    await store.add_events(events)
+    await write_events(store, events)
     await OnlineCounters(store).catch_up()
     await store.close()
 

@@ -13,18 +13,18 @@ from types import ModuleType, SimpleNamespace
 import torch
 from torch import nn
 
-from rankd_training.layers.attention import Attention
+from rankd_training.layers.attention import TargetAttention
 from rankd_training.layers.bilinear import Bilinear
 from rankd_training.layers.field_aware import FieldAware
 from rankd_training.layers.fields import History, Sizes
 from rankd_training.layers.normalisation import Dice
-from rankd_training.layers.pairs import FieldPairs, inner, pooled_pairs
-from rankd_training.layers.recurrent import GatedRecurrence
+from rankd_training.layers.pairs import FieldPairs, bi_interaction, inner
+from rankd_training.layers.recurrent import AttentionalGRU
 from rankd_training.layers.senet import Senet
 from rankd_training.models.afm import AFM
 from rankd_training.models.autoint import SelfAttention
 from rankd_training.models.dcn import CrossNetwork
-from rankd_training.models.mind import Routing
+from rankd_training.models.mind import CapsuleRouting
 from rankd_training.models.xdeepfm import CIN
 
 N, U, I, D, T = 7, 5, 7, 8, 6  # noqa: E741
@@ -76,7 +76,7 @@ def row(layer, zoo, ours, theirs, reason="", allowed=None):
 
 def pairs_and_gates():
     """Compare the pairwise interactions and SENET."""
-    ours, fuxi = pooled_pairs(user, item), peer(f"{FUXI}.interactions.inner_product").InnerProductInteraction
+    ours, fuxi = bi_interaction(user, item), peer(f"{FUXI}.interactions.inner_product").InnerProductInteraction
     row("FM", "Torch-RecHub", ours.sum(2), rechub.FM()(x))
     row("FM", "DeepCTR-Torch", ours.sum(2), deepctr.FM()(x))
     row("Bi-interaction", "DeepCTR-Torch", ours, deepctr.BiInteractionPooling()(x))
@@ -166,13 +166,13 @@ def sequences():
     theirs = filled(peer("torch_rechub.basic.activation").Dice(), dice.alpha[0])
     reason = "It normalises each row over its channels, not each channel over the data."
     row("Dice", "Torch-RecHub", dice(s), theirs(s), reason)
-    ours = randomised(Attention(D, 5))
+    ours = randomised(TargetAttention(D, 5))
     values = ours.first.flatten(0, 1).T, ours.first_bias, *ours.dice.parameters(), ours.out, ours.out_bias
     unit = filled(peer("deepctr_torch.layers.core").LocalActivationUnit((5,), D, "dice"), *values)
     unit.dnn.activation_layers[0].bn.eps, tiled = 1e-5, keys[:, :, 0].expand(N, T, D)
     found = ours(History(keys, query, torch.ones(1, T), None))
     row("DIN's attention", "DeepCTR-Torch", found, unit(query[0], tiled).mT @ tiled)
-    cell, attention = randomised(GatedRecurrence(D)), torch.rand(1, N, T)
+    cell, attention = randomised(AttentionalGRU(D)), torch.rand(1, N, T)
     parts = zip(cell.on_input.split(D, 1), cell.on_state.split(D, 1), cell.bias.split(D), strict=True)
     update, reset, new = parts
     rechubs = filled(peer("torch_rechub.models.ranking.dien").AUGRU_Cell(D), *update, *reset, *new)
@@ -184,7 +184,7 @@ def sequences():
         for t in reversed(range(T)):
             state = step(tiled[:, t], state, attention[0, :, t, None])
         row("AUGRU", zoo, cell(keys[:, :, 0], attention)[0], state)
-    routing, mask = randomised(Routing(D, T, 4, 3)), torch.ones(1, T)
+    routing, mask = randomised(CapsuleRouting(D, T, 4, 3)), torch.ones(1, T)
     theirs = filled(rechub.CapsuleNetwork(D, T, 0), 0, routing.mapping.T)(keys[:, :, 0], mask)
     reason = (
         "It draws new logits at each call and takes the softmax over entries; ours is over interests, as in the paper."

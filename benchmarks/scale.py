@@ -103,7 +103,7 @@ def bundle(root, redis, scratch):
         pause, found = 32 * 2000 / wrk(address, file, 2)["rps"], []
         for k in range(4):
             quiet = wrk(address, file, 8, 32, pause_ms=pause)["p99"]
-            store.write_note("main/PIN", versions[k % 2].encode())
+            store.write_metadata("main/PIN", versions[k % 2].encode())
             found.append((quiet, wrk(address, file, 8, 32, pause_ms=pause)["p99"]))
             assert metric(address, "rankd_model_loads_total") == k + 2, "the swap outlasted its measurement"
         line("p99 ms at half load, quiet and with a swap", *found, f"{median(b / a for a, b in found):.2f}x")

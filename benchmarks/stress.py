@@ -200,7 +200,7 @@ def swaps(folder):
                 quiet += answers
                 with http.traffic.arriving(rate) as answers:
                     for version in versions[start : start + 10]:
-                        store.write_note("main/PIN", version.encode())
+                        store.write_metadata("main/PIN", version.encode())
                         eventually(
                             lambda v=version: http.post("/v1/rank", json={"candidates": []}).json().get("version") == v
                         )

@@ -20,8 +20,8 @@ def fit_here(folder, model, epochs, bfloat16):
     from rankd_training.config import Config
     from rankd_training.evaluate.metrics import auc
     from rankd_training.fit.epochs import fit
-    from rankd_training.io.data_files import read_log
     from rankd_training.progress import Progress
+    from rankd_training.samples.data_files import read_log
     from rankd_training.samples.dataset import build_samples
     from rankd_training.samples.file_source import FileSource
     from rankd_training.samples.schemas import model_schema

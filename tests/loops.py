@@ -13,9 +13,10 @@ import uvicorn
 
 from rankd.api.app import create_app
 from rankd.clock import HOUR
+from rankd.ingest.event_writer import write_events
+from rankd.ingest.messages import ValidEvent
 from rankd.settings import Settings
 from rankd.store import open_store
-from rankd.store.events import ValidEvent
 from rankd.store.journal import JournalEntry
 from rankd_training.jobs.retrain import retrain
 from rankd_training.jobs.train import train
@@ -77,7 +78,7 @@ def on(location, work, clock=None, **options):
 
 
 async def user_of(store, key, length):
-    profile, (clicks,) = await store.user_with(key, ["click"], length)
+    profile, (clicks,) = await store.read_user(key, ["click"], length)
     return profile, clicks
 
 
@@ -124,7 +125,7 @@ class Shop:
                     events.append(
                         ValidEvent(JournalEntry("event", at + delay, user, f"r{at}", kind, list(map(str, items))))
                     )
-        self.on_store(lambda store: store.add_events(events), **options)
+        self.on_store(lambda store: write_events(store, events), **options)
         self.clock.now = start + HOUR
         return events
 

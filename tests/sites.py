@@ -11,8 +11,8 @@ from rankd_training.config import Config
 from rankd_training.demo.simulator import NewsSite
 from rankd_training.export.bundle import write_bundle
 from rankd_training.fit.epochs import fit
-from rankd_training.io.data_files import read_log
 from rankd_training.progress import Progress
+from rankd_training.samples.data_files import read_log
 from rankd_training.samples.dataset import build_samples
 from rankd_training.samples.file_source import FileSource
 from rankd_training.samples.schemas import model_schema

@@ -10,11 +10,12 @@ import redis
 
 from rankd.clock import DAY, HOUR
 from rankd.features import counters
-from rankd.store.counting import OnlineCounters
-from rankd.store.deletions import is_mark
-from rankd.store.events import ValidEvent
-from rankd.store.feature_store import aliases_in
+from rankd.ingest.event_writer import write_events
+from rankd.ingest.messages import ValidEvent
+from rankd.store.aliases import decode_aliases
+from rankd.store.deletions import is_deletion_mark
 from rankd.store.journal import JournalEntry
+from rankd.store.online_counters import OnlineCounters
 from rankd.store.records import RecordWrite
 from rankd_training.jobs.load import load
 from rankd_training.jobs.restore import restore
@@ -80,13 +81,13 @@ async def contents(store):
     found, backend, source = {}, store.backend, OnlineCounters(store)
     await source.catch_up()
     for kind in ("user", "item"):
-        for key in [key async for keys in backend.keys(kind) for key in keys if not is_mark(key)]:
+        for key in [key async for keys in backend.keys(kind) for key in keys if not is_deletion_mark(key)]:
             if record := await store.record(kind, key):
                 found[kind, key] = record.features, {name: record.written_at(name) for name in record.features}
     for user in [key async for keys in backend.keys("click") for key in keys]:
-        found["history", user] = sorted(await backend.clicks(user))
+        found["history", user] = sorted(await backend.read_history(user))
     for user in [key async for keys in backend.keys("alias") for key in keys]:
-        if aliases := aliases_in((await backend.read("alias", [user]))[0]):
+        if aliases := decode_aliases((await backend.read("alias", [user]))[0]):
             found["alias", user] = aliases
     for id in [key async for keys in backend.keys("count") for key in keys]:
         (state,) = await source.read(np.array([int(id)], np.uint64))
@@ -131,8 +132,8 @@ class Project(Shop):
     def send(self, type, user, item=None, timestamp=None, request=None, alias=None):
         def work(store):
             items = [item] if item else []
-            return store.add_events(
-                [ValidEvent(JournalEntry("event", self.clock(), user, request, type, items, timestamp, alias))]
+            return write_events(
+                store, [ValidEvent(JournalEntry("event", self.clock(), user, request, type, items, timestamp, alias))]
             )
 
         return self.step(work)
@@ -161,7 +162,7 @@ class Project(Shop):
         return record and record.features
 
     def history(self, user):
-        return [click.item for click in sorted(self.step(lambda store: store.backend.clicks(user)))]
+        return [click.item for click in sorted(self.step(lambda store: store.backend.read_history(user)))]
 
     def counts(self, item):
         """Its impressions and clicks of all time."""

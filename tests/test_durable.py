@@ -1,6 +1,6 @@
 import os
 
-from rankd.durable import private_folder, replacing
+from rankd.durable import atomic_write, private_folder
 
 
 def test_a_private_folder_is_the_owners_alone_and_other_files_keep_the_umask(tmp_path):
@@ -13,7 +13,7 @@ def test_a_private_folder_is_the_owners_alone_and_other_files_keep_the_umask(tmp
         private_folder(tmp_path / "state/models")
         private_folder(tmp_path / "other/journal")
         for name in ("state/models/main/new", "other/journal/new", "state/output"):
-            with replacing(tmp_path / name) as draft:
+            with atomic_write(tmp_path / name) as draft:
                 draft.write_text("a")
     finally:
         os.umask(umask)

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from rankd.durable import replacing
+from rankd.durable import atomic_write
 from rankd.errors import RankdError
 from rankd.settings import DEFAULT_STORE
 from rankd.store.backlog import first_event_time
@@ -73,7 +73,7 @@ def read_binding(state: Path) -> StoreBinding | None:
         raise RankdError(f"{path} is damaged; remove it, and rankd will write it again.") from None
 
 
-async def bind(state: Path, location: str, store: FeatureStore) -> StoreBinding:
+async def bind_state(state: Path, location: str, store: FeatureStore) -> StoreBinding:
     """Record that the state belongs to this store, and return the binding. The state keeps its id."""
     previous = read_binding(state)
     binding = StoreBinding(store_name(location), await _read_epoch(store))
@@ -81,12 +81,12 @@ async def bind(state: Path, location: str, store: FeatureStore) -> StoreBinding:
         binding.state_id = previous.state_id
     if binding != previous:
         state.mkdir(parents=True, exist_ok=True)
-        with replacing(state / _FILE) as temporary:
+        with atomic_write(state / _FILE) as temporary:
             temporary.write_bytes(msgspec.json.encode(binding))
     return binding
 
 
-async def check_store(state: Path, location: str, project: Path) -> None:
+async def check_binding(state: Path, location: str, project: Path) -> None:
     """Raise WrongStore unless the state may be used with this store. The check never creates a store.
 
     A store with the recorded name is accepted even if it was emptied, and one with the recorded epoch even if it moved.

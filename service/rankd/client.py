@@ -12,7 +12,7 @@ import httpx
 import msgspec
 
 from rankd.errors import InvalidRequest, NotFound, RankdError, Unavailable
-from rankd.ranking.messages import Ranking, RankOptions, listed, plain
+from rankd.ranking.messages import Ranking, RankOptions, as_candidate_list, without_numpy
 from rankd.replies import EventsReceipt, Item, User, WriteReceipt
 
 Records = Iterable[Mapping[str, Any]]
@@ -30,7 +30,7 @@ class _Call[T](NamedTuple):
 
 def _rank_call(candidates: Iterable[Any], options: RankOptions) -> _Call[Ranking]:
     """Build a ranking call. Its request id is chosen here, so that all retries have the same one."""
-    body = {"candidates": listed(candidates), **options}
+    body = {"candidates": as_candidate_list(candidates), **options}
     if body.get("request_id") is None:
         body["request_id"] = secrets.token_hex(16)
     return _Call("POST", "/v1/rank", Ranking, body)
@@ -68,7 +68,7 @@ class _Attempts[T]:
 
     def __iter__(self) -> Iterator[tuple[float, httpx.Request]]:
         call, headers = self._call, {"Content-Type": "application/json"}
-        content = call.body and msgspec.json.encode(plain(call.body))
+        content = call.body and msgspec.json.encode(without_numpy(call.body))
         for attempt in range(self._retries + 1):
             pause = random.uniform(0.5, 1) * min(2, 0.05 * 4 ** (attempt - 1)) if attempt else 0
             yield pause, self._http.build_request(call.method, call.path, content=content, headers=headers)

@@ -4,20 +4,20 @@ import asyncio
 from pathlib import Path
 from typing import Any
 
-from rankd.binding import WrongStore, check_store, read_drain_cursor, store_exists, store_name
+from rankd.binding import WrongStore, check_binding, read_drain_cursor, store_exists, store_name
 from rankd.bundles.bundle import Bundle
 from rankd.bundles.manifest import BrokenBundle
 from rankd.clock import HOUR, MINUTE, read_clock, system_clock
 from rankd.errors import RankdError
 from rankd.features.times import format_time
-from rankd.mirror import is_remote
+from rankd.mirror import is_s3
 from rankd.registry.remote import open_registry
-from rankd.registry.training_status import TrainingStatus, read_training
+from rankd.registry.training_status import TrainingStatus, read_training_status
 from rankd.registry.versions import ModelRegistry
 from rankd.settings import read_settings
 from rankd.state import StateFolder
-from rankd.store.announcing import unread_event_types
 from rankd.store.backlog import first_event_time, journal_fill
+from rankd.store.event_type_config import unread_event_types
 from rankd.store.feature_store import FeatureStore
 from rankd.store.journal import Cursor
 from rankd.store.lease import read_lease
@@ -83,7 +83,7 @@ class _Diagnosis:
             self._problems.append(
                 f"{_format_location(self._settings.models)} holds no model. Run `rankd train` or `rankd retrain`."
             )
-        training = read_training(models)
+        training = read_training_status(models)
         return [self._check_model(models, name, training.get(name)) for name in sorted({*names, *training})]
 
     def _check_model(self, models: ModelRegistry, name: str, training: TrainingStatus | None) -> dict[str, Any]:
@@ -128,7 +128,7 @@ class _Diagnosis:
         state = StateFolder(project, settings.state)
         state.pull(lambda key: key.endswith(".json"))
         try:
-            await check_store(state.folder, settings.store, project)
+            await check_binding(state.folder, settings.store, project)
         except WrongStore as error:
             self._problems.append(str(error))
         if not store_exists(settings.store):
@@ -183,4 +183,4 @@ class _Diagnosis:
 
 def _format_location(location: Path) -> str:
     """Format a location for the user. `Path` has collapsed the two slashes of an s3:// URL."""
-    return f"s3://{'/'.join(location.parts[1:])}" if is_remote(location) else str(location)
+    return f"s3://{'/'.join(location.parts[1:])}" if is_s3(location) else str(location)

@@ -43,7 +43,7 @@ def private_folder(path: Path) -> Path:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a temporary path to write to. If the block succeeds, that file is flushed and renamed to `path`."""
     temporary = path.with_name(f"{_TEMPORARY_PREFIX}{secrets.token_hex(4)}{path.suffix}")
     try:
@@ -57,7 +57,7 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def remove_drafts(folder: Path) -> None:
+def remove_temporary_files(folder: Path) -> None:
     """Remove the temporary files that a killed `atomic_write` left. The caller must be the folder's only writer."""
     for temporary in folder.glob(f"{_TEMPORARY_PREFIX}*"):
         temporary.unlink()

@@ -45,6 +45,6 @@ def suggest(name: str, known: list[str]) -> str:
     return f'did you mean "{close[0]}"?' if close else f"expected one of: {', '.join(known[:30])}."
 
 
-def reason_of(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """Describe an error in a phrase, for a report on work that continues after it. An unexpected one gets its type."""
     return str(error).rstrip(".") if isinstance(error, RankdError | OSError) else f"{type(error).__name__}: {error}"

@@ -59,7 +59,7 @@ def keep_freed_memory() -> None:
         mallopt(_TRIM_THRESHOLD, 512 * 2**20)
 
 
-def sparse_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+def lazy_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Return an array of zeros whose memory is allocated in small pages as it is written.
 
     `np.zeros` asks for huge pages, and the first write to each of those stalls the core for milliseconds.

@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rankd.durable import replacing
+from rankd.durable import atomic_write
 from rankd.errors import RankdError
 
 _STALL_SECONDS = 5  # S3 counts as unavailable after this much silence
@@ -23,7 +23,7 @@ _PARTS_AT_ONCE = 8
 _COPIES = Path(".rankd/s3")
 
 
-def is_remote(location: Path) -> bool:
+def is_s3(location: Path) -> bool:
     """Say whether a location is an s3:// URL and not a local path."""
     return location.parts[:1] == ("s3:",)
 
@@ -78,7 +78,7 @@ class S3Mirror:
                 path = self.folder / key
                 if key not in index or index[key][0] != etags[key] or not path.exists():
                     path.parent.mkdir(parents=True, exist_ok=True)
-                    with replacing(path) as temporary, temporary.open("wb") as file:
+                    with atomic_write(path) as temporary, temporary.open("wb") as file:
                         file.writelines(self._store.get(key))
                     index[key] = [etags[key], *self._size_and_time(key)]
         return list(etags)
@@ -158,7 +158,7 @@ class S3Mirror:
                 yield index
             finally:
                 if (after := json.dumps(index)) != before:
-                    with replacing(path) as temporary:
+                    with atomic_write(path) as temporary:
                         temporary.write_text(after)
 
     def _size_and_time(self, key: str) -> list[int]:

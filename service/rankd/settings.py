@@ -12,7 +12,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from rankd.errors import RankdError, suggest
-from rankd.mirror import is_remote
+from rankd.mirror import is_s3
 
 JOURNAL_MB = 4000
 DEFAULT_STORE = ".rankd/store.sqlite"
@@ -122,7 +122,7 @@ def _read_storage(path: Path) -> dict[str, str]:
 
 def _resolve_path(folder: Path, location: str | Path) -> Path:
     """Make a local path absolute, starting from `folder`. An S3 location stays as it is."""
-    return path if is_remote(path := Path(location)) else (folder / path.expanduser()).resolve()
+    return path if is_s3(path := Path(location)) else (folder / path.expanduser()).resolve()
 
 
 def _resolve_store(folder: Path, location: str) -> str:

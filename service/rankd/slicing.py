@@ -11,7 +11,7 @@ import numpy as np
 _TURNS = 6
 
 
-async def give_way() -> None:
+async def yield_to_event_loop() -> None:
     """Let other requests run for several turns of the event loop.
 
     A ranking takes several turns. If only one passed here, the ranking would wait for another slice in each of them.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rankd.durable import private_folder
-from rankd.mirror import is_remote, project_mirror
+from rankd.mirror import is_s3, project_mirror
 
 
 class StateFolder:
@@ -12,7 +12,7 @@ class StateFolder:
 
     def __init__(self, project: Path, location: Path) -> None:
         """`project` is the folder of the config file, and `location` is a path or an s3:// URL."""
-        self._mirror = project_mirror(project, location) if is_remote(location) else None
+        self._mirror = project_mirror(project, location) if is_s3(location) else None
         self.folder = private_folder(self._mirror.folder) if self._mirror else (project / location).resolve()
         self.name = self._mirror.url if self._mirror else str(self.folder)
 

@@ -25,7 +25,7 @@ _METRIC_TITLES = {
 }
 
 
-def text_of(value: Any) -> str:
+def format_cell(value: Any) -> str:
     """Format one cell: a float with four decimals, and a missing value as a dash."""
     if value is None:
         return "-"

@@ -1,7 +1,7 @@
 import pytest
 
 from rankd.clock import DAY
-from rankd_training.online.journal.announce import announce
+from rankd_training.online.announce import announce
 from tests.loops import CONFIG, START, Shop, service_on
 
 

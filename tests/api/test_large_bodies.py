@@ -7,9 +7,8 @@ import math
 import pytest
 
 from rankd.api.bodies import LARGE, validate
-from rankd.api.events import Events
-from rankd.api.records import Items
 from rankd.errors import InvalidRequest
+from rankd.ingest.messages import Events, Items
 from rankd.ranking import inline
 from rankd.ranking.engine import Engine
 from rankd.ranking.messages import RankRequest, validated

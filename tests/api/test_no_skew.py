@@ -4,7 +4,7 @@ import pytest
 
 from rankd.clock import MINUTE
 from rankd.settings import Settings
-from rankd.store.counting import OnlineCounters
+from rankd.store.online_counters import OnlineCounters
 from tests.loops import Clock, on, service_on
 from tests.processes import eventually, service
 from tests.sites import EVERY_TYPE, fitted, write_files, write_site

@@ -145,7 +145,7 @@ def test_parquet_with_bytes_lists_and_wild_dates(tmp_path):
     table = read_table(tmp_path, "e.parquet", NAMES)
     assert columns.keys(table, "item_id").to_list() == ["ff"] * 3
     assert columns.distinct(table.frame["tags"])[1].tolist() == [1, 0, 1]
-    assert table.as_named(table.frame).columns == ["Item ID", "tags", "at"]
+    assert table.with_original_names(table.frame).columns == ["Item ID", "tags", "at"]
     with pytest.raises(RankdError, match=r"row 3: .* a year from 1 to 9999"):
         columns.times(table, "at")
 

@@ -137,7 +137,7 @@ def test_a_load_that_was_killed_halfway_can_be_repeated(project, monkeypatch):
     project.load(events=export(range(3)))
     project.live(range(10, 12))
     with monkeypatch.context() as patch:
-        patch.setattr("rankd.store.ledger.BATCH", 2)
+        patch.setattr("rankd.store.backfill.counter_ledger.BATCH", 2)
         patch.setattr("rankd_training.progress.Bars.advance", lambda _, task, count: count == 2 and next(calls)())
         calls = iter([lambda: None, killed])  # after the two users, and after two of the four counters
         with pytest.raises(KeyboardInterrupt):

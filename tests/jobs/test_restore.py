@@ -8,7 +8,7 @@ from rankd.features.ids import feature_id
 from rankd.store.feature_store import FeatureStore
 from rankd_training.jobs.restore import restore
 from rankd_training.online.journal.compaction import expire
-from rankd_training.online.journal.deletions import forgotten_ids
+from rankd_training.online.journal.deletions import deleted_feature_ids
 from rankd_training.online.journal.drain import drain
 from rankd_training.online.journal.files import JournalFiles
 from rankd_training.progress import Progress
@@ -119,7 +119,7 @@ def test_the_embedding_of_an_anonymous_id_goes_with_its_user_although_the_store_
     project.empty()
     project.write("delete", "user", "u")
     project.step(lambda store: drain(store, project.files, project.config.counted(), ["user_id"]))
-    assert set(forgotten_ids(project.files).tolist()) == {feature_id("user_id", user) for user in ("u", "cookie")}
+    assert set(deleted_feature_ids(project.files).tolist()) == {feature_id("user_id", user) for user in ("u", "cookie")}
 
 
 def test_the_embedding_of_a_user_who_is_deleted_during_a_restore_goes_too(project):
@@ -127,10 +127,10 @@ def test_the_embedding_of_a_user_who_is_deleted_during_a_restore_goes_too(projec
     project.drain()
     project.write("delete", "user", "u")
     project.step(lambda store: restore(store, project.files, project.config, Progress(quiet=True)))
-    assert feature_id("user_id", "u") in forgotten_ids(project.files).tolist()
+    assert feature_id("user_id", "u") in deleted_feature_ids(project.files).tolist()
 
 
-@pytest.mark.parametrize("method", ["put_earlier", "add_clicks", "mark_filled"])
+@pytest.mark.parametrize("method", ["restore_records", "add_history_entries", "mark_filled"])
 @pytest.mark.parametrize("emptied_again", [False, True])
 def test_one_that_was_killed_can_be_repeated(project, monkeypatch, method, emptied_again):
     def killed(*_):

@@ -13,9 +13,10 @@ from rankd.bundles.bundle import Bundle
 from rankd.clock import DAY, HOUR, MINUTE
 from rankd.errors import RankdError
 from rankd.features.ids import feature_id
-from rankd.registry.training_status import read_training
+from rankd.ingest.event_writer import write_events
+from rankd.ingest.messages import ValidEvent
+from rankd.registry.training_status import read_training_status
 from rankd.registry.versions import ModelRegistry
-from rankd.store.events import ValidEvent
 from rankd.store.journal import RANKINGS, JournalEntry, encode_lines
 from rankd.store.records import RecordWrite
 from rankd_training.jobs.retrain import retrain
@@ -197,7 +198,7 @@ def test_learning_goes_on_when_the_store_is_emptied_or_overflows(tmp_path, new_s
     assert small.is_filling()
     assert [(report["outcome"], report["rows"]) for report in shop.retrain()] == [("published", 3000)]
     assert not small.is_filling()
-    assert read_training(ModelRegistry(shop.settings.models))["main"].gaps == 2
+    assert read_training_status(ModelRegistry(shop.settings.models))["main"].gaps == 2
 
 
 def test_a_run_on_a_wrong_clock_and_an_unreadable_ranking_do_no_harm(shop):
@@ -306,7 +307,7 @@ def test_a_late_label_is_learned_when_its_window_closes_and_leaves_the_click_alo
             for e, items in bought
             if items
         ]
-        shop.on_store(lambda store, events=events: store.add_events(events))
+        shop.on_store(lambda store, events=events: write_events(store, events))
         shop.clock.now = START + (hour + 1) * HOUR
         reports = shop.retrain()
         with Ranker(shop.settings.models, shop.settings.store) as ranker:

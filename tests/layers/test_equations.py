@@ -7,12 +7,15 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from rankd.features.schema import Field, Schema
-from rankd_training.layers.attention import Attention
+from rankd_training.layers.attention import TargetAttention
 from rankd_training.layers.fields import FieldEmbedding, Fields, History, Sizes
 from rankd_training.layers.normalisation import BatchNorm, Dice
 from rankd_training.layers.senet import Senet
 from rankd_training.layers.terms import FOLD_FROM
-from rankd_training.models import DIEN, DIN, DSIN, FiBiNET
+from rankd_training.models.dien import DIEN
+from rankd_training.models.din import DIN
+from rankd_training.models.dsin import DSIN
+from rankd_training.models.fibinet import FiBiNET
 
 B, D, T = 2, 4, 5
 CANDIDATES = [1, 3, FOLD_FROM + 1]  # with and without folding
@@ -83,7 +86,7 @@ def test_senet(squeeze):
 
 @pytest.mark.parametrize("n", CANDIDATES)
 def test_attention(n):
-    layer, (_, fields) = randomised(Attention(2 * D, 6)), random_fields(1, 3, n, history=2)
+    layer, (_, fields) = randomised(TargetAttention(2 * D, 6)), random_fields(1, 3, n, history=2)
     close(layer(fields.history), each_candidate(n, lambda b, k: attended(layer, fields.history, b, k)))
 
 

@@ -9,13 +9,13 @@ import torch
 from rankd_training.boosting import LightGbmDataset, boosted_scores, boosted_trees
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.hashed import HashedPairs
-from rankd_training.layers.pairs import FieldPairs, pooled_pairs, tiled
-from rankd_training.layers.recurrent import LSTM, GatedRecurrence
+from rankd_training.layers.pairs import FieldPairs, bi_interaction, tiled
+from rankd_training.layers.recurrent import LSTM, AttentionalGRU
 from rankd_training.layers.trees import Forest
 from rankd_training.models import NETWORKS
 from rankd_training.models.dien import next_item_loss
 from rankd_training.models.dsin import SessionInterests
-from rankd_training.models.mind import Routing
+from rankd_training.models.mind import CapsuleRouting
 
 U, I, D = 3, 2, 4  # noqa: E741
 F, SIZES = U + I, Sizes(D, U, I, 1, 1, 0, 0, ())
@@ -66,7 +66,7 @@ def in_order(pairs, sides, function):
 
 
 def test_fm_and_nfm(sides):
-    agree(pooled_pairs(*sides), sides, lambda e: sum(e[i] * e[j] for i, j in PAIRS))
+    agree(bi_interaction(*sides), sides, lambda e: sum(e[i] * e[j] for i, j in PAIRS))
     agree(network("fm").interact(None, *sides), sides, lambda e: sum(e[i] @ e[j] for i, j in PAIRS))
 
 
@@ -181,7 +181,7 @@ def test_pairs_within_the_user_side_are_formed_once(sides):
 
 
 def test_the_recurrence_is_torchs_gru_and_attention_scales_its_update():
-    layer, cell, inputs = GatedRecurrence(D), torch.nn.GRUCell(D, D), torch.randn(2, 5, D)
+    layer, cell, inputs = AttentionalGRU(D), torch.nn.GRUCell(D, D), torch.randn(2, 5, D)
     layer.bias.normal_()
     for ours, theirs in (
         (layer.on_input.T, cell.weight_ih),
@@ -207,7 +207,7 @@ def test_the_auxiliary_loss_leaves_out_padding():
 
 
 def test_routing():
-    routing, keys = Routing(D, 6, 2, 3), torch.randn(1, 5, D)
+    routing, keys = CapsuleRouting(D, 6, 2, 3), torch.randn(1, 5, D)
     routing.mapping.normal_()
     votes, logits = keys[0, :4] @ routing.mapping, routing.start[:, :4]
     for _ in range(3):

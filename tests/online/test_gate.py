@@ -10,8 +10,9 @@ from rankd import Ranker
 from rankd.bundles.manifest import read_manifest
 from rankd.clock import DAY, HOUR
 from rankd.features.ids import feature_id
+from rankd.ingest.event_writer import write_events
+from rankd.ingest.messages import ValidEvent
 from rankd.registry.versions import ModelRegistry
-from rankd.store.events import ValidEvent
 from rankd.store.journal import JournalEntry
 from rankd.store.records import RecordWrite
 from rankd_training.jobs.fill_store import restore_project
@@ -159,11 +160,11 @@ def test_a_model_that_was_published_elsewhere_does_not_go_live_through_its_check
 
 
 def test_a_store_that_is_emptied_before_the_first_retrain_can_be_restored(shop):
-    history = shop.on_store(lambda store: store.backend.clicks("u7"))
+    history = shop.on_store(lambda store: store.backend.read_history("u7"))
     (shop.folder / "events.csv").unlink()
     shop.empty_store()
     restore_project(Project(shop.config, shop.settings, clock=shop.clock))
-    assert shop.on_store(lambda store: store.backend.clicks("u7")) == history != []
+    assert shop.on_store(lambda store: store.backend.read_history("u7")) == history != []
 
 
 def test_a_long_backlog_does_not_prune_the_version_that_was_live(shop):
@@ -189,7 +190,7 @@ def test_coin_flips_measure_one_half(tmp_path):
             clicked = [item for item in shown if random.random() < 0.5]
             events += [ValidEvent(JournalEntry("event", at, user, f"r{at}", "impression", shown))]
             events += [ValidEvent(JournalEntry("event", at + 1000, user, f"r{at}", "click", clicked))] * bool(clicked)
-        shop.on_store(lambda store, events=events: store.add_events(events))
+        shop.on_store(lambda store, events=events: write_events(store, events))
     shop.clock.now += 4 * HOUR
     shop.retrain()
     aucs = [row["auc"] for row in ModelRegistry(shop.settings.models).summaries("main")]
@@ -254,4 +255,4 @@ def test_train_can_leave_a_new_store_empty(tmp_path):
     shop = Shop(tmp_path, config=FILES)
     export(200).write_csv(tmp_path / "events.csv")
     assert shop.train(load=False)["loaded"] is None
-    assert shop.on_store(lambda store: store.backend.clicks("u7")) == []
+    assert shop.on_store(lambda store: store.backend.read_history("u7")) == []

@@ -5,7 +5,7 @@ import pytest
 
 from rankd.bundles.bundle import Bundle
 from rankd.clock import HOUR, MINUTE
-from rankd.store.counting import OnlineCounters
+from rankd.store.online_counters import OnlineCounters
 from rankd_training.online.journal.files import JournalFiles
 from rankd_training.online.journal.join import PeriodSpan
 from rankd_training.online.journal.reader import JournalReader

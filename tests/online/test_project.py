@@ -98,6 +98,20 @@ def test_a_further_store_can_be_loaded_and_restore_moves_the_project_to_it(tmp_p
     assert "Restored 0 items" in rankd("restore", cwd=tmp_path, store=further).stdout
 
 
+def test_a_trainer_left_running_on_the_former_store_does_not_move_the_project_back(tmp_path, new_store):
+    shop = Shop(tmp_path)
+    shop.hour(50)
+    shop.retrain()
+    running = Project(shop.config, shop.settings.model_copy(), clock=shop.clock)
+    with running.leased():
+        shop.settings.store = new_store()
+        restore_project(Project(shop.config, shop.settings, clock=shop.clock))
+        with pytest.raises(WrongStore), running.journal():
+            pass
+    shop.hour(50)
+    assert rows(shop.retrain())[-1] == ("published", 500)
+
+
 def test_a_copy_of_the_state_is_a_second_trainer(tmp_path, new_store):
     first = Shop(tmp_path / "first", location := new_store())
     first.retrain()

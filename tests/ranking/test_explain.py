@@ -5,7 +5,7 @@ import torch
 from rankd import InvalidRequest, Ranker
 from rankd_training.fit.stage import tensors
 from rankd_training.jobs.load import load
-from rankd_training.layers.taps import listening, taps
+from rankd_training.layers.hooks import hook_points, record_activations
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,7 @@ def test_weights_and_attention_are_those_inside_the_network(site, ranker, name, 
     ids, history = ["a100", "a101", "a7"], ["a1", "a100", "a2"]
     found = {item.id: item.explain for item in ranker.rank(ids, model=name, history=history, explain=True).items}
     trainer = site.trained[name].trainer
-    with torch.no_grad(), listening(taps(trainer.scorer, "attention", "field_weights")) as heard:
+    with torch.no_grad(), record_activations(hook_points(trainer.scorer, "attention", "field_weights")) as heard:
         trainer.scorer(trainer.whole_table(), tensors(seen[0]))
     inside = {tap.name: values[0] for tap, values in heard.items()}
     assert [entry.id for entry in found["a7"].attention] == history

@@ -16,10 +16,10 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import redis
+from rankd.store.counting import Counters
+from rankd_training.data.simulator import Site
 
 from rankd.clock import HOUR, system_clock
-from rankd.store.counting import OnlineCounters
-from rankd_training.demo.simulator import NewsSite
 from rankd_training.jobs.load import load
 from rankd_training.jobs.train import train
 from tests.loops import START, Shop, service_on
@@ -48,7 +48,7 @@ def send_hour(http, shop, random):
 
 
 def write_project(folder, store):
-    NewsSite(START, users=30, articles=60).write(folder, 300)
+    Site(START, users=30, articles=60).write(folder, 300)
     text = (folder / "rankd.toml").read_text().split("[models.din]")[0] + "dim = 4\nhidden = [16]\n"
     shop, random = Shop(folder, store, text), np.random.default_rng(0)
     train(shop.config, shop.settings.models, clock=shop.clock)
@@ -65,7 +65,7 @@ def write_project(folder, store):
             if hour < 2:
                 reports = shop.retrain()
                 assert [report["outcome"] for report in reports] == ["published"], reports
-    shop.on_store(lambda store: OnlineCounters(store).catch_up())
+    shop.on_store(lambda store: Counters(store).catch_up())
     with service_on(shop.clock, shop.settings) as http:
         expected = {
             "now": shop.clock(),

@@ -10,14 +10,15 @@ from hypothesis import strategies as st
 
 from rankd.clock import DAY, HOUR, MINUTE
 from rankd.features import counters
+from rankd.ingest.event_writer import write_events
+from rankd.ingest.messages import ValidEvent
 from rankd.registry.traffic_split import read_tally
 from rankd.registry.versions import ModelRegistry
-from rankd.store.counting import OnlineCounters
-from rankd.store.events import ValidEvent
 from rankd.store.journal import RANKINGS, JournalEntry, RankingLog, encode_lines
+from rankd.store.online_counters import OnlineCounters
 from rankd.store.records import RecordWrite, encode
 from rankd_training.config import Config
-from rankd_training.online.journal.announce import announce
+from rankd_training.online.announce import announce
 from rankd_training.online.journal.click_rates import tally_clicks
 from rankd_training.online.journal.drain import drain
 from rankd_training.online.journal.files import JournalFiles
@@ -60,7 +61,7 @@ def journalled(folder, config, events, location=None, then=None):
     files, clock = JournalFiles(folder / "journal"), Clock(max(e.entry.at for e in events) + HOUR)
 
     async def work(store):
-        await store.add_events(events)
+        await write_events(store, events)
         if then:
             await then(store)
         await announce(store, config)
@@ -71,7 +72,9 @@ def journalled(folder, config, events, location=None, then=None):
 
 
 def first_hour(files, config, labels=(), drawn=None):
-    source, outcomes = JournalReader(files, config).read_period(PeriodSpan(START, START, START + HOUR, WINDOW), labels, drawn)
+    source, outcomes = JournalReader(files, config).read_period(
+        PeriodSpan(START, START, START + HOUR, WINDOW), labels, drawn
+    )
     return source, source.rows.filter(part=NEW), outcomes
 
 
@@ -110,7 +113,7 @@ def test_a_log_gives_the_same_rows_as_a_file_and_over_the_store(new_store, tmp_p
     from_file = read_log(config)
     expected = from_file.events.roles.select("user", "item", "label", "label.seconds").rows()
 
-    on(location, lambda store: OnlineCounters(store).count_by(config.counted()), Clock())
+    on(location, lambda store: OnlineCounters(store).add_counted_fields(config.counted()), Clock())
     if announced:
         on(location, lambda store: announce(store, config), Clock())
     events.sort(key=lambda e: e.entry.at)
@@ -130,7 +133,7 @@ def test_a_log_gives_the_same_rows_as_a_file_and_over_the_store(new_store, tmp_p
     senders = {(request, user) for _, _, user, _, request, _ in lines if request}
     # A file gives a click to its row's user, who is another one where two users share a request.
     for user in "uv" * (len(senders) == len(dict(senders))):
-        stored = on(location, lambda store, user=user: store.backend.clicks(user))
+        stored = on(location, lambda store, user=user: store.backend.read_history(user))
         own = from_file.clicks().filter(user=user, type="click")
         assert {click.item for click in stored if click.type == "click"} == set(own["item"])
 
@@ -159,7 +162,7 @@ def test_clicks_before_the_first_purchase_leave_the_history_and_the_counters(tmp
     async def work(store):
         await announce(store, config)
         for sent in ([event("impression", 1, "a"), event("click", 2, "a")], [event("purchase", 3, "b")]):
-            await store.add_events(sent)
+            await write_events(store, sent)
             await OnlineCounters(store).catch_up()
         states = await OnlineCounters(store).read(counters.item_counters("ab"))
         return (await user_of(store, "u", 9))[1], states[:, [6, 11]].tolist()
@@ -172,7 +175,7 @@ def test_a_stray_event_of_the_configs_type_displaces_click_for_a_day_only(tmp_pa
 
     async def work(store):
         await announce(store, config)
-        await store.add_events([event("rate", 1, "stray", "tester"), event("click", 26 * 60, "a")])
+        await write_events(store, [event("rate", 1, "stray", "tester"), event("click", 26 * 60, "a")])
         before = await user_of(store, "u", 9)
         await announce(store, config)
         return before[1], (await user_of(store, "u", 9))[1]
@@ -192,7 +195,7 @@ def test_a_click_that_arrives_late_labels_its_row_by_its_timestamp_and_is_not_se
 ):
     config, click = config_of(tmp_path, PLAIN), event("click", arrives, request="r", timestamp=START + dated * MINUTE)
     source, rows, _ = first_hour(journalled(tmp_path, config, [event("impression", 50, request="r"), click]), config)
-    assert (rows["label"].to_list(), len(source.clicks), source.tallies["type"].to_list()) == (
+    assert (rows["label"].to_list(), len(source.clicks), source.counted_events["type"].to_list()) == (
         [label],
         0,
         ["impression"],
@@ -239,7 +242,7 @@ def test_one_user_moves_a_counter_by_five_events_in_every_driver_even_after_thei
     on(location, lambda store: announce(store, config), Clock())
 
     async def delete(store):
-        await store.add_events(events)  # a retry
+        await write_events(store, events)  # a retry
         await store.write("user", [RecordWrite("bot", {}, store.clock(), "delete")])
         store.clock.now += 1
 
@@ -259,7 +262,7 @@ def test_only_assigned_requests_count_for_a_split_and_a_fast_clock_skips_none(tm
         ranking = JournalEntry("ranking", START + minute * MINUTE, user, f"r{minute}", data=data)
         shop.on_store(lambda store: store.backend.append(RANKINGS, encode_lines([ranking])))
         events = [event(type, minute, "a", user, f"r{minute}") for type in ["impression", *["click"] * named]]
-        shop.on_store(lambda store: store.add_events(events))
+        shop.on_store(lambda store: write_events(store, events))
         shop.clock.now = START + minute * MINUTE + 1
         shop.on_store(lambda store: drain(store, files, []))
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rankd.errors import RankdError
 from rankd.features.ids import feature_id
 from rankd.store import open_store
-from rankd.store.history import click
+from rankd.store.history import history_entry
 from rankd_training.samples import negatives
 from rankd_training.samples.splits import split
 from rankd_training.samples.statistics import fit_schema
@@ -56,9 +56,11 @@ def test_online_and_batch_histories_are_equal(new_store, tmp_path, events, delay
         store, found = open_store(new_store()), []
         for row in samples.column("row")[samples.starts[:-1]]:
             user, _, now, _ = events[row]
-            arrived = [click(u, item, at * 1000) for u, item, at, clicked in events if clicked and at + delay < now]
+            arrived = [
+                history_entry(u, item, at * 1000) for u, item, at, clicked in events if clicked and at + delay < now
+            ]
             random.shuffle(arrived)
-            await store.add_clicks(arrived)
+            await store.add_history_entries(arrived)
             found.append((await user_of(store, user, 3))[1])
         await store.close()
         return found

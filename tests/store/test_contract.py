@@ -13,7 +13,7 @@ from rankd.errors import RankdError, StoreUnavailable
 from rankd.features.schema import MAX_HISTORY
 from rankd.store import open_store
 from rankd.store.backend import BackendHealth, CompareAndSwap
-from rankd.store.history import click
+from rankd.store.history import history_entry
 from rankd.store.journal import FEED_BYTES, ITEMS, STREAMS, decode_lines, stream_of
 from rankd.store.records import RecordWrite
 from tests.loops import on, user_of
@@ -39,14 +39,14 @@ async def test_values_come_back_as_they_were_written(store):
 @with_store
 async def test_a_bulk_put_is_a_put_whether_its_keys_are_new_repeated_newer_or_deleted(store):
     for kind in ("user", "item"):
-        assert await store.put_encoded(kind, ["same", "older", "newer", "gone"], ['{"a":1}'] * 4, [5] * 4) == 4
+        assert await store.load_records(kind, ["same", "older", "newer", "gone"], ['{"a":1}'] * 4, [5] * 4) == 4
         await store.write(kind, [RecordWrite("newer", {"b": 9}, 9), RecordWrite("gone", {}, 9, "delete")])
         keys, features = ["new", "same", "older", "newer", "gone"], ['{"a":1}'] * 2 + ['{"a":2}'] * 3
-        assert await store.put_encoded(kind, keys, features, [5, 5, 7, 7, 7]) == 3
+        assert await store.load_records(kind, keys, features, [5, 5, 7, 7, 7]) == 3
         records = [await store.record(kind, key) for key in keys]
         assert [record and record.features for record in records] == [{"a": 1}, {"a": 1}, {"a": 2}, {"b": 9}, None]
     cursor, _ = await store.changes(None)
-    assert await store.put_encoded("item", ["same"], ['{"a":1}'], [5]) == 1
+    assert await store.load_records("item", ["same"], ['{"a":1}'], [5]) == 1
     assert (await store.changes(cursor))[1] == []  # a repeated load leaves the workers' caches warm
     lines = decode_lines((await store.read(STREAMS, None, 10**6)).lines)
     assert sorted(e.kind for e in lines if "same" in (e.user, *e.items) and e.data == '{"a":1}') == ["item", "user"]
@@ -92,10 +92,13 @@ async def test_an_expired_value_is_absent(store):
 @with_store
 async def test_a_batch_may_be_of_any_size(store):
     keys = list(map(str, range(9000)))
-    assert await store.put_encoded("item", keys, ['{"a":1}'] * 9000, [5] * 9000) == 9000
+    assert await store.load_records("item", keys, ['{"a":1}'] * 9000, [5] * 9000) == 9000
     assert await store.items(keys) == [{"a": 1}] * 9000
-    assert await store.backend.add_clicks([click("u", key, int(key)) for key in keys], [b"line\n"] * 9000) == 9000
-    many = [click("v", key, int(key)) for key in keys]
+    assert (
+        await store.backend.add_history_entries([history_entry("u", key, int(key)) for key in keys], [b"line\n"] * 9000)
+        == 9000
+    )
+    many = [history_entry("v", key, int(key)) for key in keys]
     assert (
         await store.backend.swap("seen", [CompareAndSwap("s", stream_of("v"), None, b"1", user="v", clicks=many)]) == {}
     )
@@ -146,24 +149,32 @@ def test_patches_from_many_workers_at_once_all_count(new_store):
 @with_store
 async def test_a_deleted_user_is_not_brought_back_by_older_writes(store):
     await store.write("user", [RecordWrite("u", {"a": 1}, 10)])
-    await store.add_clicks([click("u", "i", 10)])
+    await store.add_history_entries([history_entry("u", "i", 10)])
     await store.write("user", [RecordWrite("u", {}, 20, "delete")])
     await store.write("user", [RecordWrite("u", {"a": 1}, 10)])
-    await store.add_clicks([click("u", "i", 10)])
+    await store.add_history_entries([history_entry("u", "i", 10)])
     assert await store.record("user", "u") is None
     assert await user_of(store, "u", 5) == ({}, [])
     await store.write("user", [RecordWrite("u", {"b": 2}, 20)])
-    await store.add_clicks([click("u", "j", 30)])
+    await store.add_history_entries([history_entry("u", "j", 30)])
     assert (await store.record("user", "u")).features == {"b": 2}
     assert await user_of(store, "u", 5) == ({"b": 2}, ["j"])
 
 
 @with_store
 async def test_a_click_sent_twice_counts_once(store):
-    first = [click("u", "a", 1, request_id="r"), click("u", "b", 2, event_id="e"), click("u", "c", 3)]
-    again = [click("u", "a", 7, request_id="r"), click("u", "b", 8, event_id="e"), click("u", "c", 3)]
-    assert await store.add_clicks([*first, *again]) == 3
-    assert await store.add_clicks([again[0], click("u", "c\n", 4), *again]) == 1
+    first = [
+        history_entry("u", "a", 1, request_id="r"),
+        history_entry("u", "b", 2, event_id="e"),
+        history_entry("u", "c", 3),
+    ]
+    again = [
+        history_entry("u", "a", 7, request_id="r"),
+        history_entry("u", "b", 8, event_id="e"),
+        history_entry("u", "c", 3),
+    ]
+    assert await store.add_history_entries([*first, *again]) == 3
+    assert await store.add_history_entries([again[0], history_entry("u", "c\n", 4), *again]) == 1
     assert (await user_of(store, "u", 9))[1] == ["c\n", "c", "b", "a"]
     journalled = decode_lines((await store.read(STREAMS, None, 10_000)).lines)
     assert [(*entry.items, entry.timestamp) for entry in journalled] == [("a", 1), ("b", 2), ("c", 3), ("c\n", 4)]
@@ -171,7 +182,7 @@ async def test_a_click_sent_twice_counts_once(store):
 
 @with_store
 async def test_a_history_keeps_its_latest_entries_whenever_they_arrive(store):
-    await store.add_clicks([click("u", str(at), at) for at in reversed(range(MAX_HISTORY + 20))])
+    await store.add_history_entries([history_entry("u", str(at), at) for at in reversed(range(MAX_HISTORY + 20))])
     assert (await user_of(store, "u", 10_000))[1] == [str(at) for at in reversed(range(20, MAX_HISTORY + 20))]
 
 

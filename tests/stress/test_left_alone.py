@@ -21,7 +21,7 @@ from rankd.bundles.bundle import Bundle
 from rankd.clock import DAY, HOUR, MINUTE
 from rankd.features.ids import feature_id
 from rankd.registry.versions import ModelRegistry
-from rankd.store.counting import OnlineCounters
+from rankd.store.online_counters import OnlineCounters
 from rankd.store.redis.backend import RedisBackend
 from rankd.store.sqlite.backend import SqliteBackend
 from rankd_training.jobs.fill_store import load_project, restore_project
@@ -68,7 +68,7 @@ def crashing(step):
     with pytest.MonkeyPatch.context() as patch, suppress(Crash):
         patch.setattr(os, "fsync", counted(os.fsync))
         for backend in (RedisBackend, SqliteBackend):
-            for name in ("swap", "add_clicks", "commit_counts", "trim"):
+            for name in ("swap", "add_history_entries", "commit_counts", "trim"):
                 patch.setattr(backend, name, counted(getattr(backend, name)))
         yield
 

@@ -23,14 +23,14 @@ from pydantic import Field as Constraint
 
 from rankd.clock import DAY, HOUR, MINUTE
 from rankd.errors import RankdError, suggest
-from rankd.features.counters import LABEL
+from rankd.features.counters import LABEL_PREFIX
 from rankd.features.formula import Formula
-from rankd.features.schema import CLICK, HASHED, MAX_HISTORY, Field, FieldType, Head, Side
+from rankd.features.schema import CLICK, HASHED_TYPES, MAX_HISTORY, Field, FieldType, Head, Side
 from rankd.registry.folder import check_model_name
 from rankd.registry.versions import default_model
 from rankd.settings import read_toml
 from rankd.store.event_types import IMPRESSION, EventTypes
-from rankd.store.history import NOT_KEPT
+from rankd.store.history import TYPES_WITHOUT_HISTORY
 
 if TYPE_CHECKING:
     from rankd_training.models.network import NetworkConfig
@@ -55,7 +55,7 @@ def _check_encoding(name: str) -> str:
 
 
 def _check_event_type(name: str) -> str:
-    if not re.fullmatch(r"[a-z_][a-z0-9_]{0,63}", name) or name in NOT_KEPT:
+    if not re.fullmatch(r"[a-z_][a-z0-9_]{0,63}", name) or name in TYPES_WITHOUT_HISTORY:
         raise ValueError('expected an event type such as "add_to_cart": lower case, and not "impression" or "identify"')
     return name
 
@@ -190,7 +190,7 @@ class FeatureConfig(_Section):
     @model_validator(mode="after")
     def _check_options_suit_type(self) -> Self:
         suits = {
-            "share": HASHED,
+            "share": HASHED_TYPES,
             "separator": ("tags", "vector"),
             "dense": ("number",),
             "max_values": ("tags", "text"),
@@ -373,7 +373,7 @@ class Config:
 
     def counted(self) -> tuple[str, ...]:
         """Return the names of the counters besides each item's own: `counters.fields`, and each auxiliary label."""
-        return (*self.counters.fields, *(LABEL + name for name in self.labels)) if self.counters.enabled else ()
+        return (*self.counters.fields, *(LABEL_PREFIX + name for name in self.labels)) if self.counters.enabled else ()
 
     def late_windows(self) -> dict[int, list[str]]:
         """Return the labels whose attribution window is longer than the main label's, grouped by that window."""
@@ -402,7 +402,7 @@ class Config:
         return Field(name=name, side=side, **options.model_dump())
 
     def _read_model(self, name: str, spec: dict[str, Any]) -> NetworkConfig:
-        from rankd_training.models import network_of
+        from rankd_training.models import network_class
 
         try:
             check_model_name(name)
@@ -413,7 +413,7 @@ class Config:
         if ":" in kind and folder not in sys.path:  # a user's own model may lie beside the config
             sys.path.append(folder)
         try:
-            network = network_of(kind)
+            network = network_class(kind)
         except RankdError as error:
             raise self.error(f'models.{name}.type is "{kind}"; {error}') from None
         settings = self._validate(network.Config, spec | {"type": kind}, f"models.{name}")

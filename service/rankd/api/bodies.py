@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from rankd.ranking.engine import Engine
 from rankd.ranking.messages import validated
-from rankd.slicing import give_way, slices
+from rankd.slicing import slices, yield_to_event_loop
 
 LARGE = 262_144  # Validating more bytes than this in one go would keep other requests waiting.
 _SLICE = 65_536  # A large body is validated in slices of this many bytes.
@@ -66,9 +66,9 @@ async def validate[Body: BaseModel](
     required = {name: value for name, value in rest.items() if body.model_fields[name].is_required()}
     for name, entries in lists.items():
         for span in slices(map(len, entries), _SLICE):
-            await give_way()
+            await yield_to_event_loop()
             getattr(whole, name).extend(getattr(part(required | {name: entries[span]}, span.start), name))
-    await give_way()
+    await yield_to_event_loop()
     return whole
 
 
@@ -78,7 +78,7 @@ async def _outline(body: type[BaseModel], data: bytes | bytearray) -> Outline | 
         outline: Outline = dict(members := _members(data))
         for name in body.model_fields:
             if len(members.get(name, b"")) > _SLICE and memoryview(members[name])[0] == ord("["):
-                await give_way()
+                await yield_to_event_loop()
                 outline[name] = _entries(members[name])
     except UNREADABLE:
         return None

@@ -2,8 +2,9 @@
 
 from fastapi import APIRouter, Request, Response
 
-from rankd.api.bodies import documented, engine_of, read, reply
+from rankd.api.bodies import engine_of, read, reply
 from rankd.api.metrics import EVENTS
+from rankd.api.openapi import documented
 from rankd.ingest.events import ingest_events
 from rankd.ingest.messages import Events
 from rankd.replies import EventsReceipt

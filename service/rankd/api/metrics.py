@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rankd.ranking.messages import Ranking
 from rankd.ranking.model import ServedModel
 from rankd.registry.traffic_split import read_tally
-from rankd.registry.training_status import OUTCOMES, read_training
+from rankd.registry.training_status import OUTCOMES, read_training_status
 from rankd.registry.versions import ModelRegistry
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -96,7 +96,7 @@ class _TrainerCollector(Collector):
         for name, rate in read_tally(self._models).rates().items():
             for bound, value in zip(("mean", "low", "high"), (rate.rate, *rate.interval), strict=True):
                 rates.add_metric([name, bound], value)
-        found = read_training(self._models)
+        found = read_training_status(self._models)
         lost = max((training.gaps for training in found.values()), default=0)
         gaps = CounterMetricFamily("rankd_journal_gaps", "Times that the trainer found entries dropped.", lost)
         for name, training in found.items():

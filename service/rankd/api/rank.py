@@ -16,9 +16,8 @@ from rankd.api.logs import RateLimitedLog, log
 from rankd.api.problems import on_error
 from rankd.errors import Overloaded, RankdError
 from rankd.ranking.engine import Engine
-from rankd.ranking.messages import Ranking, RankRequest
 from rankd.ranking.inline import check_inline
-from rankd.ranking.messages import RankRequest
+from rankd.ranking.messages import Ranking, RankRequest
 from rankd.ranking.model import CHUNK
 
 _SLOW = 0.25  # A ranking that takes more seconds than this is logged.

@@ -5,14 +5,15 @@ from collections import defaultdict
 from fastapi import APIRouter, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from rankd.api.bodies import documented, engine_of, read, reply
+from rankd.api.bodies import engine_of, read, reply
+from rankd.api.openapi import documented
 from rankd.errors import NotFound
 from rankd.features.schema import CLICK
 from rankd.features.times import format_time
 from rankd.ingest.messages import Change, Items, Users
 from rankd.ingest.records import delete_record, ingest_records
 from rankd.replies import Item, User, WriteReceipt
-from rankd.store.records import Kind
+from rankd.store.records import RecordKind
 from rankd.validation import key_at
 
 
@@ -78,7 +79,7 @@ async def delete_user(id: str, request: Request) -> None:
     await delete_record(engine_of(request).store, "user", id)
 
 
-async def _write(request: Request, kind: Kind, changes: list[Change]) -> Response:
+async def _write(request: Request, kind: RecordKind, changes: list[Change]) -> Response:
     engine = engine_of(request)
     schemas = [model.schema for model in engine.models.served.values()]
     receipt, keys = await ingest_records(engine.store, kind, changes, schemas, patch=request.method == "PATCH")

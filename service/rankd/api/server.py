@@ -21,7 +21,7 @@ from rankd.clock import read_clock
 from rankd.errors import RankdError, StoreUnavailable
 from rankd.registry.remote import open_registry
 from rankd.settings import read_settings
-from rankd.store import open_store
+from rankd.store.session import store_session
 
 _SHARED, _METRICS = "/dev/shm", "rankd-metrics-"
 
@@ -78,13 +78,9 @@ def _metrics_folder() -> Iterator[str]:
 
 async def _check_store(location: str) -> None:
     """Open the store once, so that a wrong setting gives one message and not a traceback from each worker."""
-    store = open_store(location)
-    try:
-        await store.changes(None)
-    except StoreUnavailable:
-        pass  # The store may come up later.
-    finally:
-        await store.close()
+    async with store_session(location) as store:
+        with suppress(StoreUnavailable):  # The store may come up later.
+            await store.changes(None)
 
 
 def check_port(host: str, port: int) -> None:

@@ -12,7 +12,7 @@ from rankd.api.problems import problem
 from rankd.features.times import format_time
 from rankd.ranking.model import ServedModel
 from rankd.registry.traffic_split import ClickRate, read_tally
-from rankd.registry.training_status import TrainingStatus, read_training
+from rankd.registry.training_status import TrainingStatus, read_training_status
 
 router = APIRouter()
 
@@ -64,7 +64,7 @@ async def list_models(request: Request) -> Response:
     models = [_describe(model, live.versions.pinned(name)) for name, model in sorted(live.served.items())]
     rejected = [Rejected(*key, why.reason) for key, why in live.rejected.items()]
     rates = read_tally(live.versions).rates()
-    return reply(Models(models, rejected, read_training(live.versions), live.split.shares, rates))
+    return reply(Models(models, rejected, read_training_status(live.versions), live.split.shares, rates))
 
 
 def _describe(model: ServedModel, pinned_version: str | None) -> Model:

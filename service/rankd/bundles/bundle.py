@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rankd.bundles.graph import Graph, gap
+from rankd.bundles.graph import Graph, max_difference
 from rankd.bundles.manifest import (
     EMBEDDINGS,
-    EXPLAINING,
+    EXPLAIN_GRAPH,
     GRAPHS,
     PROBES,
     ROW_STARTS,
@@ -58,7 +58,7 @@ class Bundle:
             self.formula = Formula(self.manifest.formula, [head.name for head in self.schema.heads])
             self.graph = self._open_graph(folder, threads)
             # It is read now, since the folder may have been removed by the time that an explanation is asked for.
-            self._explain_onnx = (folder / EXPLAINING).read_bytes() if self.manifest.explains else b""
+            self._explain_onnx = (folder / EXPLAIN_GRAPH).read_bytes() if self.manifest.explains else b""
             self.encoder = RequestEncoder(self.schema, self.vocabulary)
             self._check_schema(folder)
         except BrokenBundle:
@@ -110,7 +110,7 @@ class Bundle:
                 probes[number][name] = array
         for probe in probes.values():
             heads = graph.heads({name: array for name, array in probe.items() if name not in GRAPHS})
-            if not gap(heads, probe[self.precision]) <= TOLERANCE[self.precision]:  # NaN fails too
+            if not max_difference(heads, probe[self.precision]) <= TOLERANCE[self.precision]:  # NaN fails too
                 return False
         return bool(probes)
 

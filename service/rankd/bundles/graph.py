@@ -52,7 +52,7 @@ class Graph:
         return found
 
 
-def gap(found: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
+def max_difference(found: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
     """The largest difference between two sets of heads [B, N, H], or NaN if either holds one.
 
     It is a relative difference for a head with values over 1, such as a regression's.

@@ -15,7 +15,7 @@ MANIFEST = "manifest.json"
 EMBEDDINGS = "embeddings.npy"
 ROW_STARTS = "row_starts.npy"  # only for an embedding table with narrow rows
 VOCABULARY = "vocabulary.npy"
-EXPLAINING = "explain.onnx"  # the part of the network that computes the outputs in `Manifest.explains`
+EXPLAIN_GRAPH = "explain.onnx"  # the part of the network that computes the outputs in `Manifest.explains`
 PROBES = "probes.npz"  # each probe's inputs as "<probe>/<input name>", and its scores as "<probe>/<precision>"
 
 Precision = Literal["float32", "int8"]
@@ -94,7 +94,7 @@ def check_files(folder: Path, manifest: Manifest) -> None:
     if manifest.places:
         needed.add(ROW_STARTS)
     if manifest.explains:
-        needed.add(EXPLAINING)
+        needed.add(EXPLAIN_GRAPH)
     for name in needed:
         if not (folder / name).is_file() or file_hash(folder / name) != manifest.files.get(name):
             raise BrokenBundle(f"{folder / name} is missing or does not match the hash in its manifest.")

@@ -198,7 +198,7 @@ def demo(
     elif visit:
         demo.visit(folder, visit, print_hour)
     else:
-        screen = demo.Screen(print_training, print_line, print_hour, print_period)
+        screen = demo.DemoOutput(print_training, print_line, print_hour, print_period)
         demo.run(folder, host, port, Progress(), screen, no_auth=no_auth)
 
 

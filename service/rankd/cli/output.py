@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from rankd.tables import comparison_table, quality_table, text_of
+from rankd.tables import comparison_table, format_cell, quality_table
 
 
 def print_json(result: Any) -> None:
@@ -17,7 +17,7 @@ def print_json(result: Any) -> None:
 def print_table(headers: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
     table = Table(*headers, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*map(text_of, row))
+        table.add_row(*map(format_cell, row))
     Console(markup=False, highlight=False, emoji=False, width=200).print(table)
 
 

@@ -21,8 +21,10 @@ Ids = NDArray[np.uint64]
 States = NDArray[np.float64]
 
 HALF_LIVES = 10 * MINUTE, HOUR, 6 * HOUR, 2 * DAY, np.inf
-LABEL = "label:"  # a counted field whose name is this and a label's counts that auxiliary label in place of clicks
-LIFE = 90 * DAY  # a counter is forgotten this long after it last changed
+LABEL_PREFIX = (
+    "label:"  # a counted field whose name is this and a label's counts that auxiliary label in place of clicks
+)
+TTL = 90 * DAY  # a counter is forgotten this long after it last changed
 _HORIZONS = len(HALF_LIVES)
 WIDTH = 2 + 2 * _HORIZONS
 FEATURES = 2 + 3 * _HORIZONS  # how many numbers the network reads for one counter
@@ -45,10 +47,10 @@ def item_counters(keys: Iterable[str | None], name: str = "") -> Ids:
 
 def counted_type(name: str) -> str:
     """The type of the events that this counted field treats as clicks."""
-    return name.removeprefix(LABEL) if name.startswith(LABEL) else CLICK
+    return name.removeprefix(LABEL_PREFIX) if name.startswith(LABEL_PREFIX) else CLICK
 
 
-def of_events(times: NDArray[Any], clicked: NDArray[np.bool_]) -> States:
+def event_states(times: NDArray[Any], clicked: NDArray[np.bool_]) -> States:
     """One state for each event, which is a click or else an impression."""
     states = np.empty((len(times), WIDTH))
     states[:, :2] = times[:, None]
@@ -67,7 +69,7 @@ def add(a: States, b: States) -> States:
     return np.hstack([latest, np.minimum(a[:, 1:2], b[:, 1:2]), _counts_at(a, latest) + _counts_at(b, latest)])
 
 
-def redated(states: States, limit: int, now: int) -> States:
+def clamp_future_times(states: States, limit: int, now: int) -> States:
     """Move the future times of a state back to `now`, if its latest event is after `limit`.
 
     Left alone, a time from a wrong clock would stop all decay and make new events count for nothing.
@@ -90,7 +92,7 @@ def sum_runs(states: States, starts: NDArray[np.intp]) -> States:
     return np.hstack([latest, first, np.add.reduceat(counts, starts)])
 
 
-def totals(ids: Ids, states: States) -> tuple[Ids, States]:
+def sum_by_id(ids: Ids, states: States) -> tuple[Ids, States]:
     """Sum the states by id, and return the distinct ids with their sums. States under MISSING_ID are left out."""
     order = np.argsort(ids, kind="stable")[len(ids) - np.count_nonzero(ids) :]  # MISSING_ID is 0, so it sorts first
     distinct, starts = np.unique(ids[order], return_index=True)
@@ -123,5 +125,7 @@ def features(counts: NDArray[np.float32], click_rate: float) -> NDArray[np.float
     return np.divide(np.log(out, out=out).transpose(*range(1, out.ndim), 0), 3, order="C", dtype=np.float32)
 
 
-UNCOUNTED = features(as_of(EMPTY, 0), 0)  # the features of an item that has had no events
-FADING = np.concatenate([[True, True], np.tile(np.isfinite(HALF_LIVES), 3)])  # the features that time alone changes
+COLD_START_FEATURES = features(as_of(EMPTY, 0), 0)  # the features of an item that has had no events
+DECAYING_FEATURES = np.concatenate(
+    [[True, True], np.tile(np.isfinite(HALF_LIVES), 3)]
+)  # the features that time alone changes

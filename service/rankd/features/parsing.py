@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rankd.features.ids import MISSING_ID, canonical, feature_id, feature_ids, is_missing
-from rankd.features.schema import HASHED, Field, FieldType
+from rankd.features.schema import HASHED_TYPES, Field, FieldType
 from rankd.features.times import parse_time
 
 _UNSPACED = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"  # Chinese and Japanese
@@ -51,7 +51,7 @@ def parse(field: Field, values: Sequence[object], *, strict: bool = True) -> NDA
             if strict:
                 raise UnreadableValue(len(rows), str(error)) from None
             rows.append(())
-    hashed = field.type in HASHED
+    hashed = field.type in HASHED_TYPES
     width = max(field.size, 1, max(map(len, rows), default=0))
     blank = [MISSING_ID if hashed else math.nan] * width
     full = [row if len(row) == width else [*row, *blank[len(row) :]] for row in rows]

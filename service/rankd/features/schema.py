@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 Side = Literal["user", "context", "item", "candidate"]
 FieldType = Literal["category", "number", "tags", "text", "time", "vector"]
 
-HASHED = "category", "tags", "text"  # the types whose values are FeatureIDs
+HASHED_TYPES = "category", "tags", "text"  # the types whose values are FeatureIDs
 CLICK = "click"
 MAX_HISTORY = 500  # the store keeps this many entries, so no model may read more
 

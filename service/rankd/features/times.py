@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-EXPECTED = "expected ISO 8601, such as 2024-05-18T07:00:03Z, or epoch seconds or milliseconds"
+EXPECTED_TIME = "expected ISO 8601, such as 2024-05-18T07:00:03Z, or epoch seconds or milliseconds"
 LATEST = 253_402_300_799_999  # the end of year 9999
 EARLIEST = -62_135_596_800_000  # the start of year 1
 # This matches dates such as 20240518 and 20240518070003. As epoch numbers they would fall in 1970 and after 2500.
@@ -26,7 +26,7 @@ def epoch_millis(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
 def parse_time(value: object) -> int:
     """Read ISO 8601, an epoch number or a date as epoch milliseconds. A time without a zone is in UTC."""
     if isinstance(value, bool) or not isinstance(value, str | int | float | date):
-        raise ValueError(EXPECTED)
+        raise ValueError(EXPECTED_TIME)
     try:
         if isinstance(value, date):
             return parse_time(value.isoformat())
@@ -38,9 +38,9 @@ def parse_time(value: object) -> int:
             moment = datetime.fromisoformat(str(value).strip().upper())
             millis = (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) // timedelta(milliseconds=1)
     except ValueError, OverflowError:
-        raise ValueError(EXPECTED) from None
+        raise ValueError(EXPECTED_TIME) from None
     if not EARLIEST <= millis <= LATEST:
-        raise ValueError(EXPECTED)
+        raise ValueError(EXPECTED_TIME)
     return millis
 
 

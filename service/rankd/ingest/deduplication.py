@@ -23,7 +23,7 @@ from rankd.ingest.messages import ValidEvent
 from rankd.store.backend import CompareAndSwap
 from rankd.store.event_types import IMPRESSION, EventTypes
 from rankd.store.feature_store import FeatureStore
-from rankd.store.history import NOT_KEPT, HistoryEntry, click
+from rankd.store.history import TYPES_WITHOUT_HISTORY, HistoryEntry, history_entry
 from rankd.store.journal import JournalEntry, encode_lines, stream_of
 
 DEDUPLICATION_TTL = DAY
@@ -98,7 +98,7 @@ def _scope_swap(key: str, events: list[ValidEvent], rules: EventRules, old: byte
             entry = unseen
         if rules.frequency_cap and (uncounted := rules.frequency_cap.uncounted(entry, role, hash((key, detail)))):
             entry = replace(entry, uncounted=uncounted)
-        joins_history = role not in NOT_KEPT and entry.type not in NOT_KEPT
+        joins_history = role not in TYPES_WITHOUT_HISTORY and entry.type not in TYPES_WITHOUT_HISTORY
         if joins_history and user is not None and entry.items and rules.has_history(user, role):
             history += _history_entries(entry, user, event_id, role)
             entry = replace(entry, data=history[-1].entry[-16:])  # the identity that its history entries share
@@ -128,4 +128,4 @@ def _drop_seen_items(entry: JournalEntry, detail: str, seen: dict[bytes, None]) 
 def _history_entries(entry: JournalEntry, user: str, event_id: str | None, role: str) -> list[HistoryEntry]:
     # A history orders the entries of one moment by item, so it would drop all but the last MAX_HISTORY at once.
     items = sorted(entry.items)[-MAX_HISTORY:] if len(entry.items) > MAX_HISTORY else entry.items
-    return [click(user, item, entry.time, entry.request, event_id, role) for item in items]
+    return [history_entry(user, item, entry.time, entry.request, event_id, role) for item in items]

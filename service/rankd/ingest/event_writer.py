@@ -18,7 +18,7 @@ from rankd.features.schema import CLICK
 from rankd.ingest.deduplication import EventRules, write_new_events
 from rankd.ingest.frequency_cap import FrequencyCap
 from rankd.ingest.messages import ValidEvent
-from rankd.slicing import give_way
+from rankd.slicing import yield_to_event_loop
 from rankd.store.aliases import add_alias
 from rankd.store.event_types import (
     IDENTIFY,
@@ -69,7 +69,7 @@ async def write_events(store: FeatureStore, events: Sequence[ValidEvent]) -> Sto
     links: list[tuple[str | None, str | None]] = []
     for number, part in enumerate(_slices(events)):
         if number:
-            await give_way()
+            await yield_to_event_loop()
         kept = await _drop_events_before_deletion(store, part)
         stored += await write_new_events(store, kept, await _rules_for(store, announcement, kept))
         deleted += len(part) - len(kept)
@@ -119,7 +119,7 @@ async def _announcement_after(store: FeatureStore, sent_types: Collection[str]) 
 
 def _with_sent_types(sent_types: Collection[str], announcement: EventTypeAnnouncement) -> EventTypeAnnouncement:
     """Mark the config's types among these as in use, and make unread ones shared while there is room."""
-    announcement = replace(announcement, types=announcement.types.having_seen(sent_types))
+    announcement = replace(announcement, types=announcement.types.with_types_in_use(sent_types))
     unread_roles = map(announcement.types.role, announcement.unread(sent_types))
     new = [role for role in unread_roles if role not in announcement.common]
     room = _MAX_SHARED_UNREAD_ROLES - len(announcement.common)
@@ -161,7 +161,7 @@ def _shared_roles(announcement: EventTypeAnnouncement) -> set[str]:
 async def _allowed_rare_roles(store: FeatureStore, user: str, wanted: list[str], shared: set[str]) -> set[str]:
     """Return the rare roles of which the user has a history, and as many of the wanted ones as there is room for."""
     existing = {entry.type for entry in await store.backend.read_history(user)} - shared
-    await give_way()  # SQLite reads on the event loop, so the read above let no other request run
+    await yield_to_event_loop()  # SQLite reads on the event loop, so the read above let no other request run
     new = [role for role in dict.fromkeys(wanted) if role not in existing and role not in shared]
     return existing.union(new[: max(0, _MAX_RARE_ROLES_PER_USER - len(existing))])
 
@@ -172,4 +172,4 @@ async def _copy_history(store: FeatureStore, announcement: EventTypeAnnouncement
     allowed = _shared_roles(announcement)
     if rare := sorted({entry.type for entry in entries} - allowed):
         allowed |= await _allowed_rare_roles(store, user, rare, allowed)
-    await store.add_clicks([entry._replace(user=user) for entry in entries if entry.type in allowed])
+    await store.add_history_entries([entry._replace(user=user) for entry in entries if entry.type in allowed])

@@ -8,7 +8,7 @@ from rankd.features.schema import Schema
 from rankd.ingest.event_writer import unread_types, write_events
 from rankd.ingest.messages import Event, ValidEvent
 from rankd.replies import EventsReceipt
-from rankd.slicing import give_way
+from rankd.slicing import yield_to_event_loop
 from rankd.store.event_types import IDENTIFY
 from rankd.store.feature_store import FeatureStore
 from rankd.store.journal import CLOCK_TOLERANCE, JournalEntry
@@ -66,7 +66,7 @@ async def _validate_batch(events: Sequence[Event], now: int) -> tuple[list[Valid
         work += _WORK_PER_EVENT + len(valid.entry.items)
         if work > _WORK_PER_SLICE:
             work = 0
-            await give_way()
+            await yield_to_event_loop()
     return validated, future_dated
 
 

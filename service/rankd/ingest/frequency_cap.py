@@ -9,7 +9,7 @@ from rankd.clock import DAY
 from rankd.store.event_types import IMPRESSION
 from rankd.store.journal import JournalEntry
 
-MOST_COUNTED = 5
+FREQUENCY_CAP = 5
 _GENERATION_SIZE = 100_000  # in items, each of which takes about 100 bytes
 _SENDER_SIZE = 4  # a sender takes as much memory as this many items
 
@@ -48,7 +48,7 @@ class FrequencyCap:
         for item in entry.items:
             counted = tally.get(item, ())
             if identity not in counted:
-                if len(counted) < MOST_COUNTED:
+                if len(counted) < FREQUENCY_CAP:
                     tally[item] = *counted, identity
                 else:
                     over_cap.append(item)

@@ -11,10 +11,10 @@ from rankd.features.parsing import UnreadableValue, parse
 from rankd.features.schema import Schema
 from rankd.ingest.messages import Change
 from rankd.replies import WriteReceipt
-from rankd.slicing import give_way
+from rankd.slicing import yield_to_event_loop
 from rankd.store.feature_store import FeatureStore
 from rankd.store.journal import CLOCK_TOLERANCE
-from rankd.store.records import Kind, RecordTooLarge, RecordWrite, WriteMode, encode, excess
+from rankd.store.records import RecordKind, RecordTooLarge, RecordWrite, WriteMode, encode, exceeded_limit
 from rankd.validation import key_at
 
 _RECORDS_PER_SLICE = 500  # other requests get a turn after this many have been validated
@@ -28,7 +28,7 @@ class IngestedRecords(NamedTuple):
 
 
 async def ingest_records(
-    store: FeatureStore, kind: Kind, changes: Sequence[Change], schemas: Iterable[Schema], *, patch: bool = False
+    store: FeatureStore, kind: RecordKind, changes: Sequence[Change], schemas: Iterable[Schema], *, patch: bool = False
 ) -> IngestedRecords:
     """Validate and store a batch of changes. If any is invalid, raise `InvalidRequest` and store none.
 
@@ -43,7 +43,7 @@ async def ingest_records(
     return IngestedRecords(WriteReceipt(stored, len(writes) - stored), [write.key for write in writes])
 
 
-async def delete_record(store: FeatureStore, kind: Kind, id: str) -> str:
+async def delete_record(store: FeatureStore, kind: RecordKind, id: str) -> str:
     """Delete an item, or a user with their histories and anonymous ids. Return the record's key."""
     key = key_at("id", id)
     await store.write(kind, [RecordWrite(key, {}, store.clock(), "delete")])
@@ -51,14 +51,14 @@ async def delete_record(store: FeatureStore, kind: Kind, id: str) -> str:
 
 
 async def _validate_batch(
-    kind: Kind, changes: Sequence[Change], schemas: Iterable[Schema], mode: WriteMode, now: int
+    kind: RecordKind, changes: Sequence[Change], schemas: Iterable[Schema], mode: WriteMode, now: int
 ) -> list[RecordWrite]:
     fields = {field for schema in schemas for field in schema.side(kind)}
     writes: list[RecordWrite] = []
     for part in batched(changes, _RECORDS_PER_SLICE, strict=False):
         start = len(writes)
         if start:
-            await give_way()
+            await yield_to_event_loop()
         writes += [_validate(f"{kind}s[{k}]", change, mode, now) for k, change in enumerate(part, start)]
         for field in fields:
             try:
@@ -75,7 +75,7 @@ def _validate(path: str, change: Change, mode: WriteMode, now: int) -> RecordWri
         raise InvalidRequest(f"{path}.updated_at", "it is in the future, and would block every later write")
     try:
         text = encode(change.features)
-        if reason := excess(change.features, text):
+        if reason := exceeded_limit(change.features, text):
             raise TooLarge(f"{path}.features", reason)
         msgspec.json.decode(text)  # msgspec encodes some numbers that it cannot decode again
     except ValueError, msgspec.MsgspecError:

@@ -5,7 +5,8 @@ import os
 from rankd.features.schema import MAX_HISTORY
 from rankd.ranking.candidates import CandidateList
 from rankd.ranking.live_models import LiveModels
-from rankd.ranking.messages import Id, RankRequest, keys_at, optional_key_at
+from rankd.ranking.messages import RankRequest
+from rankd.validation import Id, keys_at, optional_key_at
 
 
 def assign(request: RankRequest, received_at: int, models: LiveModels) -> CandidateList:

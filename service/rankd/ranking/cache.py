@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rankd.memory import sparse_zeros
+from rankd.memory import lazy_zeros
 
 Keys = NDArray[np.int64]
 Slots = NDArray[np.intp]
@@ -30,9 +30,9 @@ class LruCache:
         slot_bytes = sum(row.nbytes for row in like) + _BOOKKEEPING_BYTES + overhead
         self._sets = max(1, int(megabytes * 1e6 / slot_bytes / _WAYS))
         self.capacity = self._sets * _WAYS
-        self.arrays = [sparse_zeros((self.capacity, *row.shape[1:]), row.dtype) for row in like]
-        self._tags = sparse_zeros((self._sets, _WAYS), np.dtype(np.int64))
-        self._last_used = sparse_zeros((self.capacity,), np.dtype(np.int64))
+        self.arrays = [lazy_zeros((self.capacity, *row.shape[1:]), row.dtype) for row in like]
+        self._tags = lazy_zeros((self._sets, _WAYS), np.dtype(np.int64))
+        self._last_used = lazy_zeros((self.capacity,), np.dtype(np.int64))
         self._tick = 1
         # For each read from the store that is under way: the keys invalidated since it began, where None means all.
         self._reads_under_way: list[list[Keys | None]] = []

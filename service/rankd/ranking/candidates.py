@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from rankd.features.counters import States, as_of
 from rankd.features.encoder import Encoded, Inputs
 from rankd.features.ids import first_occurrences, record_keys
-from rankd.ranking.messages import Explanation, Features, Id, ItemExplanation, RankRequest, key_at
+from rankd.ranking.messages import Explanation, ItemExplanation, RankRequest
 from rankd.ranking.model import ServedModel
+from rankd.validation import Features, Id, key_at
 
 
 class ServedList(NamedTuple):

@@ -17,7 +17,7 @@ from rankd.ranking.pipeline import run_pipeline
 from rankd.ranking.trace import Trace
 from rankd.settings import Settings
 from rankd.store import open_store
-from rankd.store.counting import OnlineCounters
+from rankd.store.online_counters import OnlineCounters
 
 log = logging.getLogger("rankd")
 

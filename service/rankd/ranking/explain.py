@@ -10,9 +10,10 @@ from rankd.features.counters import CLICKED, SHOWN, as_of
 from rankd.features.encoder import Encoder
 from rankd.features.ids import is_missing
 from rankd.ranking.candidates import CandidateList
-from rankd.ranking.messages import Attended, Explanation, Features, ItemExplanation, Used
+from rankd.ranking.messages import Attended, Explanation, ItemExplanation, Used
 from rankd.ranking.model import ServedModel
 from rankd.store.feature_store import FeatureStore
+from rankd.validation import Features
 
 
 async def explain(candidates: CandidateList, model: ServedModel, store: FeatureStore) -> CandidateList:

@@ -57,7 +57,7 @@ async def _fetch_user(candidates: CandidateList, model: ServedModel, store: Feat
     reads_stored_history = len(histories) > (0 if inline_history is None else 1)
     if key is not None and (model.reads_profile or reads_stored_history):
         try:
-            profile, histories = await store.user_with(key, model.history_events, length, times)
+            profile, histories = await store.read_user(key, model.history_events, length, times)
         except StoreUnavailable:
             candidates.store_failed = True
     if histories and inline_history is not None:

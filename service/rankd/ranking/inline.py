@@ -13,9 +13,10 @@ from rankd.errors import InvalidRequest, TooLarge
 from rankd.features.encoder import Encoded
 from rankd.features.parsing import UnreadableValue, parse
 from rankd.ranking.candidates import CandidateList
-from rankd.ranking.messages import Features, RankRequest
+from rankd.ranking.messages import RankRequest
 from rankd.ranking.model import CHUNK, ServedModel
-from rankd.slicing import give_way, slices
+from rankd.slicing import slices, yield_to_event_loop
+from rankd.validation import Features
 
 _MAX_INLINE_BYTES = 65_536  # of JSON in a request's `user`, in its `context`, and in each candidate's `features`
 _CANDIDATES_MEASURED_AT_ONCE = 512
@@ -54,7 +55,7 @@ async def check_candidate_sizes(candidates: CandidateList) -> None:
     indices, features = list(candidates.inline), list(candidates.inline.values())
     for start in range(0, len(features), _CANDIDATES_MEASURED_AT_ONCE):
         if start:
-            await give_way()
+            await yield_to_event_loop()
         batch = features[start : start + _CANDIDATES_MEASURED_AT_ONCE]
         if len(to_json(batch)) > _MAX_INLINE_BYTES:
             for k, values in enumerate(batch, start):
@@ -101,7 +102,7 @@ async def apply_candidate_features(candidates: CandidateList, model: ServedModel
         quick = field.type == "category" and len(values) <= CHUNK
         for span in [slice(0, None)] if quick else slices(_parsing_costs(values), _CHARACTERS_PARSED_AT_ONCE):
             if span.start or len(values) > CHUNK:
-                await give_way()
+                await yield_to_event_loop()
             try:
                 parsed = parse(field, values[span])
             except UnreadableValue as error:

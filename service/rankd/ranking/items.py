@@ -13,8 +13,8 @@ from rankd.features.encoder import Encoded, Encoder
 from rankd.features.ids import record_keys
 from rankd.features.schema import Schema
 from rankd.ranking.cache import Keys, LruCache
-from rankd.store.counting import field_counters
 from rankd.store.feature_store import FeatureStore
+from rankd.store.online_counters import field_counters
 
 _BYTES_PER_KEY = 64  # of a cached item's key, which is a Python string outside the cache's arrays
 _ITEMS_FETCHED_AT_ONCE = 600

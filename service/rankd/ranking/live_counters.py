@@ -8,8 +8,8 @@ import numpy as np
 from rankd.errors import StoreUnavailable
 from rankd.features.counters import EMPTY, WIDTH, Ids, States
 from rankd.ranking.cache import LruCache
-from rankd.store.counting import OnlineCounters
 from rankd.store.feature_store import FeedChange
+from rankd.store.online_counters import OnlineCounters
 
 
 class LiveCounters:

@@ -6,20 +6,10 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 import msgspec
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, with_config
+from pydantic import BaseModel, Field, ValidationError, with_config
 
 from rankd.errors import InvalidRequest
-from rankd.features.ids import MAX_ID_LENGTH, record_key, record_keys
-from rankd.features.times import parse_time
-
-STRICT = ConfigDict(extra="forbid", strict=True, cache_strings="keys")  # there are too many ids to cache them
-
-# A list stops at its first bad entry, or a million bad entries would make a million errors.
-type Many[T] = Annotated[list[T], Field(fail_fast=True)]
-Id = str | int | float | bool
-Features = dict[str, Any]
-Moment = Annotated[int, BeforeValidator(parse_time, json_schema_input_type=str | float)]
-Name = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH)] | int
+from rankd.validation import STRICT, Features, Id, Many, Moment, Name
 
 
 @with_config(STRICT)
@@ -113,42 +103,22 @@ class Ranking(msgspec.Struct, omit_defaults=True):
     explain: Explanation | None = None
 
 
-def listed(candidates: Iterable[Any]) -> list[Any]:
+def as_candidate_list(candidates: Iterable[Any]) -> list[Any]:
     """Make a list of a Python caller's candidates. A string or a dict is iterable too, but is surely a mistake."""
     if isinstance(candidates, str | dict):
         raise InvalidRequest("candidates", "expected a list of ids")
     return list(candidates)
 
 
-def plain(value: Any) -> Any:
+def without_numpy(value: Any) -> Any:
     """Convert numpy's values to Python's, at any depth. Left alone, a numpy integer would be read as a float."""
     if isinstance(value, dict):
-        return {name: plain(entry) for name, entry in value.items()}
+        return {name: without_numpy(entry) for name, entry in value.items()}
     if isinstance(value, list | tuple):
-        return [entry if type(entry) in (str, int) else plain(entry) for entry in value]
+        return [entry if type(entry) in (str, int) else without_numpy(entry) for entry in value]
     if isinstance(value, np.float32):
         return float(str(value))
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-
-
-def key_at(field: str, value: object) -> str:
-    """The store's key for a required id. A missing or bad one raises InvalidRequest for `field`."""
-    if (key := optional_key_at(field, value)) is None:
-        raise InvalidRequest(field, "an id is needed, and cannot be empty, null or NaN")
-    return key
-
-
-def keys_at(field: str, values: Sequence[object], first: int = 0) -> list[str]:
-    """`key_at` for a list of ids, from its entry `first` on. An error names the entry."""
-    return record_keys(values[first:]) or [key_at(f"{field}[{k}]", values[k]) for k in range(first, len(values))]
-
-
-def optional_key_at(field: str, value: object) -> str | None:
-    """The store's key for an id, or None if it is missing. A bad one raises InvalidRequest for `field`."""
-    try:
-        return record_key(value)
-    except ValueError as error:
-        raise InvalidRequest(field, str(error)) from None
 
 
 def validated[T](validate: Callable[[Any], T], data: Any, first: int = 0) -> T:

@@ -10,7 +10,7 @@ import uvloop
 
 from rankd.errors import InvalidRequest, RankdError
 from rankd.ranking.engine import Engine
-from rankd.ranking.messages import Ranking, RankOptions, RankRequest, listed, plain, validated
+from rankd.ranking.messages import Ranking, RankOptions, RankRequest, as_candidate_list, validated, without_numpy
 from rankd.settings import read_settings
 
 
@@ -36,7 +36,7 @@ class Ranker:
 
         It takes the keys of a POST /v1/rank body, and raises InvalidRequest where that route answers 422.
         """
-        body = plain({"candidates": listed(candidates), **request})
+        body = without_numpy({"candidates": as_candidate_list(candidates), **request})
         try:
             return self._run(self._engine.rank(validated(RankRequest.model_validate, body)))
         except UnicodeEncodeError as error:

@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 
 from rankd.clock import DAY, HOUR, Clock, system_clock
-from rankd.durable import fsync, replacing
+from rankd.durable import atomic_write, fsync
 from rankd.errors import NotFound, RankdError
 from rankd.features.times import format_time, parse_time
 
@@ -58,14 +58,14 @@ class ModelsFolder:
         except OSError, ValueError:
             return None
 
-    def write_note(self, name: str, content: bytes | None) -> None:
+    def write_metadata(self, name: str, content: bytes | None) -> None:
         """Replace a metadata file atomically, or remove it if `content` is None."""
         path = self.root / name
         if content is None:
             path.unlink(missing_ok=True)
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as temporary:
+        with atomic_write(path) as temporary:
             temporary.write_bytes(content)
 
     def names(self) -> list[str]:
@@ -108,7 +108,7 @@ class ModelsFolder:
         latest = max((parse_time(version) for version in versions if version not in recorded), default=0)
         if latest > now + HOUR:
             # A wrong clock dated a version in the future. Recording the order lets later versions have true dates.
-            self.write_note(f"{name}/{_ORDER_FILE}", msgspec.json.encode(versions))
+            self.write_metadata(f"{name}/{_ORDER_FILE}", msgspec.json.encode(versions))
             latest, recorded = 0, versions
         candidates = (re.sub("[-:]", "", format_time(time)) for time in count(max(now, latest + 1)))
         version = next(candidate for candidate in candidates if candidate not in recorded)

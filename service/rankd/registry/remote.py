@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rankd.bundles.manifest import MANIFEST
 from rankd.clock import Clock, system_clock
-from rankd.mirror import S3Mirror, is_remote, project_mirror
+from rankd.mirror import S3Mirror, is_s3, project_mirror
 from rankd.registry.folder import MODEL_NAME, VERSION, remove_atomically
 from rankd.registry.versions import ModelRegistry
 
@@ -14,7 +14,7 @@ def open_registry(
     location: Path, clock: Clock = system_clock, *, refresh: bool = True, project: Path = Path()
 ) -> ModelRegistry:
     """Open the models store at a local path or an s3:// URL. The local copy of the latter is kept under `project`."""
-    if not is_remote(location):
+    if not is_s3(location):
         return ModelRegistry(location, clock)
     registry = S3Registry(project_mirror(project, location), clock)
     if refresh:
@@ -44,7 +44,7 @@ class S3Registry(ModelRegistry):
             self._pull(download=f"{name}/{version}")
         return super().path(name, version)
 
-    def write_note(self, name: str, content: bytes | None) -> None:
+    def write_metadata(self, name: str, content: bytes | None) -> None:
         if content is None:
             self._mirror.delete([name])
         else:

@@ -82,7 +82,7 @@ def write_split(models: ModelRegistry, shares: Mapping[str, float], now: int) ->
     if shares and not total:
         raise RankdError("Every share is 0; give one model some traffic.")
     split = TrafficSplit({name: share / total for name, share in shares.items()}, now)
-    models.write_note(_SPLIT_FILE, msgspec.json.encode(split))
+    models.write_metadata(_SPLIT_FILE, msgspec.json.encode(split))
 
 
 def read_tally(models: ModelRegistry) -> ClickTally:
@@ -92,4 +92,4 @@ def read_tally(models: ModelRegistry) -> ClickTally:
 
 
 def write_tally(models: ModelRegistry, tally: ClickTally) -> None:
-    models.write_note(_TALLY_FILE, msgspec.json.encode(tally))
+    models.write_metadata(_TALLY_FILE, msgspec.json.encode(tally))

@@ -24,11 +24,11 @@ class TrainingStatus(msgspec.Struct):
     calibration: float | None = None  # the live version's mean score over the mean label, on the latest gate rows
 
 
-def write_training(models: ModelRegistry, name: str, status: TrainingStatus) -> None:
-    models.write_note(f"{name}/{_FILE}", msgspec.json.encode(status))
+def write_training_status(models: ModelRegistry, name: str, status: TrainingStatus) -> None:
+    models.write_metadata(f"{name}/{_FILE}", msgspec.json.encode(status))
 
 
-def read_training(models: ModelRegistry) -> dict[str, TrainingStatus]:
+def read_training_status(models: ModelRegistry) -> dict[str, TrainingStatus]:
     """Return the status of every model that has one, including a model that has no version yet."""
     names = sorted(path.parent.name for path in models.root.glob(f"*/{_FILE}"))
     return {name: status for name in names if (status := models.read_metadata(f"{name}/{_FILE}", TrainingStatus))}

@@ -116,7 +116,7 @@ class ModelRegistry(ModelsFolder):
     def pin(self, name: str, version: str) -> None:
         """Serve this version until `unpin`. Pinning a version that was rolled back also undoes that rollback."""
         self._verify(name, version)
-        self.write_note(f"{name}/{_PIN_FILE}", f"{version}\n".encode())
+        self.write_metadata(f"{name}/{_PIN_FILE}", f"{version}\n".encode())
         if version in (withdrawn := self.withdrawn(name)):
             versions = self.versions(name)
             newest_first = reversed(versions[: versions.index(version) + 1])
@@ -125,7 +125,7 @@ class ModelRegistry(ModelsFolder):
             self._write_withdrawn(name, withdrawn)
 
     def unpin(self, name: str) -> None:
-        self.write_note(f"{name}/{_PIN_FILE}", None)
+        self.write_metadata(f"{name}/{_PIN_FILE}", None)
 
     def roll_back(self, name: str) -> str:
         """Pin and return the newest good version before the live one, and withdraw all versions after it."""
@@ -172,7 +172,7 @@ class ModelRegistry(ModelsFolder):
 
     def _write_withdrawn(self, name: str, withdrawn: Withdrawals) -> None:
         latest = dict([*withdrawn.items()][-_MAX_WITHDRAWALS:])
-        self.write_note(f"{name}/{_WITHDRAWN_FILE}", msgspec.json.encode(latest))
+        self.write_metadata(f"{name}/{_WITHDRAWN_FILE}", msgspec.json.encode(latest))
 
     def _verify(self, name: str, version: str) -> Manifest:
         """Open a version as a worker would and return its manifest, or raise BrokenBundle."""

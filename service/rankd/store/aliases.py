@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from rankd.store.backend import CompareAndSwap
-from rankd.store.history import HISTORY_LIFE
+from rankd.store.history import HISTORY_TTL
 from rankd.store.journal import ITEMS, JournalEntry
 from rankd.store.records import encode
 
 if TYPE_CHECKING:
     from rankd.store.feature_store import FeatureStore
 
-ALIASES = 200  # only a user's latest ones are remembered
+MAX_ALIASES = 200  # only a user's latest ones are remembered
 
 
-def aliases_in(raw: bytes | None) -> list[str]:
+def decode_aliases(raw: bytes | None) -> list[str]:
     """Decode a user's stored aliases, oldest first."""
     return msgspec.json.decode(raw or b"[]", type=list[str])
 
@@ -32,7 +32,7 @@ async def add_alias(store: FeatureStore, user: str, alias: str) -> None:
     """Make an anonymous id the user's latest alias. Nothing is journalled, since the `identify` event already is."""
 
     def step(old: bytes | None) -> tuple[CompareAndSwap, int]:
-        others = [key for key in aliases_in(old) if key != alias]
-        return CompareAndSwap(user, ITEMS, old, encode([*others, alias][-ALIASES:]), life=2 * HISTORY_LIFE), 1
+        others = [key for key in decode_aliases(old) if key != alias]
+        return CompareAndSwap(user, ITEMS, old, encode([*others, alias][-MAX_ALIASES:]), life=2 * HISTORY_TTL), 1
 
     await store.update("alias", {user: step})

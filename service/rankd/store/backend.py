@@ -15,7 +15,7 @@ from rankd.store.history import HistoryEntry
 
 FORMAT = 1
 
-Space = Literal[
+KeySpace = Literal[
     "user",  # users' records and deletion marks
     "item",  # items' records and deletion marks
     "alias",  # each user's anonymous ids
@@ -65,7 +65,7 @@ def check_format(found: int | bytes) -> None:
         raise RankdError(f"The store has format {int(found)} and this rankd reads format {FORMAT}; upgrade rankd.")
 
 
-def worth_keeping(entries: Sequence[HistoryEntry]) -> Sequence[HistoryEntry]:
+def drop_overflow(entries: Sequence[HistoryEntry]) -> Sequence[HistoryEntry]:
     """Drop the entries that are too old to stay in their history, so that one event cannot keep a store busy."""
     limit = 2 * MAX_HISTORY  # up to MAX_HISTORY of them may be in the history already, with an earlier time
     if len(entries) <= limit:
@@ -76,7 +76,7 @@ def worth_keeping(entries: Sequence[HistoryEntry]) -> Sequence[HistoryEntry]:
     return [entry for history in histories.values() for entry in sorted(history.values())[-limit:]]
 
 
-async def together[T](awaitables: Sequence[Awaitable[T]]) -> list[T]:
+async def gather_all[T](awaitables: Sequence[Awaitable[T]]) -> list[T]:
     """Await all concurrently and return their results. Unlike `asyncio.gather`, it raises only once all have ended."""
     if len(awaitables) == 1:
         return [await awaitables[0]]
@@ -102,7 +102,7 @@ class Backend(ABC):
         """Ask the store whether it accepts writes. This changes no data, and is cheap enough to call every second."""
 
     @abstractmethod
-    async def read(self, space: Space, keys: Sequence[str], *, quick: bool = False) -> list[bytes | None]:
+    async def read(self, space: KeySpace, keys: Sequence[str], *, quick: bool = False) -> list[bytes | None]:
         """Return each key's value, or None. A `quick` read serves a rank request, and has a short timeout."""
 
     @abstractmethod
@@ -119,11 +119,13 @@ class Backend(ABC):
         """Return all of a user's history entries, of every event type, in no particular order."""
 
     @abstractmethod
-    def keys(self, space: Space | Literal["click"]) -> AsyncIterator[list[str]]:
+    def keys(self, space: KeySpace | Literal["click"]) -> AsyncIterator[list[str]]:
         """Yield every key of a key space, in pages that may be empty. "click" yields the users who have a history."""
 
     @abstractmethod
-    async def swap(self, space: Space, swaps: Sequence[CompareAndSwap], feed: bytes = b"") -> dict[str, bytes | None]:
+    async def swap(
+        self, space: KeySpace, swaps: Sequence[CompareAndSwap], feed: bytes = b""
+    ) -> dict[str, bytes | None]:
         """Apply each swap atomically, and return the present value of each key whose comparison failed.
 
         The keys must be distinct. `feed` is appended to the change feed, unless every swap fails. A full Redis still
@@ -131,11 +133,11 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    async def add_clicks(self, entries: Sequence[HistoryEntry], lines: Sequence[bytes], /) -> int:
+    async def add_history_entries(self, entries: Sequence[HistoryEntry], lines: Sequence[bytes], /) -> int:
         """Add the entries that are new to their histories, journal the line of each, and return their number."""
 
     @abstractmethod
-    async def remove_clicks(self, entries: Sequence[HistoryEntry], /) -> None:
+    async def remove_history_entries(self, entries: Sequence[HistoryEntry], /) -> None:
         """Remove these entries from their histories, whatever their timestamps. Nothing is journalled."""
 
     @abstractmethod

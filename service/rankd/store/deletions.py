@@ -17,10 +17,10 @@ from rankd.store.backend import CompareAndSwap
 from rankd.store.journal import JournalEntry, encode_line
 from rankd.store.records import (
     CLOCK_SKEW,
-    KINDS,
+    RECORD_KINDS,
     UNWRITTEN,
-    Kind,
     Record,
+    RecordKind,
     after_deletion,
     decode,
     encode,
@@ -58,17 +58,17 @@ _NOT_FOUND = RecordLookup(None, None)
 _decode_mark = msgspec.json.Decoder(DeletionMark).decode
 
 
-def hashed(key: str) -> str:
+def hash_id(key: str) -> str:
     """Return the hash that stands for a deleted id, so that the id itself need not be kept."""
     return xxh3_128_hexdigest(key.encode())
 
 
-def is_mark(key: str) -> bool:
+def is_deletion_mark(key: str) -> bool:
     """Say whether a key among the users or the items is a deletion mark's, and not a record's."""
     return key.startswith(_MARK_PREFIX)
 
 
-def mark_entry(kind: Kind, key: str, raw: bytes, at: int) -> JournalEntry:
+def mark_entry(kind: RecordKind, key: str, raw: bytes, at: int) -> JournalEntry:
     """Return the journal entry for a stored deletion mark."""
     id_hash = key.removeprefix(_MARK_PREFIX)
     return JournalEntry("deletion", at, request=id_hash, type=kind, timestamp=_decode_mark(raw).deleted_at)
@@ -81,9 +81,9 @@ class Deletions:
         self._store = store
         self._backend = store.backend
 
-    async def look_up(self, kind: Kind, keys: Sequence[str]) -> list[RecordLookup]:
+    async def look_up(self, kind: RecordKind, keys: Sequence[str]) -> list[RecordLookup]:
         """Read records together with their marks. A deletion that is dated in the future is corrected on the way."""
-        stored = await self._backend.read(kind, [*keys, *[_MARK_PREFIX + hashed(key) for key in keys]])
+        stored = await self._backend.read(kind, [*keys, *[_MARK_PREFIX + hash_id(key) for key in keys]])
         now = self._store.clock()
         found = []
         corrected = {}
@@ -94,7 +94,7 @@ class Deletions:
             mark = _decode_mark(raw_mark) if raw_mark else None
             deleted_at, correction = _deletion_time(mark, decode(raw) if raw else None, now)
             if correction:
-                corrected[hashed(key)] = correction
+                corrected[hash_id(key)] = correction
             found.append(RecordLookup(raw, deleted_at))
         await self.mark(kind, corrected, journal=True)
         return found
@@ -103,7 +103,7 @@ class Deletions:
         """Say whether the store has any mark. A load into a store without one need not look for them."""
         return await self._store.flag(_ANY_MARK_FLAG)
 
-    async def mark(self, kind: Kind, marks: Mapping[str, DeletionMark], *, journal: bool = False) -> int:
+    async def mark(self, kind: RecordKind, marks: Mapping[str, DeletionMark], *, journal: bool = False) -> int:
         """Store marks, which are keyed by the hashes of their ids. Return how many changed the store.
 
         A mark replaces a stored one only if it is later, or if the stored one is dated in the future.
@@ -127,11 +127,11 @@ class Deletions:
         """Mark and journal the tombstones of a release that had no marks, before they expire. It is done only once."""
         if await self._store.flag(_UPGRADED_FLAG):
             return
-        for kind in KINDS:
+        for kind in RECORD_KINDS:
             async for page in self._backend.keys(kind):
-                keys = [key for key in page if not is_mark(key)]
+                keys = [key for key in page if not is_deletion_mark(key)]
                 found = zip(keys, await self.look_up(kind, keys), strict=True)
-                marks = {hashed(key): DeletionMark(at) for key, (_, at) in found if at is not None}
+                marks = {hash_id(key): DeletionMark(at) for key, (_, at) in found if at is not None}
                 await self.mark(kind, marks, journal=True)
         await self._store.set_flag(_UPGRADED_FLAG)
 

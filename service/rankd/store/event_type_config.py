@@ -5,7 +5,7 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from rankd.clock import DAY
-from rankd.features.counters import LABEL
+from rankd.features.counters import LABEL_PREFIX
 from rankd.features.schema import CLICK
 from rankd.store.backlog import backlog_events
 from rankd.store.event_types import (
@@ -37,7 +37,7 @@ async def announce_types(store: FeatureStore, types: EventTypes, read: Collectio
 
     def change(old: EventTypeAnnouncement) -> EventTypeAnnouncement:
         in_use = (old.types.in_use - lapsed) | in_backlog
-        return replace(old, types=types.having_seen(in_use), read=frozenset(read))
+        return replace(old, types=types.with_types_in_use(in_use), read=frozenset(read))
 
     announcement = await change_announcement(store, change)
     if announcement.types != (await counters.state()).types:
@@ -67,7 +67,7 @@ async def unread_event_types(store: FeatureStore, also_read: Collection[str] = (
     activity = updated_activity(state.seen, uncounted, announcement.types, store.clock())
     read = list(also_read)
     if not announcement.read:  # the labels that are being counted stand in for the announcement
-        read += [name.removeprefix(LABEL) for name in state.fields if name.startswith(LABEL)]
+        read += [name.removeprefix(LABEL_PREFIX) for name in state.fields if name.startswith(LABEL_PREFIX)]
     unread = announcement.unread(activity, read)
     counts = {type: activity[type].events for type in unread if activity[type].latest > store.clock() - DAY}
     return dict(sorted(counts.items(), key=lambda pair: -pair[1]))

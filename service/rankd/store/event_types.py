@@ -40,7 +40,7 @@ class EventTypes(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         """The config's types for an impression and a click, unless they are `impression` and `click`."""
         return frozenset({self.impression, self.click} - {IMPRESSION, CLICK})
 
-    def having_seen(self, types: Collection[str]) -> Self:
+    def with_types_in_use(self, types: Collection[str]) -> Self:
         """Return a copy in which those of `types` that are the config's own are marked as in use."""
         return replace(self, in_use=self.in_use | self.own.intersection(types))
 

@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 
 from rankd.clock import DAY, Clock
-from rankd.slicing import give_way
+from rankd.slicing import yield_to_event_loop
 from rankd.store import records
-from rankd.store.aliases import alias_entry, aliases_in
-from rankd.store.backend import Backend, CompareAndSwap, Space
+from rankd.store.aliases import alias_entry, decode_aliases
+from rankd.store.backend import Backend, CompareAndSwap, KeySpace
 from rankd.store.backfill.coverage import Coverage
 from rankd.store.backfill.record_merge import FileRow, merge_file_row, merge_lost_record, without_loaded_values
-from rankd.store.deletions import DeletionMark, Deletions, hashed, is_mark, mark_entry
+from rankd.store.deletions import DeletionMark, Deletions, hash_id, is_deletion_mark, mark_entry
 from rankd.store.history import HistoryEntry, items_of
 from rankd.store.journal import (
     FEED,
@@ -27,7 +27,16 @@ from rankd.store.journal import (
     encode_lines,
     stream_of,
 )
-from rankd.store.records import KINDS, Kind, Record, RecordTooLarge, RecordWrite, decode, encode, record_stream
+from rankd.store.records import (
+    RECORD_KINDS,
+    Record,
+    RecordKind,
+    RecordTooLarge,
+    RecordWrite,
+    decode,
+    encode,
+    record_stream,
+)
 
 BATCH = 1000  # the most values in one write to the backend
 TOMBSTONE_TTL = 30 * DAY  # after this, only a hash of a deleted id is kept
@@ -74,7 +83,7 @@ class FeatureStore:
 
     # Reading features
 
-    async def user_with(
+    async def read_user(
         self, key: str, types: Sequence[str], length: int, times: list[int] | None = None
     ) -> tuple[dict[str, Any], list[list[str]]]:
         """Return a user's features and the newest `length` items of each type's history, in one round trip.
@@ -90,7 +99,7 @@ class FeatureStore:
         """Return each item's features, which are empty for an item that is not stored."""
         return [_features(raw) for raw in await self.backend.read("item", keys, quick=quick)]
 
-    async def record(self, kind: Kind, key: str) -> Record | None:
+    async def record(self, kind: RecordKind, key: str) -> Record | None:
         """Return a whole record, or None if it is absent or deleted."""
         (raw,) = await self.backend.read(kind, [key])
         record = decode(raw) if raw else None
@@ -103,7 +112,7 @@ class FeatureStore:
 
     # Writing records and histories
 
-    async def write(self, kind: Kind, writes: Sequence[RecordWrite]) -> int:
+    async def write(self, kind: RecordKind, writes: Sequence[RecordWrite]) -> int:
         """Store the puts, patches and deletes that no later write has superseded, and return their number.
 
         If a patch would make its record too large, it raises `RecordTooLarge` and stores nothing.
@@ -117,19 +126,21 @@ class FeatureStore:
             for batch in batched({write.key for write in writes if write.mode == "patch"}, BATCH, strict=False):
                 for key, found in zip(batch, await self.deletions.look_up(kind, batch), strict=True):
                     edits[key](found.record())
-                await give_way()
+                await yield_to_event_loop()
         deletes = [write for write in writes if write.mode == "delete"]
         for delete in deletes:
             await self._prepare_delete(kind, delete)
         return await self._edit_records(kind, edits, deleting={delete.key for delete in deletes})
 
-    async def add_clicks(self, entries: Sequence[HistoryEntry]) -> int:
+    async def add_history_entries(self, entries: Sequence[HistoryEntry]) -> int:
         """Add entries to histories without counting them as events, and return how many were new."""
         added = 0
         for start in range(0, len(entries), BATCH):
             if kept := await self.drop_deleted_entries(entries[start : start + BATCH]):
                 now = self.clock()
-                added += await self.backend.add_clicks(kept, [encode_line(entry.to_journal(now)) for entry in kept])
+                added += await self.backend.add_history_entries(
+                    kept, [encode_line(entry.to_journal(now)) for entry in kept]
+                )
         return added
 
     async def drop_deleted_entries(self, entries: Sequence[HistoryEntry]) -> list[HistoryEntry]:
@@ -165,12 +176,14 @@ class FeatureStore:
 
     async def contents(self) -> AsyncIterator[list[JournalEntry]]:
         """Yield a snapshot of every record, deletion, history and alias, as journal entries that would rebuild them."""
-        for kind in KINDS:
+        for kind in RECORD_KINDS:
             async for keys in self.backend.keys(kind):
                 stored = zip(keys, await self.backend.read(kind, keys), strict=True)
                 now = self.clock()
                 yield [
-                    mark_entry(kind, key, raw, now) if is_mark(key) else records.to_journal(kind, key, now, decode(raw))
+                    mark_entry(kind, key, raw, now)
+                    if is_deletion_mark(key)
+                    else records.to_journal(kind, key, now, decode(raw))
                     for key, raw in stored
                     if raw
                 ]
@@ -178,13 +191,13 @@ class FeatureStore:
             yield [entry.to_journal(self.clock()) for user in users for entry in await self.backend.read_history(user)]
         async for users in self.backend.keys("alias"):
             stored = zip(users, await self.backend.read("alias", users), strict=True)
-            yield [alias_entry(user, alias, self.clock()) for user, raw in stored for alias in aliases_in(raw)]
+            yield [alias_entry(user, alias, self.clock()) for user, raw in stored for alias in decode_aliases(raw)]
 
     # Backfilling, for `rankd load` and `rankd restore`
 
-    async def put_encoded(
+    async def load_records(
         self,
-        kind: Kind,
+        kind: RecordKind,
         keys: list[str],
         features: list[str],
         times: list[int],
@@ -217,7 +230,7 @@ class FeatureStore:
                 edits[key] = partial(self._apply_file_row, row)
         return len(keys) - len(edits) + await self._edit_records(kind, edits)
 
-    async def put_earlier(self, kind: Kind, lost: Mapping[str, Record]) -> int:
+    async def restore_records(self, kind: RecordKind, lost: Mapping[str, Record]) -> int:
         """Restore records that the store has lost, and return how many changed. Writes since the loss win."""
 
         def edit(lost_record: Record, record: Record) -> tuple[Record, int]:
@@ -226,7 +239,7 @@ class FeatureStore:
 
         return await self._edit_records(kind, {key: partial(edit, record) for key, record in lost.items()})
 
-    async def delete_again(self, kind: Kind, key: str) -> None:
+    async def delete_again(self, kind: RecordKind, key: str) -> None:
         """Remove what the store accepted for a deleted id while it lacked the deletion's mark. Later writes stay."""
         ((raw, deleted_at),) = await self.deletions.look_up(kind, [key])
         if deleted_at is None:
@@ -238,8 +251,8 @@ class FeatureStore:
         later = [entry for entry in history if entry.timestamp > deleted_at]
         if len(later) < len(history) or (kept.deleted and not stored.deleted):
             await self._edit_records(kind, {key: lambda _: (records.tombstone(deleted_at), 1)}, deleting=[key])
-            await self.put_earlier(kind, {} if kept.deleted else {key: kept})
-            await self.add_clicks(later)
+            await self.restore_records(kind, {} if kept.deleted else {key: kept})
+            await self.add_history_entries(later)
         elif kept.features != stored.features:
             await self.backend.swap(kind, [self._record_swap(kind, key, raw, kept, False)], _feed_line(kind, [key]))
 
@@ -264,7 +277,7 @@ class FeatureStore:
 
     # Building blocks for the other modules of the store, and for `rankd.ingest`
 
-    async def update(self, space: Space, steps: Mapping[str, UpdateStep]) -> int:
+    async def update(self, space: KeySpace, steps: Mapping[str, UpdateStep]) -> int:
         """Change each key by compare-and-swap, and return the sum of the steps' counts.
 
         A step runs again if another writer changed its key meanwhile. A swap whose count is 0 is not made.
@@ -290,7 +303,7 @@ class FeatureStore:
         """Set a flag, which then stays until the store is emptied."""
         await self.update("state", {name: lambda old: (CompareAndSwap(name, ITEMS, old, b"1"), old is None)})
 
-    async def sample_keys(self, space: Space) -> list[str]:
+    async def sample_keys(self, space: KeySpace) -> list[str]:
         """Return some keys of a key space, at a bounded cost. It may find none if they are very few among others."""
         pages = self.backend.keys(space)
         for _ in range(_SAMPLE_PAGES):
@@ -302,14 +315,14 @@ class FeatureStore:
         return []
 
     async def _has_records_of_old_release(self) -> bool:
-        for kind in KINDS:
-            keys = [key for key in await self.sample_keys(kind) if not is_mark(key)][:100]
+        for kind in RECORD_KINDS:
+            keys = [key for key in await self.sample_keys(kind) if not is_deletion_mark(key)][:100]
             found = [decode(raw) for raw in await self.backend.read(kind, keys) if raw]
             if any(record.loaded is False and record.deleted_at is None for record in found):
                 return True
         return False
 
-    async def _prepare_delete(self, kind: Kind, delete: RecordWrite) -> None:
+    async def _prepare_delete(self, kind: RecordKind, delete: RecordWrite) -> None:
         """Store the deletion marks, and delete a user's aliases.
 
         This comes before the record itself is deleted, so that a retry after a failure still finds the aliases.
@@ -320,9 +333,9 @@ class FeatureStore:
         aliases: list[str] = []
         if kind == "user":
             times += [entry.timestamp for entry in await self.backend.read_history(key)]
-            aliases = aliases_in((await self.backend.read("alias", [key]))[0])
+            aliases = decode_aliases((await self.backend.read("alias", [key]))[0])
         mark = DeletionMark(delete.updated_at, max(times))
-        await self.deletions.mark(kind, dict.fromkeys(map(hashed, [key, *aliases]), mark))
+        await self.deletions.mark(kind, dict.fromkeys(map(hash_id, [key, *aliases]), mark))
         if aliases:
             edits = dict.fromkeys(aliases, partial(self._apply_writes, [delete]))
             await self._edit_records(kind, edits, deleting=aliases)
@@ -340,7 +353,11 @@ class FeatureStore:
                 applied += 1
             if write.mode == "patch" and len(record.features) > records.MAX_FEATURES:
                 break
-        if applied and write.mode == "patch" and (reason := records.excess(record.features, encode(record.features))):
+        if (
+            applied
+            and write.mode == "patch"
+            and (reason := records.exceeded_limit(record.features, encode(record.features)))
+        ):
             raise RecordTooLarge(write, reason)
         return record, applied
 
@@ -350,11 +367,15 @@ class FeatureStore:
             return record, 1
         now = self.clock()
         new = merge_file_row(records.without_future_times(record, now, now), row)
-        if new.deleted or (new.features != record.features and records.excess(new.features, encode(new.features))):
+        if new.deleted or (
+            new.features != record.features and records.exceeded_limit(new.features, encode(new.features))
+        ):
             return record, 0
         return new, row.features.items() <= new.features.items()
 
-    async def _edit_records(self, kind: Kind, edits: Mapping[str, _RecordEdit], deleting: Collection[str] = ()) -> int:
+    async def _edit_records(
+        self, kind: RecordKind, edits: Mapping[str, _RecordEdit], deleting: Collection[str] = ()
+    ) -> int:
         """Change records by compare-and-swap, as `update` does, and journal each change.
 
         An edit sees its record with the deletion mark applied. The users in `deleting` lose their histories too.
@@ -374,10 +395,14 @@ class FeatureStore:
                 feed = _feed_line(kind, [swap.key for swap in swaps])
                 pending = list(await self.backend.swap(kind, swaps, feed)) if swaps else []
                 total += sum(counts.values()) - sum(counts[key] for key in pending)
-            await give_way()  # SQLite is read on the event loop, so a batch that changes nothing lets no one else run
+            await (
+                yield_to_event_loop()
+            )  # SQLite is read on the event loop, so a batch that changes nothing lets no one else run
         return total
 
-    def _record_swap(self, kind: Kind, key: str, old: bytes | None, record: Record, deleting: bool) -> CompareAndSwap:
+    def _record_swap(
+        self, kind: RecordKind, key: str, old: bytes | None, record: Record, deleting: bool
+    ) -> CompareAndSwap:
         """Return the swap that stores and journals a record."""
         line = encode_line(records.to_journal(kind, key, self.clock(), record))
         ttl = TOMBSTONE_TTL if record.deleted else 0
@@ -390,6 +415,6 @@ def _features(raw: bytes | None) -> dict[str, Any]:
     return decode(raw).features if raw else {}
 
 
-def _feed_line(space: Space, keys: list[str]) -> bytes:
+def _feed_line(space: KeySpace, keys: list[str]) -> bytes:
     """Return the change feed's line for a write of these keys. Only items need one, since workers cache no users."""
-    return encode_lines([FeedChange(keys)]) if space == "item" and keys and not is_mark(keys[0]) else b""
+    return encode_lines([FeedChange(keys)]) if space == "item" and keys and not is_deletion_mark(keys[0]) else b""

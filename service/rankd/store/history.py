@@ -8,9 +8,9 @@ from rankd.clock import DAY
 from rankd.features.schema import CLICK
 from rankd.store.journal import JournalEntry
 
-HISTORY_LIFE = 180 * DAY  # a user's histories expire this long after their last entry was added
+HISTORY_TTL = 180 * DAY  # a user's histories expire this long after their last entry was added
 ITEM_END = "\x00"  # sorts before any character, so entries of one moment sort by item
-NOT_KEPT = "impression", "identify"  # every other type of event has a history
+TYPES_WITHOUT_HISTORY = "impression", "identify"  # every other type of event has a history
 
 
 class HistoryEntry(NamedTuple):
@@ -31,7 +31,7 @@ class HistoryEntry(NamedTuple):
         return JournalEntry("history", at, self.user, None, type, [self.item], self.timestamp, self.entry[-16:])
 
 
-def click(
+def history_entry(
     user: str, item: str, timestamp: int, request_id: str | None = None, event_id: str | None = None, type: str = CLICK
 ) -> HistoryEntry:
     """Make a history entry. It is identified by its item and by its event id, else its request, else its time."""

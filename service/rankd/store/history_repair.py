@@ -7,7 +7,7 @@ from rankd.store.backend import CompareAndSwap
 from rankd.store.backlog import backlog_events
 from rankd.store.event_types import EventTypes
 from rankd.store.feature_store import FeatureStore
-from rankd.store.history import ITEM_END, NOT_KEPT, HistoryEntry
+from rankd.store.history import ITEM_END, TYPES_WITHOUT_HISTORY, HistoryEntry
 from rankd.store.journal import CLOCK_TOLERANCE, Cursor, JournalEntry, stream_of
 
 
@@ -24,7 +24,7 @@ async def move_histories(store: FeatureStore, before: EventTypes, after: EventTy
                 new += _history_entries(event, new_role)
         await _add_without_journalling(store, new)
         if old:
-            await store.backend.remove_clicks(_no_longer_needed(old, events, after))
+            await store.backend.remove_history_entries(_no_longer_needed(old, events, after))
 
 
 async def redate_histories(store: FeatureStore, start: Cursor | None, now: int) -> set[str]:
@@ -44,7 +44,7 @@ async def redate_histories(store: FeatureStore, start: Cursor | None, now: int) 
                 next_event_at[event.user] = min(next_event_at[event.user], event.at)
     for user, at in next_event_at.items():
         ahead = [entry for entry in await store.backend.read_history(user) if entry.timestamp > now + CLOCK_TOLERANCE]
-        await store.backend.remove_clicks(ahead)
+        await store.backend.remove_history_entries(ahead)
         await _add_without_journalling(store, [entry._replace(timestamp=at - 1) for entry in ahead])
     return items
 
@@ -64,7 +64,7 @@ def _no_longer_needed(old: list[HistoryEntry], events: list[JournalEntry], types
 
 def _history_entries(event: JournalEntry, role: str) -> list[HistoryEntry]:
     """Return the entries that a journalled event makes in a role. Its `data` is their identity."""
-    if event.user is None or event.data is None or role in NOT_KEPT:
+    if event.user is None or event.data is None or role in TYPES_WITHOUT_HISTORY:
         return []
     return [HistoryEntry(event.user, event.time, f"{item}{ITEM_END}{event.data}", role) for item in event.items]
 

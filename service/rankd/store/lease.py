@@ -58,7 +58,7 @@ class Lease(msgspec.Struct):
         return self.folder == other.folder or ("://" not in other.store and self.store != other.store)
 
 
-def own_lease(state_id: str, folder: str, store: str, every: int | None) -> Lease:
+def new_lease(state_id: str, folder: str, store: str, every: int | None) -> Lease:
     """Return a lease for this process. It is not stored until it is acquired."""
     return Lease(state_id, socket.gethostname(), folder, store, os.getpid(), every)
 

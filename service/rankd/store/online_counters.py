@@ -98,7 +98,7 @@ def counts_entry(id: int, state: States, at: int) -> JournalEntry:
 
 def field_counters(name: str, keys: Iterable[str], records: Sequence[dict[str, object]]) -> Ids:
     """Return each item's counter id for one counted field or label. `records` are the items' raw features."""
-    if name.startswith(counters.LABEL):
+    if name.startswith(counters.LABEL_PREFIX):
         return counters.item_counters(keys, name)
     field = Field(name=name, side="item", type="category")
     return parse(field, [record.get(name) for record in records], strict=False)[:, 0]
@@ -122,7 +122,7 @@ class OnlineCounters:
         """Read the shared counting state from the store."""
         return _decode_state((await self._backend.read("state", [_STATE_KEY]))[0])
 
-    async def count_by(self, fields: Collection[str]) -> dict[str, int]:
+    async def add_counted_fields(self, fields: Collection[str]) -> dict[str, int]:
         """Start counting for the values of these item fields too. Return every counted field with its start time."""
 
         def step(old: bytes | None) -> tuple[CompareAndSwap, int]:
@@ -145,7 +145,7 @@ class OnlineCounters:
             state = _decode_state(old)
             types = decode_announcement(announcement).types
             if any(name not in state.fields for name in fields):
-                await self.count_by(fields)
+                await self.add_counted_fields(fields)
                 continue
             if share and state.worker != self._worker and 0 <= time.time() - state.at < _TURN_SECONDS:
                 return
@@ -183,7 +183,9 @@ class OnlineCounters:
         stored = await self.read(ids)
         now = state.watermark(self._store.clock())
         limit = now + CLOCK_TOLERANCE
-        states = counters.add(counters.redated(stored, limit, now), counters.redated(added, limit, now)).tobytes()
+        states = counters.add(
+            counters.clamp_future_times(stored, limit, now), counters.clamp_future_times(added, limit, now)
+        ).tobytes()
         feed = encode_lines([FeedChange(ids=ids.tobytes(), states=states)] if len(ids) else [])
         swap = CompareAndSwap(_STATE_KEY, ITEMS, old, encode(state))
         return await self._backend.commit_counts(swap, _store_keys(ids), states, feed)
@@ -239,7 +241,7 @@ class OnlineCounters:
             [distinct.setdefault(key, len(distinct)) for items in event_items for key in items], np.intp
         )
         is_impression = role_indices == 0
-        states = counters.of_events(times, ~is_impression)
+        states = counters.event_states(times, ~is_impression)
 
         parts: list[_Increments] = []
         for name, ids in (await self._counter_ids(list(distinct), state.fields)).items():
@@ -257,7 +259,9 @@ def _backfilled_increments(entries: list[JournalEntry]) -> _Increments:
 
 
 def _sum(parts: Sequence[_Increments]) -> _Increments:
-    return counters.totals(np.concatenate([ids for ids, _ in parts]), np.concatenate([states for _, states in parts]))
+    return counters.sum_by_id(
+        np.concatenate([ids for ids, _ in parts]), np.concatenate([states for _, states in parts])
+    )
 
 
 def _decode_state(raw: bytes | None) -> CountingState:

@@ -11,8 +11,8 @@ from xxhash import xxh3_64_intdigest
 
 from rankd.store.journal import ITEMS, JournalEntry, stream_of
 
-Kind = Literal["user", "item"]
-KINDS: tuple[Kind, ...] = ("item", "user")
+RecordKind = Literal["user", "item"]
+RECORD_KINDS: tuple[RecordKind, ...] = ("item", "user")
 WriteMode = Literal["put", "patch", "delete"]
 
 CLOCK_SKEW = 5000  # the clocks of two machines may differ by this many milliseconds
@@ -79,7 +79,7 @@ class RecordTooLarge(ValueError):
         self.write = write
 
 
-def record_stream(kind: Kind, key: str) -> str:
+def record_stream(kind: RecordKind, key: str) -> str:
     """Return the journal stream that a record's changes go to."""
     return ITEMS if kind == "item" else stream_of(key)
 
@@ -161,7 +161,9 @@ def encode_loaded(features: list[str], times: list[int]) -> list[bytes]:
     ]
 
 
-def record_entry(kind: Kind, key: str, at: int, data: str | None, replaced_at: int, rest: str | None) -> JournalEntry:
+def record_entry(
+    kind: RecordKind, key: str, at: int, data: str | None, replaced_at: int, rest: str | None
+) -> JournalEntry:
     """Make a record's journal entry from its encoded parts.
 
     `data` is its features as JSON, or None for a tombstone. `rest` is its remaining fields, and goes in `request`.
@@ -171,7 +173,7 @@ def record_entry(kind: Kind, key: str, at: int, data: str | None, replaced_at: i
     return JournalEntry(kind, at, None, rest, None, [key], replaced_at, data)
 
 
-def to_journal(kind: Kind, key: str, at: int, record: Record) -> JournalEntry:
+def to_journal(kind: RecordKind, key: str, at: int, record: Record) -> JournalEntry:
     """Return the journal entry that holds a whole record."""
     if record.deleted:
         return record_entry(kind, key, at, None, record.replaced_at, None)
@@ -192,7 +194,7 @@ def from_journal(at: int, data: str, replaced_at: int | None, rest: str | None) 
     return replace(decode(rest or _AS_LOADED), features=features, replaced_at=replaced_at)
 
 
-def excess(features: dict[str, Any], text: bytes) -> str | None:
+def exceeded_limit(features: dict[str, Any], text: bytes) -> str | None:
     """Return a message about the limit that a record exceeds, or None. `text` is its features as JSON."""
     if len(text) > MAX_RECORD_BYTES:
         return f"the record takes {len(text):,} bytes as JSON, and the limit is {MAX_RECORD_BYTES:,}"

@@ -9,8 +9,9 @@ import pytest
 from rankd.clock import DAY, HOUR, MINUTE
 from rankd.errors import RankdError
 from rankd.features.times import parse_time
+from rankd.ingest.event_writer import write_events
+from rankd.ingest.messages import ValidEvent
 from rankd.registry.versions import ModelRegistry
-from rankd.store.events import ValidEvent
 from rankd.store.journal import ITEMS, JournalEntry, encode_lines
 from rankd.store.records import RecordWrite
 from rankd_training.jobs.retrain import retrain
@@ -25,7 +26,7 @@ def send(shop, minutes, start=START):
         events.append(ValidEvent(JournalEntry("event", at, f"u{at % 7}", f"r{at}", "impression", list("0123456789"))))
         events.append(ValidEvent(JournalEntry("event", at + 1, f"u{at % 7}", f"r{at}", "click", list("13"))))
     shop.clock.now = start + (minutes[-1] + 1) * MINUTE
-    shop.on_store(lambda store: store.add_events(events))
+    shop.on_store(lambda store: write_events(store, events))
 
 
 def learned(reports):

@@ -12,9 +12,10 @@ from rankd.clock import DAY, HOUR, MINUTE
 from rankd.features import counters
 from rankd.features.ids import feature_id
 from rankd.features.schema import Field, Schema
-from rankd.store.counting import OnlineCounters, field_counters
-from rankd.store.events import ValidEvent
+from rankd.ingest.event_writer import write_events
+from rankd.ingest.messages import ValidEvent
 from rankd.store.journal import RANKINGS, STREAMS, JournalEntry, encode_lines
+from rankd.store.online_counters import OnlineCounters, field_counters
 from rankd.store.records import RecordWrite
 from rankd_training.online.journal.compaction import RollingSnapshot, expire
 from rankd_training.online.journal.drain import drain
@@ -74,18 +75,18 @@ def test_online_and_batch_drivers_are_equal(new_store, tmp_path_factory, steps, 
             elif kind.startswith("delete"):
                 await store.write(kind[7:], [RecordWrite(item if "item" in kind else user, {}, clock.now, "delete")])
             elif kind == "identify":
-                await store.add_events([ValidEvent(msgspec.structs.replace(entry, user="u", items=[], data="v"))])
+                await write_events(store, [ValidEvent(msgspec.structs.replace(entry, user="u", items=[], data="v"))])
             else:
-                await store.add_events([ValidEvent(entry)])
+                await write_events(store, [ValidEvent(entry)])
             await OnlineCounters(store).catch_up()
         clock.now += 1
-        (record,), (_, history) = await store.items(["a"]), await store.user_with("u", SCHEMA.history_events, 3)
+        (record,), (_, history) = await store.items(["a"]), await store.read_user("u", SCHEMA.history_events, 3)
         ids = np.append(
             counters.item_counters(["a"]), [field_counters(name, ["a"], [record]) for name in SCHEMA.counter_fields]
         )
         states = await OnlineCounters(store).read(ids)
         await store.backend.append(RANKINGS, encode_lines([JournalEntry("ranking", clock.now, "u", "probe")]))
-        await store.add_events([ValidEvent(JournalEntry("event", clock.now, "u", "probe", "impression", ["a"]))])
+        await write_events(store, [ValidEvent(JournalEntry("event", clock.now, "u", "probe", "impression", ["a"]))])
         clock.now += 1
         await drain(store, files, [])
         return record, history, counters.as_of(states, clock.now - 1)
@@ -104,7 +105,7 @@ def test_online_and_batch_drivers_are_equal(new_store, tmp_path_factory, steps, 
 
 def test_counts_halve_with_each_half_life():
     times, clicked = np.array([0, 0, HOUR, HOUR]), np.array([False, True, False, False])
-    _, states = counters.totals(np.ones(4, np.uint64), counters.of_events(times, clicked))
+    _, states = counters.sum_by_id(np.ones(4, np.uint64), counters.event_states(times, clicked))
     found = counters.as_of(states, 2 * HOUR)[:, 0]
     assert found[:2].tolist() == [60, 120]
     assert found[counters.SHOWN][[1, 4]] == pytest.approx([1 / 4 + 2 / 2, 3])
@@ -144,7 +145,7 @@ def test_a_deleted_user_leaves_every_file(tmp_path, new_store):
         "ranking", START, None, "secret", data='{"model": null, "version": null, "user": {"mail": "ada@x"}}'
     )
     shop.on_store(lambda store: store.backend.append(RANKINGS, encode_lines([ranking])))
-    shop.on_store(lambda store: store.add_events(list(map(ValidEvent, theirs))))
+    shop.on_store(lambda store: write_events(store, list(map(ValidEvent, theirs))))
     shop.on_store(lambda store: store.write("user", [RecordWrite("u7", {"name": "Ada"}, START)]))
     for _ in range(4):
         shop.hour(60)
@@ -156,7 +157,7 @@ def test_a_deleted_user_leaves_every_file(tmp_path, new_store):
     shop.retrain()
     text = in_files(shop).write_ndjson() + (tmp_path / ".rankd/journal/state.json").read_text()
     assert [word for word in (*words, '"u8"') if word in text] == ['"u8"']
-    assert [shop.on_store(lambda store, u=user: store.backend.clicks(u)) for user in ("cookie", "u7")] == [[], []]
+    assert [shop.on_store(lambda store, u=user: store.backend.read_history(u)) for user in ("cookie", "u7")] == [[], []]
 
 
 def test_a_delete_that_fell_into_a_gap_is_purged_too(tmp_path, monkeypatch):
@@ -190,11 +191,11 @@ def test_old_files_fold_into_one_snapshot(tmp_path):
 
 def test_an_idle_history_is_forgotten_by_both_drivers(tmp_path, new_store, monkeypatch):
     for module in ("rankd.store.sqlite.backend", "rankd_training.online.journal.compaction"):
-        monkeypatch.setattr(f"{module}.HISTORY_LIFE", -DAY)
+        monkeypatch.setattr(f"{module}.HISTORY_TTL", -DAY)
     shop = Shop(tmp_path, location := new_store())
     for user in ("idle", "other"):
         shop.on_store(
-            lambda store, u=user: store.add_events([ValidEvent(JournalEntry("event", START, u, u, "click", ["a"]))])
+            lambda store, u=user: write_events(store, [ValidEvent(JournalEntry("event", START, u, u, "click", ["a"]))])
         )
     if location.startswith("redis"):
         with redis.from_url(location) as client:

@@ -10,12 +10,13 @@ from redis.crc import key_slot
 
 from rankd.clock import DAY
 from rankd.errors import StoreUnavailable
+from rankd.ingest.event_writer import write_events
+from rankd.ingest.messages import ValidEvent
 from rankd.store import open_store
 from rankd.store.backend import CompareAndSwap
-from rankd.store.counting import OnlineCounters
-from rankd.store.events import ValidEvent
-from rankd.store.history import HISTORY_LIFE, click
+from rankd.store.history import HISTORY_TTL, history_entry
 from rankd.store.journal import FEED, ITEMS, STREAMS, JournalEntry, decode_lines, stream_of
+from rankd.store.online_counters import OnlineCounters
 from rankd.store.records import RecordWrite
 from tests.loops import Shop, on, user_of
 from tests.processes import eventually, free_port, redis_server
@@ -71,18 +72,18 @@ def test_retrain_drains_a_full_redis_until_it_accepts_writes_again(server, tmp_p
     shop.on_store(lambda store: store.write("user", [RecordWrite(user, {}, 2) for user in USERS]))
     fill(server)
     with pytest.raises(StoreUnavailable, match="OOM"):
-        shop.on_store(lambda store: store.add_events([event("u", "a")]))
+        shop.on_store(lambda store: write_events(store, [event("u", "a")]))
     assert [(report["outcome"], report["rows"]) for report in shop.retrain()] == [("published", 3000)]
-    assert shop.on_store(lambda store: store.add_events([event("u", "a")])).stored == 1
+    assert shop.on_store(lambda store: write_events(store, [event("u", "a")])).stored == 1
 
 
 def test_a_full_redis_refuses_ordinary_writes_whole_but_not_deletions_or_the_state(server):
     async def work(store):
         identify = ValidEvent(JournalEntry("event", 1000, "u", type="identify", data="cookie"))
-        await store.add_events([event("cookie", "a"), event("u", "b"), identify])
+        await write_events(store, [event("cookie", "a"), event("u", "b"), identify])
         server.config_set("maxmemory", 1)
         keys = sorted(server.keys())
-        for write in (store.add_events([event("v", "a")]), store.write("item", [RecordWrite("i", {}, 1)])):
+        for write in (write_events(store, [event("v", "a")]), store.write("item", [RecordWrite("i", {}, 1)])):
             with pytest.raises(StoreUnavailable, match="OOM"):
                 await write
         assert sorted(server.keys()) == keys
@@ -90,7 +91,7 @@ def test_a_full_redis_refuses_ordinary_writes_whole_but_not_deletions_or_the_sta
             assert await store.backend.swap("state", [CompareAndSwap("lease", ITEMS, old, new)]) == {}
         await OnlineCounters(store).catch_up()
         await store.write("user", [RecordWrite("u", {}, 2000, "delete")])
-        assert [await store.backend.clicks(user) for user in ("u", "cookie")] == [[], []]
+        assert [await store.backend.read_history(user) for user in ("u", "cookie")] == [[], []]
 
     on(server.url, work)
 
@@ -208,14 +209,14 @@ def test_a_user_with_thousands_of_types_costs_no_script_much(server):
 
     async def send(store):
         before = commands_run(server)
-        assert (await store.add_events([event("u", "a", f"t{k}") for k in range(300)])).stored == 300
+        assert (await write_events(store, [event("u", "a", f"t{k}") for k in range(300)])).stored == 300
         assert commands_run(server) - before < 300 * 15
-        await store.add_clicks([click("u", "a", 1, type=f"t{k}") for k in range(300, 3000)])
+        await store.add_history_entries([history_entry("u", "a", 1, type=f"t{k}") for k in range(300, 3000)])
 
     on(server.url, send)
     server.pexpire(f"rankd:{{{stream_of('u')}}}:click:u", DAY)
     with server.monitor() as monitor:
-        on(server.url, lambda store: store.add_events([event("u", "b")]))
+        on(server.url, lambda store: write_events(store, [event("u", "b")]))
         assert largest_script() < 30
         on(server.url, lambda store: store.write("user", [RecordWrite("u", {}, 2000, "delete")]))
         assert largest_script() < 500
@@ -223,24 +224,24 @@ def test_a_user_with_thousands_of_types_costs_no_script_much(server):
 
 
 def test_an_entry_renews_all_of_its_users_histories(server):
-    on(server.url, lambda store: store.add_events([event("u", "a", "purchase"), event("u", "a", "like")]))
+    on(server.url, lambda store: write_events(store, [event("u", "a", "purchase"), event("u", "a", "like")]))
     for add in (
-        lambda store: store.add_events([event("u", "b")]),
-        lambda store: store.add_clicks([click("u", "c", 1)]),
+        lambda store: write_events(store, [event("u", "b")]),
+        lambda store: store.add_history_entries([history_entry("u", "c", 1)]),
     ):
         for key in server.keys("*:u"):
             server.pexpire(key, DAY)
         on(server.url, add)
-        assert [server.pttl(key) > HISTORY_LIFE - DAY for key in server.keys("*:u")] == [True] * 4
+        assert [server.pttl(key) > HISTORY_TTL - DAY for key in server.keys("*:u")] == [True] * 4
 
 
 def test_a_deletion_removes_a_history_that_began_while_it_ran(server, monkeypatch):
     async def work(store):
-        find, late = store.backend._types_to_delete, [click("u", "a", 1, type="late")]
+        find, late = store.backend._types_to_delete, [history_entry("u", "a", 1, type="late")]
 
         async def overtaken(*arguments):
             found = await find(*arguments)
-            await store.add_clicks([late.pop()] if late else [])
+            await store.add_history_entries([late.pop()] if late else [])
             return found
 
         monkeypatch.setattr(store.backend, "_types_to_delete", overtaken)
@@ -251,8 +252,8 @@ def test_a_deletion_removes_a_history_that_began_while_it_ran(server, monkeypatc
 
 
 WRITES = {
-    "event": lambda store: store.add_events([event("u", "b")]),
-    "history": lambda store: store.add_clicks([click("u", "b", 2000)]),
+    "event": lambda store: write_events(store, [event("u", "b")]),
+    "history": lambda store: store.add_history_entries([history_entry("u", "b", 2000)]),
     "deletion": lambda store: store.write("user", [RecordWrite("u", {}, 3000, "delete")]),
 }
 
@@ -262,7 +263,7 @@ WRITES = {
 def test_a_write_to_a_slot_that_is_half_moved_is_done_whole_or_not_at_all(nodes, kind, moved):
     url, slot = url_of(nodes), key_slot(stream_of("u").encode())
     on(url, lambda store: store.write("user", [RecordWrite("u", {"a": 1}, 1)]))
-    on(url, lambda store: store.add_events([event("u", "a")]))
+    on(url, lambda store: write_events(store, [event("u", "a")]))
     source, target, other = sorted(nodes, key=lambda node: -node.run("CLUSTER", "COUNTKEYSINSLOT", slot))
 
     def migrate(pattern):
@@ -297,9 +298,11 @@ def test_a_server_that_enforces_slots_but_does_not_list_them_works(nodes):
         return sorted([key async for keys in store.backend.keys("user") for key in keys])
 
     # Each call opens the store anew, and so starts without knowing that there are slots.
-    assert on(url, lambda store: store.add_events([event(user, "a") for user in USERS])).stored == len(USERS)
-    assert on(url, lambda store: store.put_encoded("user", USERS, ['{"a":1}'] * 40, [1] * 40)) == len(USERS)
-    assert on(url, lambda store: store.add_clicks([click(user, "b", 2000) for user in USERS])) == len(USERS)
+    assert on(url, lambda store: write_events(store, [event(user, "a") for user in USERS])).stored == len(USERS)
+    assert on(url, lambda store: store.load_records("user", USERS, ['{"a":1}'] * 40, [1] * 40)) == len(USERS)
+    assert on(url, lambda store: store.add_history_entries([history_entry(user, "b", 2000) for user in USERS])) == len(
+        USERS
+    )
     assert [on(url, lambda store, u=user: user_of(store, u, 9)) for user in USERS] == [({"a": 1}, ["b", "a"])] * 40
     assert len(on(url, journalled)) == 3 * len(USERS)
     assert on(url, listed) == on(url_of(nodes), listed) == sorted(USERS)

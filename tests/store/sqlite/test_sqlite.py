@@ -17,11 +17,12 @@ import pytest
 
 from rankd.clock import DAY
 from rankd.errors import NotFound, RankdError, StoreUnavailable
+from rankd.ingest.event_writer import write_events
+from rankd.ingest.messages import ValidEvent
 from rankd.store import open_store
-from rankd.store.counting import OnlineCounters
-from rankd.store.events import ValidEvent
-from rankd.store.history import click
+from rankd.store.history import history_entry
 from rankd.store.journal import STREAMS, JournalEntry
+from rankd.store.online_counters import OnlineCounters
 from rankd.store.records import RecordWrite
 from tests.loops import on, user_of
 from tests.processes import service
@@ -63,7 +64,7 @@ def test_a_deleted_users_bytes_leave_the_files_while_a_service_has_them_open(pat
         for user in ("drained", "waiting"):
             features = {"email": f"{user}@example.org", "text": f"{user}-long " * 2000}
             http.put("/v1/users", json={"users": [{"id": user, "features": features}]}).raise_for_status()
-            on(str(path), lambda store, u=user: store.add_clicks([click(u, f"{u}-item", 1)]))
+            on(str(path), lambda store, u=user: store.add_history_entries([history_entry(u, f"{u}-item", 1)]))
             if user == "drained":
                 on(str(path), trim_all)
             assert f"{user}@example.org".encode() in stored_bytes(path)
@@ -231,7 +232,7 @@ def test_a_process_whose_clock_is_ahead_expires_nothing(path, monkeypatch, days,
     event = ValidEvent(JournalEntry("event", 1000, "u", "r", "click", ["i"]))
 
     async def write(store):
-        await store.add_events([event])
+        await write_events(store, [event])
         await store.write("user", [RecordWrite("gone", {}, 5, "delete")])
         await OnlineCounters(store).catch_up()
 
@@ -242,7 +243,7 @@ def test_a_process_whose_clock_is_ahead_expires_nothing(path, monkeypatch, days,
             len(counted),
             await user_of(store, "u", 9),
             await store.deleted_users(["gone"]),
-            (await store.add_events([event])).stored,
+            (await write_events(store, [event])).stored,
         )
 
     on(str(path), write)
@@ -255,13 +256,13 @@ def test_a_process_whose_clock_is_ahead_expires_nothing(path, monkeypatch, days,
 
 
 def test_histories_expire_as_the_stores_time_passes(path):
-    on(str(path), lambda store: store.add_clicks([click("u", "old", 1)]))
+    on(str(path), lambda store: store.add_history_entries([history_entry("u", "old", 1)]))
     sql(path, f"UPDATE clock SET now = now + {179 * DAY}, boot = 'an earlier one'")
     assert on(str(path), lambda store: user_of(store, "u", 9)) == ({}, ["old"])
     sql(path, f"UPDATE clock SET now = now + {2 * DAY}")
     assert on(str(path), lambda store: user_of(store, "u", 9)) == ({}, [])
-    assert on(str(path), lambda store: store.backend.clicks("u")) == []
-    on(str(path), lambda store: store.add_clicks([click("u", "new", 2)]))
+    assert on(str(path), lambda store: store.backend.read_history("u")) == []
+    on(str(path), lambda store: store.add_history_entries([history_entry("u", "new", 2)]))
     assert on(str(path), lambda store: user_of(store, "u", 9)) == ({}, ["new"])
 
 

@@ -32,7 +32,7 @@ _MIN_ROWS_A_POINT = 200
 MAX_FIELDS = 30  # in the chart of field importance
 
 
-def drawn(draw: Callable[[Axes], object], height: float = 3.4, path: Path | None = None) -> str:
+def render_chart(draw: Callable[[Axes], object], height: float = 3.4, path: Path | None = None) -> str:
     """Draw a chart and return it as SVG. With a `path`, write it to that file and return an empty string.
 
     Text that comes from the user's data is escaped, and is never read as a formula.
@@ -94,7 +94,7 @@ def plot_importance(axes: Axes, run: ModelResults) -> None:
     axes.set(xlabel=f"fall in {'R² / 2' if run.regression else 'AUC'} when rows swap it")
 
 
-def against_latency(axes: Axes, rows: Sequence[Mapping[str, Any]]) -> None:
+def plot_against_latency(axes: Axes, rows: Sequence[Mapping[str, Any]]) -> None:
     """Plot each model's test quality against its latency, from the rows of `rankd compare`.
 
     A model whose latency was not measured, as LightGBM's is not, is a horizontal line.

@@ -26,7 +26,7 @@ _SETTINGS = {
 _LIST_VALUES = 4  # this many first values of a tags or text field become a categorical column each
 
 
-def tree_scores(samples: Samples, split: DataSplit, schema: Schema) -> NDArray[np.float32]:
+def lightgbm_scores(samples: Samples, split: DataSplit, schema: Schema) -> NDArray[np.float32]:
     """Fit LightGBM and return its scores of the test rows. It reads every field and the counters, but no history."""
     schema = fit_schema(schema.model_copy(update={"history_length": 0, "history_fields": ()}), samples, split.train)
     batches = Batches(samples, schema, Vocabulary(count_ids(schema, samples, split.train)[0], schema.reserved_rows))

@@ -8,8 +8,8 @@ from typing import Any
 
 import polars as pl
 
-from rankd.durable import replacing
-from rankd.tables import Table, comparison_table, quality_table, text_of
+from rankd.durable import atomic_write
+from rankd.tables import Table, comparison_table, format_cell, quality_table
 from rankd_training.evaluate.report import ModelResults
 from rankd_training.samples.dataset import Samples
 
@@ -26,7 +26,7 @@ td:first-child, th:first-child { text-align: left; padding-left: 0; overflow-wra
 </style>"""
 
 
-def run_of(name: str, samples: Samples, rows: pl.DataFrame, *results: Any) -> ModelResults:
+def collect_results(name: str, samples: Samples, rows: pl.DataFrame, *results: Any) -> ModelResults:
     """Gather what the page shows of one model. `results` are the `slices`, `epochs` and `importance`."""
     rows = rows.with_columns(id=samples.item_ids.gather(rows["item"]))
     return ModelResults(name, rows, samples.heads[0].regression, samples.timed, *results)
@@ -45,11 +45,11 @@ def write_page(
     if comparison:
         failures = " ".join(f"{row['model']} failed: {row['error']}." for row in comparison if row["error"])
         table = _table(comparison_table(comparison))
-        chart = charts.drawn(partial(charts.against_latency, rows=comparison), 4)
+        chart = charts.render_chart(partial(charts.plot_against_latency, rows=comparison), 4)
         parts.append(_section("Models", f"On the same test rows. {failures}", table, chart))
     if runs:
         parts += _result_sections(runs)
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_text("\n".join(parts), encoding="utf-8")
 
 
@@ -57,7 +57,7 @@ def _result_sections(runs: Sequence[ModelResults]) -> Iterator[str]:
     from rankd_training.evaluate import charts  # It is imported late here too, for the same reason.
 
     def chart_for_each(plot: Callable[..., None], titles: dict[str, str]) -> list[str]:
-        return [charts.drawn(partial(plot, runs=runs, key=key, title=title)) for key, title in titles.items()]
+        return [charts.render_chart(partial(plot, runs=runs, key=key, title=title)) for key, title in titles.items()]
 
     best = runs[0]
     table = _table(quality_table(best.slices))
@@ -70,11 +70,11 @@ def _result_sections(runs: Sequence[ModelResults]) -> Iterator[str]:
         titles = {"rmse": "RMSE"} if best.regression else {"auc": "AUC", "log_loss": "log loss"}
         text = "A fall shows how soon a model ages." if best.epochs else "The loop's learning curve."
         yield _section("Quality by hour", text, *chart_for_each(charts.plot_by_hour, titles))
-    chart = charts.drawn(partial(charts.plot_calibration, runs=runs))
+    chart = charts.render_chart(partial(charts.plot_calibration, runs=runs))
     yield _section("Calibration", "On the dotted line, scores mean what they say.", chart)
     if best.importance:
         height = 1 + 0.22 * min(charts.MAX_FIELDS, len(best.importance))
-        chart = charts.drawn(partial(charts.plot_importance, run=best), height)
+        chart = charts.render_chart(partial(charts.plot_importance, run=best), height)
         yield _section(f"Field importance: {best.name}", "Fields that stand in for each other both look small.", chart)
     items = best.rows.drop_nulls("id").group_by("id").agg(pl.len(), pl.mean("label", "score"))
     if len(items):
@@ -89,7 +89,7 @@ def _section(heading: str, text: str, *contents: str) -> str:
 
 def _table(table: Table) -> str:
     def row(tag: str, cells: Iterable[Any]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(text_of(cell))}</{tag}>" for cell in cells) + "</tr>"
+        return "<tr>" + "".join(f"<{tag}>{escape(format_cell(cell))}</{tag}>" for cell in cells) + "</tr>"
 
     header, body = table
     return f"<table>{row('th', header)}{''.join(row('td', cells) for cells in body)}</table>"

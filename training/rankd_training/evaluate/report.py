@@ -33,7 +33,7 @@ class ModelResults(NamedTuple):
     importance: Mapping[str, float] = {}
 
 
-def scored(samples: Samples, rows: Index, heads: NDArray[np.float32], head: int = 0) -> pl.DataFrame:
+def rows_with_scores(samples: Samples, rows: Index, heads: NDArray[np.float32], head: int = 0) -> pl.DataFrame:
     """Return the rows whose label for one head is known, with it as `label` and the head's prediction as `score`."""
     frame = samples.rows[rows].with_columns(label=samples.targets[rows, head], score=heads[:, head])
     return frame.filter(pl.col("label").is_not_nan())
@@ -47,13 +47,13 @@ def measure_head(samples: Samples, rows: pl.DataFrame, head: int = 0) -> Metrics
 def measure_heads(samples: Samples, rows: Index, heads: NDArray[np.float32]) -> dict[str, Metrics]:
     """Compute every head's metrics: the main one's under `all`, and each auxiliary one's under `label.<name>`."""
     names = ["all", *(f"label.{head.name}" for head in samples.heads[1:])]
-    return {name: measure_head(samples, scored(samples, rows, heads, k), k) for k, name in enumerate(names)}
+    return {name: measure_head(samples, rows_with_scores(samples, rows, heads, k), k) for k, name in enumerate(names)}
 
 
 def report(samples: Samples, split: DataSplit, heads: NDArray[np.float32]) -> dict[str, Metrics]:
     """Measure the predictions for a split's test rows. A user or an item is unknown if no training row has it."""
     rows = samples.rows_of(split.test)
-    test = scored(samples, rows, heads)
+    test = rows_with_scores(samples, rows, heads)
     totals = {kind: _training_totals(samples, split, kind) for kind in _KINDS}
     slices = {}
     for kind, (shown, _) in totals.items():
@@ -82,7 +82,7 @@ def replay_report(samples: Samples, heads: NDArray[np.float32], every: int, sinc
 
     A user or an item is new if no earlier period has it. The baseline is each item's click rate in the earlier periods.
     """
-    rows = scored(samples, np.arange(len(heads)), heads).with_columns(period=pl.col("time") // every)
+    rows = rows_with_scores(samples, np.arange(len(heads)), heads).with_columns(period=pl.col("time") // every)
     totals = rows.group_by("item", "period").agg(**_ITEM_TOTALS).sort("period")
     earlier = totals.with_columns((pl.col(name).cum_sum() - pl.col(name)).over("item") for name in _ITEM_TOTALS)
     rows = rows.join(earlier, ["item", "period"], maintain_order="left")

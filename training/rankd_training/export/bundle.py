@@ -14,10 +14,10 @@ import torch
 from numpy.typing import NDArray
 
 from rankd.bundles.bundle import Bundle
-from rankd.bundles.graph import Graph, gap
+from rankd.bundles.graph import Graph, max_difference
 from rankd.bundles.manifest import (
     EMBEDDINGS,
-    EXPLAINING,
+    EXPLAIN_GRAPH,
     GRAPHS,
     MANIFEST,
     PROBES,
@@ -85,7 +85,7 @@ def write_bundle(trainer: Trainer, validation: Index, folder: Path, facts: dict[
     for precision, graph in graphs.items():
         onnx.save(graph.model, folder / GRAPHS[precision])
     if explaining_model:
-        onnx.save(explaining_model, folder / EXPLAINING)
+        onnx.save(explaining_model, folder / EXPLAIN_GRAPH)
     places = _write_table(folder, table, trainer)
     np.save(folder / VOCABULARY, trainer.table.vocabulary.ids)
     _write_probes(folder, probes, graphs)
@@ -119,7 +119,7 @@ def _torch_scores(trainer: Trainer, table: NDArray[np.float32], probes: list[Inp
 
 def _check_against_torch(graph: Graph, probes: list[Inputs], torch_scores: list[NDArray[np.float32]]) -> None:
     for probe, expected in zip(probes, torch_scores, strict=True):
-        difference = gap(graph.heads(probe), expected)
+        difference = max_difference(graph.heads(probe), expected)
         if not difference <= EXPORT_TOLERANCE:  # written so that NaN fails too
             raise RankdError(
                 f"The ONNX graph differs from torch by {difference:.2g} at shape {expected.shape[:2]}; "

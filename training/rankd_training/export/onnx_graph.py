@@ -13,7 +13,7 @@ from torch.jit._trace import TracerWarning
 
 from rankd.bundles.graph import EMBEDDED, SCORES, TABLE
 from rankd.features.encoder import Inputs
-from rankd_training.layers.taps import Tap, listening, taps
+from rankd_training.layers.hooks import HookPoint, hook_points, record_activations
 from rankd_training.models.scorer import Scorer
 
 type Axes = dict[str, dict[int, str]]  # the names of each tensor's free axes
@@ -27,13 +27,13 @@ class _Positional(nn.Module):
         self.scorer, self.names = scorer, names
 
     def forward(self, table: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-        with listening(list(explained(self.scorer).values())) as heard:
+        with record_activations(list(explained(self.scorer).values())) as heard:
             scores = self.scorer(table, dict(zip(self.names, inputs, strict=True)))
         return scores, *map(heard.__getitem__, explained(self.scorer).values())
 
 
-def explained(scorer: Scorer) -> dict[str, Tap]:
-    return {tap.name: tap for tap in taps(scorer.network, "field_weights", "attention")}
+def explained(scorer: Scorer) -> dict[str, HookPoint]:
+    return {tap.name: tap for tap in hook_points(scorer.network, "field_weights", "attention")}
 
 
 def to_onnx(scorer: Scorer, example: Inputs) -> tuple[onnx.ModelProto, onnx.ModelProto | None]:

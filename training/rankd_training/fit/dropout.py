@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rankd.features.counters import FADING, FEATURES, UNCOUNTED
+from rankd.features.counters import COLD_START_FEATURES, DECAYING_FEATURES, FEATURES
 from rankd.features.encoder import Inputs
 from rankd.features.schema import PADDING_ROW, Field, Schema
 
@@ -58,7 +58,7 @@ def _hide_counters(counters: np.ndarray, random: np.random.Generator) -> np.ndar
     """Give some requests the counters of an empty store, and as many those of a log that ended long ago."""
     draw = random.random((len(counters), 1, 1, 1))
     emptied = draw < _COUNTERS_RATE
-    hidden = emptied | ((draw < 2 * _COUNTERS_RATE) & FADING)
-    long_ago = np.where(np.arange(FEATURES) < 2, UNCOUNTED[0], UNCOUNTED)
+    hidden = emptied | ((draw < 2 * _COUNTERS_RATE) & DECAYING_FEATURES)
+    long_ago = np.where(np.arange(FEATURES) < 2, COLD_START_FEATURES[0], COLD_START_FEATURES)
     by_counter = counters.reshape(*counters.shape[:2], -1, FEATURES)
-    return np.where(hidden, np.where(emptied, UNCOUNTED, long_ago), by_counter).reshape(counters.shape)
+    return np.where(hidden, np.where(emptied, COLD_START_FEATURES, long_ago), by_counter).reshape(counters.shape)

@@ -9,7 +9,7 @@ from rankd_training.evaluate.metrics import log_loss, quality
 from rankd_training.fit.averaging import WeightAverage, copy_weights
 from rankd_training.fit.data_parallel import DataParallel
 from rankd_training.fit.trainer import Trainer
-from rankd_training.models import network_of
+from rankd_training.models import network_class
 from rankd_training.models.network import NetworkConfig
 from rankd_training.progress import Progress
 from rankd_training.samples.dataset import Samples
@@ -68,11 +68,11 @@ def fit(
 
 def _pretrain_embeddings(trainer: Trainer, split: DataSplit, progress: Progress) -> None:
     """If the model starts from another one's embeddings, as FNN does from an FM's, fit that one and copy them."""
-    settings = trainer.config.first_phase()
+    settings = trainer.config.pretraining_settings()
     if not settings:
         return
     progress.say(f"First phase: {settings['type']}.")
-    config = network_of(str(settings["type"])).Config.model_validate(settings)
+    config = network_class(str(settings["type"])).Config.model_validate(settings)
     pretrained, _ = fit(trainer.samples, split, trainer.schema, config, progress)
     trainer.table.weights.copy_(pretrained.table.weights)
     trainer.scorer.embedding.load_state_dict(pretrained.scorer.embedding.state_dict())

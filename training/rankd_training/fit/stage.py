@@ -21,7 +21,7 @@ from rankd_training.fit.device import bfloat16_is_faster
 from rankd_training.layers.mlp import MLP
 from rankd_training.layers.precision import bfloat16_products
 from rankd_training.models.network import NetworkConfig
-from rankd_training.models.scorer import Scorer, logit_of_both
+from rankd_training.models.scorer import Scorer, joint_logit
 
 POSITIONS = 100  # so many positions have a bias term of their own, and later ones share the last
 
@@ -144,7 +144,7 @@ class Stage(nn.Module):
         if head.regression:
             return (weights * ((output - labels) / (float(self.units[k]) or math.inf)).square()).sum() / 2
         if head.after_click:
-            output = logit_of_both(click, output)  # as in ESMM, it is trained on all impressions, through the click
+            output = joint_logit(click, output)  # as in ESMM, it is trained on all impressions, through the click
         elif k == 0:
             output = click
         return binary_cross_entropy_with_logits(output, labels, weights, reduction="sum")

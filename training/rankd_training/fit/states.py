@@ -11,7 +11,7 @@ from torch import Tensor
 from rankd.features.schema import Schema
 from rankd_training.fit.stage import Stage
 from rankd_training.fit.trainer import Trainer
-from rankd_training.models import network_of
+from rankd_training.models import network_class
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -40,7 +40,7 @@ def restore_trainer(arrays: Arrays) -> Trainer:
         return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
     about = json.loads(arrays["trainer"].tobytes())
-    config = network_of(about["config"]["type"]).Config.model_validate(about["config"])
+    config = network_class(about["config"]["type"]).Config.model_validate(about["config"])
     trainer = Trainer(Schema.model_validate(about["schema"]), config)
     trainer.periods = about["periods"]
     if under("first/"):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rankd.features.encoder import Inputs
 from rankd.features.vocabulary import Vocabulary
-from rankd_training.layers.trees import KEYS
+from rankd_training.layers.trees import KEY_RANGE
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _INITIAL_STD = 0.01
@@ -103,7 +103,7 @@ class EmbeddingTable:
     def with_keys(self, rows: Tensor, index: Tensor | slice) -> Tensor:
         """Append to each row a key made from its id. Unlike a row number, it survives a change of the vocabulary."""
         ids = self.vocabulary.ids[index if isinstance(index, slice) else index.numpy()]
-        return torch.cat([rows, torch.from_numpy((ids % np.uint64(KEYS)).astype(np.float32)).unsqueeze(1)], 1)
+        return torch.cat([rows, torch.from_numpy((ids % np.uint64(KEY_RANGE)).astype(np.float32)).unsqueeze(1)], 1)
 
     def localise(self, inputs: Inputs) -> tuple[Inputs, Tensor]:
         """Renumber the inputs' rows for a small table of just the rows that they use, and return that table's index."""

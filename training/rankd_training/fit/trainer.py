@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rankd.errors import RankdError
 from rankd.features.encoder import Inputs
-from rankd.features.schema import HASHED, Schema
+from rankd.features.schema import HASHED_TYPES, Schema
 from rankd.memory import keep_freed_memory
 from rankd_training.fit.calibration import calibrate, calibrate_regression
 from rankd_training.fit.data_parallel import DataParallel
@@ -100,7 +100,7 @@ class Trainer:
         """Set each field's id dropout to its out-of-vocabulary rate in `unseen`, unless the config gives a rate."""
         config, rates = self.config, {}
         for field in self.schema.fields:
-            if field.type in HASHED:
+            if field.type in HASHED_TYPES:
                 estimate = float(np.clip(self.batches.unknown_rate(field, unseen), *_ID_DROPOUT_RANGE))
                 rates[field] = estimate if config.id_dropout is None else config.id_dropout
         self.dropout = FeatureDropout(self.schema, rates, config.history_dropout)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import polars as pl
 
 from rankd.features.schema import Side
-from rankd.store.records import Kind
+from rankd.store.records import RecordKind
 from rankd_training.init.patterns import match_rate
 from rankd_training.init.types import TypeGuess, guess_type
 from rankd_training.io.event_tables import UPDATED_AT, Catalogue, EventTable
@@ -39,7 +39,7 @@ def propose_features(log: DataFiles) -> Iterator[FeatureProposal]:
     roles = data.user_id, data.item_id, data.timestamp, data.request_id, data.label, data.position, data.weight
     reserved = {*roles, data.event_type, data.shown, data.clicked}
     in_catalogues: set[str] = set()
-    id_columns: dict[Kind, str] = {"user": data.user_id, "item": data.item_id}
+    id_columns: dict[RecordKind, str] = {"user": data.user_id, "item": data.item_id}
     for kind, id_column in id_columns.items():
         if kind in events:
             yield FeatureProposal(id_column, kind, TypeGuess({"type": "category"}))

@@ -41,7 +41,7 @@ def guess_type(table: Table, name: str, *, timed: bool) -> TypeGuess:
     if guess.spec["type"] == "time" and not timed:
         return TypeGuess(None, "it is a time, and the events have none to measure its age from")
     try:
-        columns.feature(table, Field(name=name, side="item", **guess.spec))
+        columns.parse_feature(table, Field(name=name, side="item", **guess.spec))
     except RankdError as error:
         if guess.spec["type"] != "number":
             return TypeGuess(None, str(error).rstrip("."))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from rankd.features.ids import MISSING_ID, record_key
 from rankd.features.parsing import UnreadableValue, parse
 from rankd.features.schema import Field
-from rankd.features.times import EARLIEST, EXPECTED, LATEST, epoch_millis, format_time
+from rankd.features.times import EARLIEST, EXPECTED_TIME, LATEST, epoch_millis, format_time
 from rankd_training.io import files
 from rankd_training.io.dates import AmbiguousDate, parse_dates
 from rankd_training.io.files import Table, as_text
@@ -230,7 +230,7 @@ def times(table: Table, name: str, *, hours: bool = False) -> pl.Series:
             row = (text == error.text).arg_true()[0]
             raise table.error(row, name, "it may be day/month or month/day; write dates as 2024-05-18") from None
         result = result.fill_null(text.replace_strict(written, millis, default=None, return_dtype=pl.Int64))
-    refuse(table, name, text.is_not_null() & ~result.is_between(EARLIEST, LATEST).fill_null(False), EXPECTED)
+    refuse(table, name, text.is_not_null() & ~result.is_between(EARLIEST, LATEST).fill_null(False), EXPECTED_TIME)
     return result
 
 
@@ -250,7 +250,7 @@ def json_values(column: pl.Series) -> pl.Series:
     return column if scalar or column.dtype.is_nested() else as_text(column)
 
 
-def feature(table: Table, field: Field) -> ParsedColumn:
+def parse_feature(table: Table, field: Field) -> ParsedColumn:
     """Parse a field's column with the parser that serving uses, so that there is no train/serve skew."""
     values, index = distinct(feature_values(table, field))
     try:

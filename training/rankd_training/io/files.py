@@ -81,7 +81,7 @@ class Table:
                 raise RankdError(f'{source.path} has no column "{column}", which {purpose} needs; {hint}')
         return self.frame.get_column(column, default=pl.Series(column, [], pl.String))
 
-    def as_named(self, frame: pl.DataFrame) -> pl.DataFrame:
+    def with_original_names(self, frame: pl.DataFrame) -> pl.DataFrame:
         """Return the frame with its columns' names spelled as in the first file."""
         spellings = max(self.sources, key=lambda source: bool(source.columns)).spellings
         return frame.rename({name: own for name, own in spellings.items() if own not in frame.schema}, strict=False)

@@ -21,7 +21,7 @@ def parse_lists(column: pl.Series) -> pl.Series:
     return as_text(column).str.extract_all(r"""[^\s,;|\[\]'"]+""")
 
 
-def from_lists(config: Config, table: Table, *, labelled: bool = True) -> Table:
+def explode_shown_lists(config: Config, table: Table, *, labelled: bool = True) -> Table:
     """Return one row for each item in the `data.shown` lists, with its id, its label and its request.
 
     The labels come from the `data.clicked` lists. Without that setting, each entry ends in its label: `N1-1 N2-0`.

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from rankd.durable import replacing
+from rankd.durable import atomic_write
 from rankd.errors import RankdError
 from rankd.features.formula import Formula
 from rankd.features.schema import Schema
@@ -77,7 +77,7 @@ def write_scores(path: Path, rows: pl.DataFrame, scores: pl.DataFrame) -> None:
     frame = frame.with_columns(pl.selectors.categorical().cast(pl.String))
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with replacing(path) as draft, opener(draft, "wb") as file:
+        with atomic_write(path) as draft, opener(draft, "wb") as file:
             if file_format(path) == "csv":
                 separator = "\t" if ".tsv" in path.name.lower() else ","
                 flat = frame.select(map(_escape_formulas, frame))

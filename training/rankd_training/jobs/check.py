@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from rankd.clock import system_clock
-from rankd.features.schema import HASHED, Field
+from rankd.features.schema import HASHED_TYPES, Field
 from rankd.features.times import format_time
 from rankd.features.vocabulary import Vocabulary
 from rankd_training.config import Config
@@ -21,7 +21,7 @@ from rankd_training.samples.data_files import DataFiles, read_log
 from rankd_training.samples.dataset import Samples, build_samples
 from rankd_training.samples.file_source import FileSource
 from rankd_training.samples.schemas import model_schema
-from rankd_training.samples.splits import check_versions, split, untested_labels
+from rankd_training.samples.splits import check_updated_at, split, untested_labels
 from rankd_training.samples.statistics import count_ids, fit_schema
 
 _INTERVALS = 12  # the log's time is cut into this many, to show how the label rate drifts
@@ -42,7 +42,7 @@ def check(config: Config, name: str | None = None) -> dict[str, Any]:
     samples = build_samples(FileSource(log), schema, config.negatives.count, system_clock())
     parts = split(samples)
     schema = fit_schema(schema, samples, parts.train)
-    check_versions(log, schema, samples, parts.train)
+    check_updated_at(log, schema, samples, parts.train)
     ids, _ = count_ids(schema, samples, parts.train)
     batches = Batches(samples, schema, Vocabulary(ids, schema.reserved_rows))
     held_out = np.concatenate([parts.validation, parts.test])
@@ -65,7 +65,7 @@ def check(config: Config, name: str | None = None) -> dict[str, Any]:
 def _field_report(batches: Batches, field: Field, held_out: Index) -> dict[str, Any]:
     """Give a field's share of missing values, and the share of its held-out values that training never saw."""
     missing = _missing_rate(batches.samples, field)
-    unknown = batches.unknown_rate(field, held_out) if field.type in HASHED else None
+    unknown = batches.unknown_rate(field, held_out) if field.type in HASHED_TYPES else None
     return {"name": field.name, "side": field.side, "type": field.type, "missing": missing, "unknown": unknown}
 
 

@@ -13,22 +13,22 @@ from numpy.typing import NDArray
 
 from rankd.bundles.bundle import Bundle
 from rankd.clock import system_clock
-from rankd.errors import RankdError, reason_of
+from rankd.errors import describe_error
 from rankd.features.schema import Schema
 from rankd_training.config import Config
-from rankd_training.evaluate.charts import against_latency, drawn
+from rankd_training.evaluate.charts import plot_against_latency, render_chart
 from rankd_training.evaluate.importance import permutation_importance
-from rankd_training.evaluate.lightgbm_reference import tree_scores
+from rankd_training.evaluate.lightgbm_reference import lightgbm_scores
 from rankd_training.evaluate.metrics import auc_interval
-from rankd_training.io.output import check_output
-from rankd_training.evaluate.page import write_page, run_of, write_page
-from rankd_training.evaluate.report import ModelResults, measure_head, report, scored
+from rankd_training.evaluate.page import collect_results, write_page
+from rankd_training.evaluate.report import ModelResults, measure_head, report, rows_with_scores
 from rankd_training.export.bundle import write_bundle
 from rankd_training.fit.epochs import fit
 from rankd_training.fit.trainer import Trainer
-from rankd_training.io.data_files import read_log
+from rankd_training.io.output import check_output
 from rankd_training.models import NETWORKS
 from rankd_training.progress import Progress
+from rankd_training.samples.data_files import read_log
 from rankd_training.samples.dataset import Samples, build_samples
 from rankd_training.samples.file_source import FileSource
 from rankd_training.samples.schemas import model_schema
@@ -74,15 +74,17 @@ def compare(
         heads = trainer.heads(parts.test)
         if page:
             importance = permutation_importance(trainer.batches, parts.test, trainer.predictor())
-            test_rows = scored(samples, samples.rows_of(parts.test), heads)
-            page_results[name] = run_of(name, samples, test_rows, report(samples, parts, heads), epochs, importance)
+            test_rows = rows_with_scores(samples, samples.rows_of(parts.test), heads)
+            page_results[name] = collect_results(
+                name, samples, test_rows, report(samples, parts, heads), epochs, importance
+            )
         return {"seconds": seconds} | _test_metrics(samples, parts, heads) | _serving_cost(trainer, parts, now)
 
     def fit_lightgbm() -> Row:
         schema = model_schema(config, None, roles)
         samples, parts = samples_for(schema)
         start = perf_counter()
-        metrics = _test_metrics(samples, parts, tree_scores(samples, parts, schema)[:, None])
+        metrics = _test_metrics(samples, parts, lightgbm_scores(samples, parts, schema)[:, None])
         return metrics | {"seconds": perf_counter() - start}
 
     def attempt(name: str, kind: str, work: Callable[[], Row]) -> Row:
@@ -90,7 +92,7 @@ def compare(
         try:
             return {"model": name, "type": kind, "error": None} | work()
         except Exception as error:  # a user's own model can raise anything
-            return {"model": name, "type": kind, "error": reason_of(error)}
+            return {"model": name, "type": kind, "error": describe_error(error)}
 
     samples_for(model_schema(config, None, roles))  # a fault in the files stops the command, and is no model's error
     if every_type:
@@ -102,7 +104,7 @@ def compare(
         row["rela_impr"] = _relative_improvement(row.get("auc"), baseline.get("auc"))
     rows.sort(key=lambda row: (-(row.get("auc") or 0), row.get("rmse") or np.inf))
     if plot:
-        drawn(partial(against_latency, rows=rows), path=plot)
+        render_chart(partial(plot_against_latency, rows=rows), path=plot)
     if page:
         best_first = [page_results[row["model"]] for row in rows if row["model"] in page_results]
         write_page(page, "rankd compare", best_first, rows)
@@ -126,7 +128,7 @@ def _test_metrics(samples: Samples, parts: DataSplit, heads: NDArray[np.float32]
     """Return the main head's metrics on the test rows, with each auxiliary head's under `labels`."""
     metrics: list[tuple[str, Row]] = []
     for k, head in enumerate(samples.heads[: heads.shape[1]]):
-        rows = scored(samples, samples.rows_of(parts.test), heads, k)
+        rows = rows_with_scores(samples, samples.rows_of(parts.test), heads, k)
         interval = None
         if not head.regression:
             # A user's rows are correlated, so the interval clusters by user, or by request where there is no user.

@@ -27,7 +27,7 @@ from rankd_training.progress import Progress
 ShowReport = Callable[[dict[str, Any]], None]
 
 
-class Screen(NamedTuple):
+class DemoOutput(NamedTuple):
     """The functions that show the demo's progress to the user."""
 
     training: ShowReport  # the first training, on the site's log
@@ -51,7 +51,7 @@ def visit(folder: Path, url: str, show: ShowReport, stop: threading.Event | None
             show(hour)
 
 
-def run(folder: Path, host: str, port: int, progress: Progress, screen: Screen, *, no_auth: bool = False) -> None:
+def run(folder: Path, host: str, port: int, progress: Progress, screen: DemoOutput, *, no_auth: bool = False) -> None:
     """Train on the site's log, and then serve, visit and retrain until the process is stopped."""
     os.environ.update(RANKD_API_KEYS="", RANKD_NO_AUTH=str(no_auth))
     AccessControl(Settings()).check_address(host)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rankd.durable import replacing
+from rankd.durable import atomic_write
 from rankd.errors import RankdError
 from rankd_training.config import Config
 from rankd_training.init.config_text import config_text, data_section
@@ -34,7 +34,7 @@ def init(
     proposals = list(propose_features(log))
     text = config_text(section, proposals, propose_history_fields(log, proposals))
     model_schema(Config(path, text), "main", log.events.roles.columns)  # this refuses a config that could not train
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_text(text, encoding="utf-8")
     return {
         "path": str(path),

@@ -12,15 +12,14 @@ import polars as pl
 from rankd.clock import Clock, system_clock
 from rankd.settings import JOURNAL_MB
 from rankd.store import open_store
-from rankd.store.backend import together
-from rankd.store.counting import OnlineCounters
-from rankd.store.coverage import joined
+from rankd.store.backend import gather_all
+from rankd.store.backfill.counter_ledger import BULK_STEP_BYTES, CounterLoad, in_spans, read_ledger
+from rankd.store.backfill.coverage import merge_spans
+from rankd.store.backfill.history_dedup import drop_stored_duplicates
 from rankd.store.feature_store import BATCH, FeatureStore
-from rankd.store.ledger import COUNTING_STEP, CounterLoad, read_ledger, within
-from rankd.store.matching import not_stored
-from rankd.store.records import KINDS, Kind
+from rankd.store.online_counters import OnlineCounters
+from rankd.store.records import RECORD_KINDS, RecordKind
 from rankd_training.config import Config
-from rankd_training.io.data_files import read_log
 from rankd_training.online.announce import announce
 from rankd_training.online.journal.deletions import mark_deletions, read_deletions
 from rankd_training.progress import Progress
@@ -35,6 +34,7 @@ from rankd_training.samples.backfill import (
     latest_clicks,
     matching_window,
 )
+from rankd_training.samples.data_files import read_log
 
 _WRITERS = 3  # batches in flight at a time
 
@@ -63,7 +63,7 @@ async def _load(
 ) -> dict[str, int]:
     with progress.bar("Reading"):
         log = read_log(config, lenient=True)
-        records = [(kind, part) for kind in KINDS for part in current_records(log, kind, clock())]
+        records = [(kind, part) for kind in RECORD_KINDS for part in current_records(log, kind, clock())]
         for kind, part in records:
             check_limits(log, kind, part.rows)
         clicks = latest_clicks(log)
@@ -78,7 +78,7 @@ async def _load(
         with progress.bar("Loading", len(clicks) + len(events.all.ids) + total) as advance, without_collector():
             await mark_deletions(store, deleted)
             # Waiting events are counted first, because a large load can push them out of their streams.
-            await OnlineCounters(store).catch_up(step=COUNTING_STEP)
+            await OnlineCounters(store).catch_up(step=BULK_STEP_BYTES)
             for kind, part in records:
                 counts[f"{kind}s"] += await _put_records(store, kind, part, advance)
             new_clicks = await _add_histories(store, clicks, matching_window(config), advance)
@@ -100,12 +100,12 @@ async def load_counters(store: FeatureStore, events: EventCounts, advance: Advan
         await work.write(store, ids, states, advance)
 
 
-async def _put_records(store: FeatureStore, kind: Kind, records: FileRecords, advance: Advance) -> int:
+async def _put_records(store: FeatureStore, kind: RecordKind, records: FileRecords, advance: Advance) -> int:
     """Write the records, and count those for which the store now holds all of the files' values."""
 
     def put(part: pl.DataFrame) -> Awaitable[int]:
         keys, features, times, dated = (column.to_list() for column in part)
-        return store.put_encoded(kind, keys, features, times, dated, records.columns)
+        return store.load_records(kind, keys, features, times, dated, records.columns)
 
     count = 0
     for rows in records.rows.iter_slices(100 * BATCH):  # Only this many are held as JSON at a time.
@@ -119,13 +119,13 @@ async def _add_histories(store: FeatureStore, clicks: pl.DataFrame, window: int,
     A click from a time when the service received events may be stored already, under another deduplication key.
     """
     covered = await store.coverage.read()
-    spans = joined([*covered.live, *covered.unknown])
+    spans = merge_spans([*covered.live, *covered.unknown])
 
     async def add(part: pl.DataFrame) -> int:
         entries = as_history_entries(part)
-        if maybe_stored := [entries[k] for k in np.flatnonzero(within(part["time"].to_numpy(), spans))]:
-            entries = await not_stored(store, entries, maybe_stored, window)
-        return await store.add_clicks(entries)
+        if maybe_stored := [entries[k] for k in np.flatnonzero(in_spans(part["time"].to_numpy(), spans))]:
+            entries = await drop_stored_duplicates(store, entries, maybe_stored, window)
+        return await store.add_history_entries(entries)
 
     return await _write_concurrently(batches_by_user(clicks), add, advance)
 
@@ -142,7 +142,7 @@ async def _write_concurrently(
             advance(len(part))
         return count
 
-    return sum(await together([writer() for _ in range(_WRITERS)]))
+    return sum(await gather_all([writer() for _ in range(_WRITERS)]))
 
 
 @contextmanager

@@ -11,16 +11,16 @@ import polars as pl
 from rankd.errors import RankdError
 from rankd_training.config import Config
 from rankd_training.evaluate.importance import permutation_importance
-from rankd_training.io.output import check_output
-from rankd_training.evaluate.page import write_page, run_of, write_page
-from rankd_training.evaluate.report import replay_report, scored
-from rankd_training.io.data_files import read_log
-from rankd_training.io.output import check_output, score_columns, write_predictions
+from rankd_training.evaluate.page import collect_results, write_page
+from rankd_training.evaluate.report import replay_report, rows_with_scores
+from rankd_training.io.output import check_output, score_columns
 from rankd_training.online.loop import OnlineLoop
 from rankd_training.online.replay import replay_periods
 from rankd_training.progress import Progress
+from rankd_training.samples.data_files import read_log
 from rankd_training.samples.dataset import build_samples
 from rankd_training.samples.file_source import FileSource
+from rankd_training.samples.predictions import write_predictions
 from rankd_training.samples.schemas import model_schema
 
 
@@ -76,12 +76,12 @@ def replay(
         write_predictions(predictions, config, log.events, samples, served, columns)
     report = replay_report(samples, scores, every, report_from)
     if page and loop.trainer:
-        rows = scored(samples, samples.rows_of(served), scores[samples.rows_of(served)])
+        rows = rows_with_scores(samples, samples.rows_of(served), scores[samples.rows_of(served)])
         rows = rows.filter(report_from is None or pl.col("time") >= report_from)
         unlearned = np.flatnonzero((samples.times + data.label_window) // every >= samples.times[-1] // every)
         loop.trainer.use(samples)
         importance = permutation_importance(loop.trainer.batches, unlearned, loop.trainer.predictor())
-        results = run_of(name, samples, rows, report, (), importance)
+        results = collect_results(name, samples, rows, report, (), importance)
         write_page(page, f"rankd replay: {name} ({settings.type})", [results])
     return {
         "model": name,

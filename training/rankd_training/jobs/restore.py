@@ -8,18 +8,18 @@ import polars as pl
 
 from rankd.errors import RankdError
 from rankd.features.schema import CLICK
-from rankd.store import events
+from rankd.ingest.deduplication import DEDUPLICATION_TTL, remember_events
+from rankd.ingest.messages import ValidEvent
+from rankd.store.aliases import MAX_ALIASES, alias_entry, decode_aliases
 from rankd.store.backend import CompareAndSwap
-from rankd.store.deletions import hashed
-from rankd.store.feature_store import BATCH, FeatureStore, alias_entry, aliases_in
-from rankd.store.history import HISTORY_LIFE, ITEM_END, HistoryEntry
+from rankd.store.backfill.counter_ledger import restore_counters
+from rankd.store.backfill.history_dedup import drop_stored_duplicates
+from rankd.store.deletions import hash_id
+from rankd.store.feature_store import BATCH, FeatureStore
+from rankd.store.history import HISTORY_TTL, ITEM_END, HistoryEntry
 from rankd.store.journal import ITEMS, decode_lines, encode_lines
-from rankd.store.ledger import restore_counters
-from rankd.store.matching import not_stored
-from rankd.store.receiving import ALIASES
-from rankd.store.records import KINDS, Kind, after_deletion, encode, from_journal
+from rankd.store.records import RECORD_KINDS, RecordKind, after_deletion, encode, from_journal
 from rankd_training.config import Config
-from rankd_training.io.data_files import read_log
 from rankd_training.jobs.load import load_counters, without_collector
 from rankd_training.online.announce import announce
 from rankd_training.online.journal.deletions import delete_again, read_deletions, user_id_namespaces
@@ -28,6 +28,7 @@ from rankd_training.online.journal.files import ITEM_ID, JournalFiles, scan_entr
 from rankd_training.online.journal.recovery import lost_counters, lost_files
 from rankd_training.progress import Progress
 from rankd_training.samples.backfill import EventCounts, batches_by_user, matching_window
+from rankd_training.samples.data_files import read_log
 
 _COUNTERS_AT_ONCE = 100 * BATCH
 
@@ -50,7 +51,7 @@ async def restore(store: FeatureStore, files: JournalFiles, config: Config, prog
             await _restore_deduplication_keys(store, files, max(lost))
             counts["counters"] = await _restore_counters(store, lost, config, progress)
         for moment, path in reversed(lost.items()):  # The newest is first, since each only fills in under newer data.
-            for kind in KINDS:
+            for kind in RECORD_KINDS:
                 counts[f"{kind}s"] += await _restore_records(store, kind, path, deleted[kind])
             may_be_loaded = moment < max(lost) or await store.is_filled() or bool((await store.coverage.read()).loaded)
             window = matching_window(config) if may_be_loaded else 0
@@ -67,7 +68,7 @@ async def restore(store: FeatureStore, files: JournalFiles, config: Config, prog
     return counts
 
 
-async def _restore_records(store: FeatureStore, kind: Kind, path: Path, deleted: dict[str, int]) -> int:
+async def _restore_records(store: FeatureStore, kind: RecordKind, path: Path, deleted: dict[str, int]) -> int:
     """Write a lost file's users or items, without what was deleted since, and count those that change the store."""
     key_column = pl.col("user") if kind == "user" else ITEM_ID
     found = scan_entries(path).filter(kind=kind).select(key_column, "at", "data", "timestamp", "request").collect()
@@ -75,9 +76,11 @@ async def _restore_records(store: FeatureStore, kind: Kind, path: Path, deleted:
     for part in found.iter_slices(BATCH):
         records = {key: from_journal(*entry) for key, *entry in part.iter_rows()}
         for key in records:
-            if deleted and hashed(key) in deleted:
-                records[key] = after_deletion(records[key], deleted[hashed(key)])
-        count += await store.put_earlier(kind, {key: record for key, record in records.items() if not record.deleted})
+            if deleted and hash_id(key) in deleted:
+                records[key] = after_deletion(records[key], deleted[hash_id(key)])
+        count += await store.restore_records(
+            kind, {key: record for key, record in records.items() if not record.deleted}
+        )
     return count
 
 
@@ -87,7 +90,7 @@ async def _restore_histories(store: FeatureStore, path: Path, moment: int, windo
     A load may have brought some of them under another deduplication key. They are recognised by a time that is at most
     `window` away. A `window` of 0 says that there was no load.
     """
-    found = scan_entries(path).filter(kind="history").filter(pl.max("at").over("user") > store.clock() - HISTORY_LIFE)
+    found = scan_entries(path).filter(kind="history").filter(pl.max("at").over("user") > store.clock() - HISTORY_TTL)
     entry = ITEM_ID + ITEM_END + pl.col("data")
     clicks = found.select("user", "timestamp", entry, pl.col("type").fill_null(CLICK)).sort("user").collect()
     if len(clicks):
@@ -97,7 +100,9 @@ async def _restore_histories(store: FeatureStore, path: Path, moment: int, windo
     for part in batches_by_user(clicks):
         entries = list(map(HistoryEntry._make, part.iter_rows()))
         maybe_stored = [click for click in entries if click.user in stored]
-        count += await store.add_clicks(await not_stored(store, entries, maybe_stored, window, moment))
+        count += await store.add_history_entries(
+            await drop_stored_duplicates(store, entries, maybe_stored, window, moment)
+        )
     return count
 
 
@@ -105,14 +110,14 @@ async def _restore_links(store: FeatureStore, path: Path, deleted: dict[str, int
     """Write a lost file's links from users to their anonymous ids, and count those that are new."""
 
     def step(user: str, earlier: list[str], old: bytes | None) -> tuple[CompareAndSwap, int]:
-        since = aliases_in(old)
-        aliases = [*(alias for alias in earlier if alias not in since), *since][-ALIASES:]
+        since = decode_aliases(old)
+        aliases = [*(alias for alias in earlier if alias not in since), *since][-MAX_ALIASES:]
         new = [alias_entry(user, alias, store.clock()) for alias in aliases if alias not in since]
-        return CompareAndSwap(user, ITEMS, old, encode(aliases), encode_lines(new), 2 * HISTORY_LIFE), len(new)
+        return CompareAndSwap(user, ITEMS, old, encode(aliases), encode_lines(new), 2 * HISTORY_TTL), len(new)
 
     links: dict[str, list[str]] = {}
     for user, alias, at in scan_entries(path).filter(kind="alias").select("user", "data", "at").collect().iter_rows():
-        if at > deleted.get(hashed(user), 0):
+        if at > deleted.get(hash_id(user), 0):
             links.setdefault(user, []).append(alias)
     return await store.update("alias", {user: partial(step, user, aliases) for user, aliases in links.items()})
 
@@ -144,19 +149,14 @@ async def _restore_counters(store: FeatureStore, lost: dict[int, Path], config: 
 
 async def _restore_deduplication_keys(store: FeatureStore, files: JournalFiles, until: int) -> None:
     """Give the store the deduplication keys of its last events before it was emptied, so that a retry counts once."""
-
-    def step(key: str, sent: list[events.ValidEvent], old: bytes | None) -> tuple[CompareAndSwap, int]:
-        swap, count = events.step(key, sent, old)
-        return swap._replace(lines=b"", clicks=()), count  # Only the keys are written, and not the events again.
-
-    for sent in _retryable_events(files, store.clock() - events.RETRIES_KNOWN_FOR, until):
-        await store.update("seen", {key: partial(step, key, part) for key, part in events.scopes(sent).items()})
+    for sent in _retryable_events(files, store.clock() - DEDUPLICATION_TTL, until):
+        await remember_events(store, sent)
 
 
-def _retryable_events(files: JournalFiles, start: int, end: int) -> Iterator[list[events.ValidEvent]]:
+def _retryable_events(files: JournalFiles, start: int, end: int) -> Iterator[list[ValidEvent]]:
     """Yield batches of the events whose retry can be recognised without an `event_id`, which the journal lacks."""
     known = pl.col("request").is_not_null() | pl.col("timestamp").is_not_null()
     for span in files.hours(start, end):
         found = files.scan(*span).filter(known, kind="event").drop("state").collect()
         for part in found.iter_slices(10 * BATCH):
-            yield list(map(events.ValidEvent, decode_lines(part.write_ndjson())))
+            yield list(map(ValidEvent, decode_lines(part.write_ndjson())))

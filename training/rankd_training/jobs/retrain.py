@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from filelock import FileLock, Timeout
 
 from rankd.clock import Clock
-from rankd.errors import RankdError, StoreUnavailable, reason_of
+from rankd.errors import RankdError, StoreUnavailable, describe_error
 from rankd.settings import Settings
 from rankd_training.config import Config
 from rankd_training.online.project import Project
@@ -84,7 +84,7 @@ def _wait_for_next_run(project: Project, due: int, every: int) -> None:
 
 
 def _wait_to_retry(progress: Progress, error: Exception) -> None:
-    progress.say(f"{reason_of(error)}. Trying again in {_RETRY_SECONDS} s.")
+    progress.say(f"{describe_error(error)}. Trying again in {_RETRY_SECONDS} s.")
     time.sleep(_RETRY_SECONDS)
 
 

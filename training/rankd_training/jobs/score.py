@@ -16,15 +16,13 @@ from rankd.features.schema import Schema
 from rankd.registry.remote import open_registry
 from rankd.settings import Settings
 from rankd_training.config import Config
-from rankd_training.io.data_files import EVENTS, DataFiles, EventTable, column_names, read_labels, read_log, read_roles
-from rankd_training.io.files import Table, read_table
-from rankd_training.io.data_files import read_log
 from rankd_training.io.event_tables import EVENTS, EventTable, column_names, read_labels, read_roles
-from rankd_training.io.files import read_table
-from rankd_training.io.log_shapes import from_lists
+from rankd_training.io.files import Table, read_table
+from rankd_training.io.log_shapes import explode_shown_lists
 from rankd_training.io.output import check_output, prediction_columns, write_scores
 from rankd_training.progress import Progress
 from rankd_training.samples.batches import Batches
+from rankd_training.samples.data_files import DataFiles, read_log
 from rankd_training.samples.dataset import Samples, build_samples
 from rankd_training.samples.file_source import FileSource
 
@@ -57,7 +55,7 @@ def score(
             raise RankdError(f"{file} has no rows.")
         samples = _join_features(config, table, log, bundle.schema, clock())
     heads, scores = _predict(bundle, samples, len(table), progress)
-    write_scores(output, table.as_named(table.frame), prediction_columns(scores, heads, bundle.formula))
+    write_scores(output, table.with_original_names(table.frame), prediction_columns(scores, heads, bundle.formula))
     return {"model": name, "version": version, "precision": bundle.precision, "rows": len(table), "output": str(output)}
 
 
@@ -66,7 +64,7 @@ def _read_rows(config: Config, file: Path, schema: Schema) -> Table:
     data = config.data
     names = column_names(config) | {field.name for field in schema.fields}
     table = read_table(Path(), str(file), names, data.columns.get("events", ()), data.encoding)
-    return from_lists(config, table, labelled=False) if data.shown in table and len(table) else table
+    return explode_shown_lists(config, table, labelled=False) if data.shown in table and len(table) else table
 
 
 def _join_features(config: Config, table: Table, log: DataFiles, schema: Schema, now: int) -> Samples:

@@ -11,14 +11,13 @@ from rankd.registry.versions import ModelRegistry
 from rankd.settings import Settings
 from rankd.store.feature_store import FeatureStore
 from rankd_training.config import Config
-from rankd_training.io.output import check_output
-from rankd_training.evaluate.page import write_page
 from rankd_training.fit.data_parallel import is_main_process
+from rankd_training.io.output import check_output
 from rankd_training.jobs.fill_store import load_project
 from rankd_training.online.file_fit import fit_files
 from rankd_training.online.gate import Verdict
+from rankd_training.online.journal.deletions import deleted_feature_ids
 from rankd_training.online.journal.files import JournalFiles
-from rankd_training.online.journal.deletions import forgotten_ids
 from rankd_training.online.project import Project
 from rankd_training.online.retrainer import Retrainer
 from rankd_training.progress import Progress
@@ -61,7 +60,7 @@ def train(
         _stop_if_refused(fitted.verdict, name, force=force)
         with project.journal() as files:
             project.drain(files, free_store=False)  # the hourly trainer may have another state, and need these entries
-            fitted.forget(forgotten_ids(files))
+            fitted.forget(deleted_feature_ids(files))
             retrainer = Retrainer(project, name, files, HOUR, files.state.complete - config.data.label_window)
             live = None if force else _reopen_if_replaced(models, name, live)
             verdict = retrainer.catch_up(fitted, live)

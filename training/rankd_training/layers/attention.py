@@ -7,14 +7,14 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from rankd_training.layers.fields import History
+from rankd_training.layers.hooks import HookPoint
 from rankd_training.layers.normalisation import Dice
 from rankd_training.layers.precision import cast_like, to_bfloat16
 from rankd_training.layers.shapes import identity, picked, reshape
-from rankd_training.layers.taps import Tap
 from rankd_training.layers.terms import should_fold, weights
 
 
-class Attention(nn.Module):
+class TargetAttention(nn.Module):
     """Computes `Σ_t MLP([q, k_t, q − k_t, q ⊙ k_t]) · k_t` for a candidate q and the history's entries k_t.
 
     As in the paper, there is no softmax. Padding is left out of the sum.
@@ -25,7 +25,7 @@ class Attention(nn.Module):
         self.first = weights(4, width, hidden, fan_in=4 * width)  # one block each for q, k, q − k and q ⊙ k
         self.first_bias = nn.Parameter(torch.zeros(hidden))
         self.dice = Dice(hidden)
-        self.tap = Tap("attention")
+        self.tap = HookPoint("attention")
         self.out = weights(1, hidden, fan_in=hidden)
         self.out_bias = nn.Parameter(torch.zeros(1))
 

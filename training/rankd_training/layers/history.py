@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from rankd_training.layers.attention import Attention
+from rankd_training.layers.attention import TargetAttention
 from rankd_training.layers.fields import Fields, History, Sizes
 from rankd_training.layers.shapes import reshape
 
@@ -24,7 +24,7 @@ class HistoryField(nn.Module):
         self.sizes = sizes
         attended = bool(sizes.history_fields) and pooling != "sum"
         summed = bool(sizes.history_fields) and pooling == "sum"
-        self.attention = Attention(sizes.history_fields * sizes.dim, hidden) if attended else None
+        self.attention = TargetAttention(sizes.history_fields * sizes.dim, hidden) if attended else None
         self.user_fields = sizes.user + summed
         self.item_fields = sizes.item + attended
         user_names = [f"user.{name}" for name in sizes.names[: sizes.user]] + (["history"] if summed else [])

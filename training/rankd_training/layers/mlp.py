@@ -6,9 +6,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from rankd_training.layers.hooks import HookPoint
 from rankd_training.layers.normalisation import BatchNorm, Dice
 from rankd_training.layers.precision import cast_like
-from rankd_training.layers.taps import Tap
 from rankd_training.layers.terms import Term, Terms, weights
 
 
@@ -71,7 +71,7 @@ class MLP(nn.Module):
         self.weights = nn.ParameterList(weights(a, b, fan_in=a) for a, b in pairwise([*hidden, 1]))
         self.bias = nn.Parameter(torch.zeros(1))
         self.dropout = Dropout(dropout)
-        self.top = Tap("hidden")
+        self.top = HookPoint("hidden")
 
     def forward(self, terms: Terms, mask: Tensor | None) -> Tensor:
         """Return logits [B, N]. `mask` [B, N] is 0 for the candidates that are padding."""

@@ -87,7 +87,7 @@ def tensor_product(block: PairBlock, tensor: Tensor) -> Tensor:
     return total(left * block.b.unsqueeze(3))
 
 
-def pooled_pairs(user: Tensor, item: Tensor) -> Tensor:
+def bi_interaction(user: Tensor, item: Tensor) -> Tensor:
     """Return `Σ_{i<j} e_i ⊙ e_j` [B, N, D], from the user side [B, 1, U, D] and the item side [B, N, I, D].
 
     It takes linear time, by FM's identity: the sum is half of `(Σ e_i)² − Σ e_i²`.

@@ -21,7 +21,7 @@ class _RecurrentLayer(nn.Module):
         self.bias = nn.Parameter(torch.zeros(self.gates * width))
 
 
-class GatedRecurrence(_RecurrentLayer):
+class AttentionalGRU(_RecurrentLayer):
     """A GRU whose update gate is scaled at each step: `ũ = a·u` and `h' = (1 − ũ) h + ũ c`.
 
     With the padding mask as `a` it is a plain GRU. With attention weights it is DIEN's AUGRU.

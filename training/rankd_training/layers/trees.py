@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from rankd_training.layers.shapes import reshape
 
-KEYS = 2**18  # Keys are less than this. A list's key is the sum of its values', and a float32 holds 64 of them exactly.
+KEY_RANGE = (
+    2**18
+)  # Keys are less than this. A list's key is the sum of its values', and a float32 holds 64 of them exactly.
 _CODES = 8192  # Code 0 stands for all the keys that are too rare to have their own.
 _WORD_BITS = 16
 _WORDS = _CODES // _WORD_BITS  # in a bit set of all codes
@@ -37,18 +39,18 @@ class Forest(nn.Module):
         self.categorical_features = categorical_features
         self.nodes_per_tree = 2 * leaves - 1
         nodes = trees * self.nodes_per_tree
-        self.register_buffer("code", torch.zeros(KEYS, dtype=torch.int32))
+        self.register_buffer("code", torch.zeros(KEY_RANGE, dtype=torch.int32))
         self.register_buffer("feature", torch.zeros(nodes, dtype=torch.int64))
         self.register_buffer("threshold", torch.zeros(nodes))
         self.register_buffer("members", torch.zeros(nodes, _WORDS, dtype=torch.int16))
         self.register_buffer("children_of", torch.arange(nodes).repeat_interleave(2))
 
     def codes(self, keys: Tensor) -> Tensor:
-        return self.code[keys.long() % KEYS].long()
+        return self.code[keys.long() % KEY_RANGE].long()
 
     def learn_codes(self, keys: Tensor) -> None:
         """Give the commonest of these keys the codes from 1 up, and all others the code 0."""
-        counts = torch.bincount(keys.long().flatten() % KEYS, minlength=KEYS)
+        counts = torch.bincount(keys.long().flatten() % KEY_RANGE, minlength=KEY_RANGE)
         common = counts.argsort(descending=True, stable=True)[: min(_CODES - 1, int(counts.count_nonzero()))]
         self.code.zero_()
         self.code[common] = torch.arange(1, len(common) + 1, dtype=torch.int32)

@@ -61,7 +61,7 @@ NETWORKS: dict[str, type[Network]] = {
 }
 
 
-def network_of(kind: str) -> type[Network]:
+def network_class(kind: str) -> type[Network]:
     """Return the class that a model's `type` names: one of `NETWORKS`, or a user's own, given as `module:Class`.
 
     An error's message is the second half of a sentence, which the caller begins with the setting and its value.

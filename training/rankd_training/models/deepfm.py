@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from rankd_training.layers.fields import Fields, Sizes
-from rankd_training.layers.pairs import pooled_pairs
+from rankd_training.layers.pairs import bi_interaction
 from rankd_training.layers.shapes import total
 from rankd_training.models.network import DeepConfig, OverFields
 
@@ -18,5 +18,5 @@ class DeepFM(OverFields):
         self.deep = self.tower(config)
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
-        logits: Tensor = total(pooled_pairs(user, item)) + self.deep(fields, [user], [item])
+        logits: Tensor = total(bi_interaction(user, item)) + self.deep(fields, [user], [item])
         return logits

@@ -7,9 +7,9 @@ from torch.nn.functional import logsigmoid
 
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.history import masked_softmax, unrollable_history
-from rankd_training.layers.recurrent import GatedRecurrence
+from rankd_training.layers.hooks import HookPoint
+from rankd_training.layers.recurrent import AttentionalGRU
 from rankd_training.layers.shapes import reshape
-from rankd_training.layers.taps import Tap
 from rankd_training.layers.tower import Tower
 from rankd_training.models.network import Network, SequenceConfig
 
@@ -32,10 +32,10 @@ class DIEN(Network):
         self.length = sizes.history_length
         self.auxiliary_weight = config.auxiliary
         width = sizes.history_fields * sizes.dim
-        self.extract = GatedRecurrence(width)
-        self.evolve = GatedRecurrence(width)
+        self.extract = AttentionalGRU(width)
+        self.evolve = AttentionalGRU(width)
         self.attention = nn.Parameter(torch.eye(width))
-        self.tap = Tap("attention")
+        self.tap = HookPoint("attention")
         user, item = sizes.user * sizes.dim, sizes.item * sizes.dim + 2 * width
         self.deep = Tower(sizes, user, item, config.hidden, config.dropout, dice=True)
 

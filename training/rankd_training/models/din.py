@@ -3,7 +3,7 @@
 from pydantic import PositiveInt
 from torch import Tensor
 
-from rankd_training.layers.attention import Attention
+from rankd_training.layers.attention import TargetAttention
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.tower import Tower
 from rankd_training.models.network import Network, SequenceConfig
@@ -19,7 +19,7 @@ class DIN(Network):
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)
         width = sizes.history_fields * sizes.dim
-        self.attention = Attention(width, config.attention)
+        self.attention = TargetAttention(width, config.attention)
         user, item = sizes.user * sizes.dim, sizes.item * sizes.dim + width
         self.deep = Tower(sizes, user, item, config.hidden, config.dropout, dice=True)
 

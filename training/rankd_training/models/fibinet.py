@@ -7,9 +7,9 @@ from torch import Tensor
 
 from rankd_training.layers.bilinear import Bilinear, Kind, PairLinear, centred
 from rankd_training.layers.fields import Fields, Sizes
+from rankd_training.layers.hooks import HookPoint
 from rankd_training.layers.mlp import MLP, ReluLayer
 from rankd_training.layers.senet import Senet
-from rankd_training.layers.taps import Tap
 from rankd_training.layers.terms import SplitLinear
 from rankd_training.models.network import DeepConfig, OverFields
 
@@ -38,7 +38,7 @@ class FiBiNET(OverFields):
         pairs = (users + items) * (users + items - 1) // 2
         fan_in = 2 * pairs * sizes.dim + sizes.user_dense + sizes.item_dense
         self.senet = Senet(users, items, config.reduction, config.squeeze)
-        self.tap = Tap("field_weights", self.with_history.names)
+        self.tap = HookPoint("field_weights", self.with_history.names)
         self.bilinear = Bilinear(users, items, sizes.dim, config.bilinear)
         # The MLP's first layer has three blocks: for p, for q, and for the dense inputs.
         self.plain = PairLinear(users, items, sizes.dim, first_width, fan_in)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from rankd_training.layers.fields import Fields
-from rankd_training.layers.pairs import pooled_pairs
+from rankd_training.layers.pairs import bi_interaction
 from rankd_training.layers.shapes import total
 from rankd_training.models.network import OverFields, ShallowConfig
 
@@ -14,4 +14,4 @@ class FM(OverFields):
     Config = ShallowConfig
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
-        return total(pooled_pairs(user, item))
+        return total(bi_interaction(user, item))

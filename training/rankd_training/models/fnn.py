@@ -10,7 +10,7 @@ class FNN(OverFields):
     """The logit is `MLP([e, w])`, where `w_i` is field i's linear weight. A pretrained FM initialises both."""
 
     class Config(DeepConfig):
-        def first_phase(self) -> dict[str, object]:
+        def pretraining_settings(self) -> dict[str, object]:
             # The FM keeps its own default of `l2`, because a model without an MLP needs a weaker one.
             return self.model_dump(include=set(FieldsConfig.model_fields) - {"l2"}) | {"type": "fm"}
 

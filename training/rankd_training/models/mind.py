@@ -10,7 +10,7 @@ from rankd_training.layers.tower import Tower
 from rankd_training.models.network import Network, SequenceConfig
 
 
-class Routing(nn.Module):
+class CapsuleRouting(nn.Module):
     """Behaviour-to-interest dynamic routing groups the history's entries into K interest capsules."""
 
     start: Tensor  # [K, T]: the initial routing logits
@@ -49,7 +49,7 @@ class MIND(Network):
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__(sizes, config)
         width = sizes.history_fields * sizes.dim
-        self.routing = Routing(width, sizes.history_length, config.interests, config.rounds)
+        self.routing = CapsuleRouting(width, sizes.history_length, config.interests, config.rounds)
         user, item = sizes.user * sizes.dim, sizes.item * sizes.dim + 2 * width
         self.deep = Tower(sizes, user, item, config.hidden, config.dropout, dice=True)
 

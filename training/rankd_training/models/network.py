@@ -102,7 +102,7 @@ class NetworkConfig(BaseModel):
         """Say whether a table row must end in its value's key, which hashed crosses and trees read."""
         return False
 
-    def first_phase(self) -> dict[str, object] | None:
+    def pretraining_settings(self) -> dict[str, object] | None:
         """Return the settings of a model that is trained first to initialise the embeddings, if there is one."""
         return None
 

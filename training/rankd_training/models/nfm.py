@@ -5,7 +5,7 @@ from torch import Tensor
 
 from rankd_training.layers.fields import Fields, Sizes
 from rankd_training.layers.normalisation import BatchNorm
-from rankd_training.layers.pairs import pooled_pairs
+from rankd_training.layers.pairs import bi_interaction
 from rankd_training.layers.tower import Tower
 from rankd_training.models.network import DeepConfig, OverFields
 
@@ -22,5 +22,5 @@ class NFM(OverFields):
         self.deep = Tower(sizes, 0, sizes.dim, config.hidden, config.dropout)
 
     def interact(self, fields: Fields, user: Tensor, item: Tensor) -> Tensor:
-        logits: Tensor = self.deep(fields, [], [self.norm(pooled_pairs(user, item), fields.mask)])
+        logits: Tensor = self.deep(fields, [], [self.norm(bi_interaction(user, item), fields.mask)])
         return logits

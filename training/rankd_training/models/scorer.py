@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from rankd.features.schema import Schema
-from rankd_training.layers.attention import Attention
+from rankd_training.layers.attention import TargetAttention
 from rankd_training.layers.fields import FieldEmbedding, Fields
 from rankd_training.layers.heads import AuxiliaryHeads
+from rankd_training.layers.hooks import hook_points, record_activations
 from rankd_training.layers.mlp import MLP
-from rankd_training.layers.taps import listening, taps
-from rankd_training.models import network_of
+from rankd_training.models import network_class
 from rankd_training.models.network import NetworkConfig
 
 _ATTENTION_UNITS = 36
@@ -37,9 +37,9 @@ class Scorer(nn.Module):
         sizes = self.embedding.sizes
         entry_width = sizes.history_fields * sizes.dim
         other_histories = len(schema.sequences) - 1
-        self.sequences = nn.ModuleList(Attention(entry_width, _ATTENTION_UNITS) for _ in range(other_histories))
+        self.sequences = nn.ModuleList(TargetAttention(entry_width, _ATTENTION_UNITS) for _ in range(other_histories))
         sizes = sizes._replace(item_dense=sizes.item_dense + len(self.sequences) * entry_width)
-        self.network = network_of(config.type)(sizes, config)
+        self.network = network_class(config.type)(sizes, config)
         # The auxiliary heads read the last hidden layer of each of the network's MLPs, and its logit.
         hidden_width = sum(len(mlp.weights[-1]) for mlp in self.network.modules() if isinstance(mlp, MLP))
         self.further = AuxiliaryHeads(sizes, auxiliary_heads, hidden_width + 1) if auxiliary_heads else None
@@ -61,7 +61,7 @@ class Scorer(nn.Module):
         if fields.other_histories:
             pooled = [attend(history) for attend, history in zip(self.sequences, fields.other_histories, strict=True)]
             fields = fields._replace(item_dense=torch.cat([fields.item_dense, *pooled], 2))
-        with listening(taps(self.network, "hidden") if self.further else []) as hidden:
+        with record_activations(hook_points(self.network, "hidden") if self.further else []) as hidden:
             main: Tensor = self.network(fields).unsqueeze(2)
         if self.further is None:
             return main
@@ -87,6 +87,6 @@ class Scorer(nn.Module):
         return torch.cat(per_impression, -1)
 
 
-def logit_of_both(a: Tensor, b: Tensor) -> Tensor:
+def joint_logit(a: Tensor, b: Tensor) -> Tensor:
     """Return the logit of `σ(a)·σ(b)`, without forming probabilities that could round to 0 or 1."""
     return -torch.logaddexp(-a, softplus(-a) - b)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rankd.bundles.bundle import Bundle
-from rankd.features.counters import UNCOUNTED
+from rankd.features.counters import COLD_START_FEATURES
 from rankd.features.encoder import Inputs
 from rankd.features.schema import Schema
 from rankd_training.evaluate.report import measure_heads
@@ -133,5 +133,5 @@ def _without_events(inputs: Inputs) -> Inputs:
     """Return the inputs with empty histories and empty counters."""
     hidden = {name: np.zeros_like(mask) for name, mask in inputs.items() if name.endswith(".mask")}
     if (counters := inputs.get("item.counters")) is not None:
-        hidden["item.counters"] = np.resize(UNCOUNTED, counters.shape)
+        hidden["item.counters"] = np.resize(COLD_START_FEATURES, counters.shape)
     return inputs | hidden

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from rankd.durable import remove_drafts, replacing
+from rankd.durable import atomic_write, remove_temporary_files
 from rankd.errors import RankdError
 from rankd.features.schema import Schema
 from rankd_training.config import Config
@@ -81,8 +81,8 @@ class Checkpoint:
             recipe=self._recipe(), clicks=self._click_rule(), features=loop.schema, standing=loop.state, place=position
         )
         arrays: dict[str, Any] = trainer_state(loop.trainer) if loop.trainer else {}
-        remove_drafts(self.path.parent)
-        with replacing(self.path) as draft:
+        remove_temporary_files(self.path.parent)
+        with atomic_write(self.path) as draft:
             np.savez(draft, about=np.frombuffer(metadata.model_dump_json().encode(), np.uint8), **arrays)
 
     def archive(self, version: str, kept: Collection[str], published: Collection[str]) -> None:
@@ -90,7 +90,7 @@ class Checkpoint:
 
         Up to two checkpoints of unknown versions stay, since those may be in another registry.
         """
-        with replacing(self.path.with_name(f"{version}.npz")) as draft:
+        with atomic_write(self.path.with_name(f"{version}.npz")) as draft:
             shutil.copyfile(self.path, draft)
         others = sorted(path for path in self.path.parent.glob("*Z.npz") if path.stem not in kept)
         for path in others:
@@ -159,5 +159,5 @@ def forget_in_checkpoints(state: Path, ids: NDArray[np.uint64]) -> None:
                 arrays: dict[str, Any] = dict(file)
                 table = {name.removeprefix("table/"): arrays[name] for name in arrays if name.startswith("table/")}
                 arrays |= {f"table/{name}": array for name, array in without_ids(table, ids).items()}
-                with replacing(path) as draft:
+                with atomic_write(path) as draft:
                     np.savez(draft, **arrays)

@@ -16,14 +16,13 @@ from rankd.features.schema import Field, Schema
 from rankd.memory import release_memory
 from rankd_training.config import Config
 from rankd_training.evaluate.importance import permutation_importance
-from rankd_training.evaluate.page import run_of, write_page
-from rankd_training.evaluate.report import report, scored
+from rankd_training.evaluate.page import collect_results, write_page
+from rankd_training.evaluate.report import report, rows_with_scores
 from rankd_training.export.bundle import write_bundle
 from rankd_training.fit.data_parallel import is_main_process, process_group
 from rankd_training.fit.epochs import fit
 from rankd_training.io.columns import Index
-from rankd_training.io.data_files import DataFiles, read_log
-from rankd_training.io.output import check_output, score_columns, write_predictions
+from rankd_training.io.output import check_output, score_columns
 from rankd_training.online.candidates import LiveScorer, lineage
 from rankd_training.online.gate import NO_LIVE_MODEL, Scores, Verdict
 from rankd_training.online.gate_for_files import HeldOutScores, judge_fit, measure_fit, refuse_stale_fit
@@ -31,11 +30,13 @@ from rankd_training.online.loop import OnlineLoop
 from rankd_training.online.periods import JournalPeriods
 from rankd_training.online.two_stages import learn_held_out
 from rankd_training.progress import Progress
+from rankd_training.samples.data_files import DataFiles, read_log
 from rankd_training.samples.dataset import Samples, build_samples
 from rankd_training.samples.file_source import FileSource
 from rankd_training.samples.point_in_time import Times
+from rankd_training.samples.predictions import write_predictions
 from rankd_training.samples.schemas import model_schema
-from rankd_training.samples.splits import check_versions, split, untested_labels
+from rankd_training.samples.splits import check_updated_at, split, untested_labels
 
 _OUTLIER_GAP = 7 * DAY  # a row that is dated this long after nearly all others is taken to be misdated
 
@@ -99,7 +100,7 @@ def fit_files(
         schema = model_schema(config, name, log.events.roles.columns, fields=fields)
         samples = build_samples(FileSource(log, lenient=lenient), schema, config.negatives.count, clock())
         parts = split(samples)
-        check_versions(log, schema, samples, parts.train)
+        check_updated_at(log, schema, samples, parts.train)
         live_scores = _score_with_live_model(live, log, schema, samples, parts.test, clock())
     warnings = log.warnings()
     events = log.events if predictions else None
@@ -120,8 +121,8 @@ def fit_files(
         write_predictions(predictions, config, events, samples, parts.test, scores)
     if page:
         importance = permutation_importance(trainer.batches, parts.test, trainer.predictor())
-        test_rows = scored(samples, samples.rows_of(parts.test), test_heads)
-        results = run_of(name, samples, test_rows, metrics["test"], epochs, importance)
+        test_rows = rows_with_scores(samples, samples.rows_of(parts.test), test_heads)
+        results = collect_results(name, samples, test_rows, metrics["test"], epochs, importance)
         write_page(page, f"rankd train: {name} ({trainer.config.type})", [results])
 
     held_out = parts.later if is_main_process() else parts.later[:0]

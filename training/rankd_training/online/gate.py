@@ -22,7 +22,7 @@ from rankd.registry.training_status import Outcome
 from rankd_training.evaluate.metrics import losses
 from rankd_training.io.columns import Index
 from rankd_training.samples.dataset import Samples
-from rankd_training.samples.requests import from_boundary
+from rankd_training.samples.requests import at_or_after
 
 Scores = NDArray[np.float32]
 HoldoutStart = tuple[int, str]  # the first held-out request's time, and its name, which orders requests of one moment
@@ -147,14 +147,14 @@ def hold_out(
         .agg(pl.sum("rows"))
         .sort("time", "name", descending=True)
         .with_columns(share=pl.col("rows").cum_sum() / pl.sum("rows"))
-        .filter(from_boundary(since) if since else True)
+        .filter(at_or_after(since) if since else True)
     )
     held, start = np.zeros(len(groups), bool), None
     for share in (0.1, 0.25, 0.5) if widen else (0.1,):
         latest = requests.filter(pl.col("share") <= share)
         if len(latest):
             start = latest["time"][-1], latest["name"][-1]
-            held = frame.select(from_boundary(start)).to_series().to_numpy()
+            held = frame.select(at_or_after(start)).to_series().to_numpy()
             if enough_to_judge(samples, groups[held]):
                 break
     return held, start

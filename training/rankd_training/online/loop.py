@@ -28,7 +28,7 @@ from rankd_training.online.label_checks import check_period, smoothed_rate, with
 from rankd_training.online.loop_state import LoopState
 from rankd_training.online.two_stages import LateLabels, learn_late_labels, learn_period, split_stages
 from rankd_training.samples.dataset import Samples
-from rankd_training.samples.statistics import fit_schema, keep_numbers
+from rankd_training.samples.statistics import fit_schema, update_schema
 
 _WARM_UP_PERIODS = 12  # warm-up ends when the later half of so many periods is no better than the earlier half
 _WARM_UP_GAIN = 0.002  # a smaller fall in relative loss counts as no better
@@ -200,7 +200,7 @@ class OnlineLoop:
         """Return the schema with its bucket edges and its click rate brought up to date."""
         state = self.state
         schema = self.trainer.schema if self.trainer else fit_schema(self.schema, samples, groups)
-        schema = keep_numbers(schema, samples, groups, state.numbers, refit=state.warming)
+        schema = update_schema(schema, samples, groups, state.numbers, refit=state.warming)
         rate = state.normal_rate
         if rate and not rate / _STALE_RATE_FACTOR < schema.click_rate < rate * _STALE_RATE_FACTOR:
             schema = schema.model_copy(update={"click_rate": rate})

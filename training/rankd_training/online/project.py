@@ -9,7 +9,7 @@ from filelock import FileLock
 from msgspec.structs import replace
 from polars.exceptions import PolarsError
 
-from rankd.binding import StoreBinding, WrongStore, bind, check_store, read_binding, store_name
+from rankd.binding import StoreBinding, WrongStore, bind_state, check_binding, read_binding, store_name
 from rankd.clock import Clock, read_clock, system_clock
 from rankd.durable import private_folder
 from rankd.errors import StoreUnavailable
@@ -18,9 +18,9 @@ from rankd.registry.versions import ModelRegistry
 from rankd.settings import DEFAULT_STORE, Settings, read_settings
 from rankd.state import StateFolder
 from rankd.store import lease, open_store
-from rankd.store.session import store_session
 from rankd.store.backlog import journal_fill
 from rankd.store.feature_store import FeatureStore
+from rankd.store.session import store_session
 from rankd_training.config import Config
 from rankd_training.online.announce import announce
 from rankd_training.online.journal.deletions import delete_again, read_deletions, user_id_namespaces
@@ -85,12 +85,16 @@ class Project:
         binding as `moving_from`, since that may name another store until the lease is held.
         """
         with self._lock():
-            binding = moving_from or self._pull_and_bind(check=True)
-        own = lease.own_lease(binding.state_id, self.state.name, store_name(self.settings.store), every)
+            binding = moving_from or self._pull_and_bind()
+        own = lease.new_lease(binding.state_id, self.state.name, store_name(self.settings.store), every)
         previous = self.on_store(lambda store: lease.acquire(store, own, take_over=take_over))
         self._lease = own
         try:
             with renewing(own, self._open_store):
+                if moving_from:
+                    with self._lock():
+                        self.state.pull()
+                        self.bind_to_store()
                 yield
         finally:
             left_behind = None
@@ -115,11 +119,12 @@ class Project:
     def journal(self) -> Iterator[JournalFiles]:
         """Lock the state folder for one run, and yield its journal's files. The caller holds the lease.
 
-        A state on S3 is pulled first and pushed afterwards.
+        A state on S3 is pulled first and pushed afterwards. It raises WrongStore if `rankd restore` has moved the
+        project to another store since the last run.
         """
         with self._lock():
             self.confirm_lease()
-            self._pull_and_bind(check=False)
+            self._pull_and_bind()
             self.models.refresh()
             private_folder(self.state.folder / "models")
             files = JournalFiles(private_folder(self.state.folder / "journal"))
@@ -179,19 +184,18 @@ class Project:
 
     def bind_to_store(self) -> StoreBinding:
         """Record in the state folder that it belongs to the configured store."""
-        binding = self.on_store(lambda store: bind(self.state.folder, self.settings.store, store))
+        binding = self.on_store(lambda store: bind_state(self.state.folder, self.settings.store, store))
         self.state.push()
         return binding
 
-    def _pull_and_bind(self, *, check: bool) -> StoreBinding:
-        """Bring the state up to date and bind it to the store. With `check`, a store that is not its own is refused."""
+    def _pull_and_bind(self) -> StoreBinding:
+        """Bring the state up to date and bind it to the store. A store that is not its own is refused."""
         self.state.pull()
-        if check:
-            self._check_store()
+        self._check_store()
         return self.bind_to_store()
 
     def _check_store(self) -> None:
-        asyncio.run(check_store(self.state.folder, self.settings.store, self._folder))
+        asyncio.run(check_binding(self.state.folder, self.settings.store, self._folder))
 
     def _open_store(self) -> FeatureStore:
         return open_store(self.settings.store, self.clock, self.settings.journal_mb)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from rankd.registry.versions import ModelRegistry
 from rankd_training.online.file_fit import fit_files
 from rankd_training.online.gate import Verdict
+from rankd_training.online.journal.deletions import deleted_feature_ids
 from rankd_training.online.journal.files import JournalFiles
-from rankd_training.online.journal.deletions import forgotten_ids
 from rankd_training.online.loop import OnlineLoop
 from rankd_training.online.periods import JournalPeriods
 from rankd_training.online.project import Project
@@ -97,7 +97,7 @@ def _refit(project: Project, publisher: Publisher, files: JournalFiles, periods:
 
     project.progress.say(f"{name}: no checkpoint fits the config, so it starts from the files.")
     fitted = fit_files(config, name, project.progress, project.clock, live, with_vector_size=periods.with_vector_size)
-    fitted.forget(forgotten_ids(files))
+    fitted.forget(deleted_feature_ids(files))
     publisher.start_at(fitted.until)
     loop, verdict = fitted.loop, fitted.verdict_before_catching_up(periods, live)
     if verdict.outcome == "rejected":

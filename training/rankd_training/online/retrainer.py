@@ -22,19 +22,19 @@ from polars.exceptions import PolarsError
 
 from rankd.bundles.bundle import Bundle
 from rankd.clock import HOUR
-from rankd.errors import reason_of
+from rankd.errors import describe_error
 from rankd.features.times import format_time
-from rankd.registry.training_status import TrainingStatus, write_training
+from rankd.registry.training_status import TrainingStatus, write_training_status
 from rankd_training.online.candidates import BundleCandidates, InMemoryCandidates, InMemoryCandidatesAgainstLive
 from rankd_training.online.checkpoint import JournalPosition, forget_in_checkpoints
 from rankd_training.online.file_fit import FittedModel
 from rankd_training.online.gate import Verdict, why_not_a_candidate_yet
 from rankd_training.online.journal.click_rates import tally_clicks
+from rankd_training.online.journal.compaction import expire
+from rankd_training.online.journal.deletions import deleted_feature_ids
 from rankd_training.online.journal.files import JournalFiles
-from rankd_training.online.journal.deletions import forgotten_ids
 from rankd_training.online.journal.join import PeriodSpan
 from rankd_training.online.journal.reader import earliest_needed
-from rankd_training.online.journal.compaction import expire
 from rankd_training.online.loop import OnlineLoop, PeriodFit
 from rankd_training.online.periods import AttributedPeriod, JournalPeriods
 from rankd_training.online.project import Project, naming_damaged_file
@@ -71,7 +71,7 @@ def run_once(project: Project, name: str | None, every: int | None) -> Iterator[
                         yield report
             except Exception as error:  # one model's failure must not stop the others
                 project.confirm_lease()
-                yield retrainer.report(Verdict("failed", reason_of(error)))
+                yield retrainer.report(Verdict("failed", describe_error(error)))
             needed_from = min(needed_from, retrainer.publisher.position.carried_from)
 
         with suppress(PolarsError):  # the models' reports have already named the damaged file
@@ -172,7 +172,7 @@ class Retrainer:
             gaps=self._files.state.gaps,
             calibration=position.calibration,
         )
-        write_training(self._project.models, self._name, status)
+        write_training_status(self._project.models, self._name, status)
         defaults: Report = {"version": None, "start": None, "end": None, "rows": 0, "events": {}}
         return {"model": self._name, **verdict._asdict(), **defaults, **details}
 
@@ -223,7 +223,7 @@ class Retrainer:
 
 def _forget_deleted_users(project: Project, files: JournalFiles) -> None:
     """Remove the embeddings of newly deleted users from every checkpoint."""
-    ids = forgotten_ids(files)
+    ids = deleted_feature_ids(files)
     if len(ids) > files.state.forgotten:
         forget_in_checkpoints(project.state.folder, ids[files.state.forgotten :])
         files.state.forgotten = len(ids)

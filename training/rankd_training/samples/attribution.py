@@ -49,13 +49,13 @@ def attribute(events: pl.DataFrame, rows: pl.DataFrame, window: int) -> pl.DataF
     def unless_late(impression: pl.Series) -> pl.Series:
         return impression.set((delay_after(impression) > window).fill_null(False), None)
 
-    in_request = nearest(events, rows, "sent", ["request", "item", "person"], "nearest")
+    in_request = asof_match(events, rows, "sent", ["request", "item", "person"], "nearest")
     if in_request.has_nulls():
-        in_request = in_request.fill_null(nearest(events, rows, "sent", ["request", "item"], "nearest"))
+        in_request = in_request.fill_null(asof_match(events, rows, "sent", ["request", "item"], "nearest"))
     row = unless_late(in_request)
     if row.has_nulls():
-        previous = nearest(events, rows, "sent", ["person", "item"], "backward")
-        following = nearest(events, rows, "sent", ["person", "item"], "forward")
+        previous = asof_match(events, rows, "sent", ["person", "item"], "backward")
+        following = asof_match(events, rows, "sent", ["person", "item"], "forward")
         may_be_early = unless_late(previous).is_null()
         if "ranked" in rows:  # the next impression can be the event's own only if its list had been ranked by then
             may_be_early = (rows["ranked"].gather(following) <= events["at"]).fill_null(may_be_early)
@@ -76,7 +76,7 @@ def attribute(events: pl.DataFrame, rows: pl.DataFrame, window: int) -> pl.DataF
     return events.with_columns(row=row, outcome=outcome)
 
 
-def labels_of(attributed: pl.DataFrame, rows: int, time: str) -> pl.DataFrame:
+def labels_by_row(attributed: pl.DataFrame, rows: int, time: str) -> pl.DataFrame:
     """Sum up the result of `attribute` for each of the `rows` impressions.
 
     `amount` is the total value of the events that label the impression, and `first` is the earliest of their times in
@@ -86,7 +86,7 @@ def labels_of(attributed: pl.DataFrame, rows: int, time: str) -> pl.DataFrame:
     return pl.select(row=pl.int_range(rows, dtype=pl.UInt32)).join(found, "row", "left", maintain_order="left")
 
 
-def first_showing(user: str) -> pl.Expr:
+def is_first_impression(user: str) -> pl.Expr:
     """Deduplicate impressions: the expression is true for those that become training rows.
 
     A request shows an item once. Without a request id, a user sees an item once in each moment. An impression that has
@@ -97,7 +97,7 @@ def first_showing(user: str) -> pl.Expr:
     return first | (no_request & (pl.col(user).is_null() | pl.col("sent").is_null()))
 
 
-def role(types: EventTypes) -> pl.Expr:
+def event_role(types: EventTypes) -> pl.Expr:
     """Map the columns `type` and `value` to what each event means, as `EventTypes.role` does for a single event."""
     found = pl.col("type").replace(types.roles) if types.roles else pl.col("type")
     if types.threshold is None:
@@ -105,7 +105,7 @@ def role(types: EventTypes) -> pl.Expr:
     return pl.when(found == CLICK, pl.col("value") < types.threshold).then(pl.lit(BELOW_THRESHOLD)).otherwise(found)
 
 
-def nearest(
+def asof_match(
     left: pl.DataFrame, right: pl.DataFrame, on: str, by: list[str], way: Literal["backward", "forward", "nearest"]
 ) -> pl.Series:
     """Do an as-of join, and return the column `match` of the right row that each left row finds, or null.

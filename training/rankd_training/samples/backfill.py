@@ -16,14 +16,14 @@ from rankd.errors import RankdError
 from rankd.features.counters import Ids
 from rankd.features.schema import MAX_HISTORY
 from rankd.store.feature_store import BATCH
-from rankd.store.history import ITEM_END, HistoryEntry, click
-from rankd.store.records import MAX_DEPTH, MAX_FEATURES, MAX_RECORD_BYTES, Kind, excess
+from rankd.store.history import ITEM_END, HistoryEntry, history_entry
+from rankd.store.records import MAX_DEPTH, MAX_FEATURES, MAX_RECORD_BYTES, RecordKind, exceeded_limit
 from rankd_training.config import Config
 from rankd_training.io import columns
-from rankd_training.io.data_files import DataFiles
 from rankd_training.io.event_tables import UPDATED_AT
 from rankd_training.io.files import Table, with_common_types
-from rankd_training.samples.counters import BatchCounters, _Counter
+from rankd_training.samples.counters import BatchCounters, ItemCounter
+from rankd_training.samples.data_files import DataFiles
 from rankd_training.samples.file_source import FileSource
 from rankd_training.samples.point_in_time import ALWAYS
 from rankd_training.samples.source import NO_COUNTS, CounterUpdates
@@ -45,7 +45,7 @@ class FileRecords(NamedTuple):
     columns: frozenset[str] = frozenset()  # the features that an empty cell removes from a stored record
 
 
-def current_records(data: DataFiles, kind: Kind, now: int) -> list[FileRecords]:
+def current_records(data: DataFiles, kind: RecordKind, now: int) -> list[FileRecords]:
     """Return the latest record of each user or item: those in their own file, and those that only the events mention.
 
     All columns of the users' or the items' file are kept, so that a later schema needs no reload.
@@ -59,7 +59,9 @@ def current_records(data: DataFiles, kind: Kind, now: int) -> list[FileRecords]:
         values = {name: columns.json_values(table.frame[name]) for name in names}
         for field in fields:
             if field.name in values:
-                present = pl.Series(columns.feature(table, field).present)  # It refuses what serving could not read.
+                present = pl.Series(
+                    columns.parse_feature(table, field).present
+                )  # It refuses what serving could not read.
                 values[field.name] = pl.select(pl.when(present).then(columns.feature_values(table, field))).to_series()
         changed = min(now, max(source.path.stat().st_mtime_ns for source in table.sources) // 1_000_000)
         frame = pl.DataFrame({"key": keys.cast(pl.String)}).with_columns(
@@ -103,7 +105,7 @@ def _latest_values(versions: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def check_limits(data: DataFiles, kind: Kind, records: pl.DataFrame) -> None:
+def check_limits(data: DataFiles, kind: RecordKind, records: pl.DataFrame) -> None:
     """Raise an error that names the file and the line of the first record that the service would refuse."""
     values = records.select(pl.selectors.starts_with(_FEATURE))
     if values.width <= MAX_FEATURES and all(_depth(dtype) <= MAX_DEPTH for dtype in values.dtypes):
@@ -113,7 +115,7 @@ def check_limits(data: DataFiles, kind: Kind, records: pl.DataFrame) -> None:
             return
     for part in records.iter_slices(10 * BATCH):
         for key, text in as_json(part).select("key", "features").iter_rows():
-            if reason := excess(msgspec.json.decode(text), text.encode()):
+            if reason := exceeded_limit(msgspec.json.decode(text), text.encode()):
                 raise RankdError(
                     f"{_locate(data, kind, key)}: {reason}; shorten it, or leave a column out of the file."
                 )
@@ -141,7 +143,7 @@ def _size_bound(column: pl.Series) -> int:
     return int(texts.str.len_bytes().fill_null(0).to_numpy().max(initial=0)) + 1
 
 
-def _locate(data: DataFiles, kind: Kind, key: str) -> str:
+def _locate(data: DataFiles, kind: RecordKind, key: str) -> str:
     """Name the file and the line of a record's last row."""
     if (file := data.catalogues.get(kind)) and key in file.keys.cast(pl.String):
         table, keys = file.table, file.keys
@@ -178,7 +180,7 @@ def latest_clicks(data: DataFiles) -> pl.DataFrame:
 def as_history_entries(clicks: pl.DataFrame) -> list[HistoryEntry]:
     wanted = clicks.select("user", "item", "time", "request", "type")
     users, items, times, requests, types = (column.to_list() for column in wanted)
-    return list(map(click, users, items, times, requests, repeat(None), types))
+    return list(map(history_entry, users, items, times, requests, repeat(None), types))
 
 
 def batches_by_user(clicks: pl.DataFrame) -> Iterator[pl.DataFrame]:
@@ -203,8 +205,8 @@ class _FilteredCounters(BatchCounters):
 
     event_filter: EventFilter | None = None
 
-    def _shares(self, counter: _Counter, count: int) -> Iterator[CounterUpdates]:
-        for events in super()._shares(counter, count):
+    def _updates_by_shard(self, counter: ItemCounter, count: int) -> Iterator[CounterUpdates]:
+        for events in super()._updates_by_shard(counter, count):
             if self.event_filter:
                 chosen = events.ids != 0
                 chosen[chosen] = self.event_filter(events.ids[chosen], events.states[chosen, 0])
@@ -224,7 +226,7 @@ class EventCounts:
         self.span: tuple[int, int] | None = None
         if data.config.counters.enabled and events is not None and "item" in events and "time" in events:
             source = FileSource(data, lenient=True)
-            source.tallies = source.tallies.with_columns(pl.col("time").clip(upper_bound=now))
+            source.counted_events = source.counted_events.with_columns(pl.col("time").clip(upper_bound=now))
             self._counters = _FilteredCounters(source, source.ids(), data.config.counted())
             self.all = self._counters.totals()
         if len(self.all.ids):

@@ -15,7 +15,7 @@ from rankd.features import counters
 from rankd.features.counters import EMPTY, WIDTH, Ids, States
 from rankd.features.schema import Field
 from rankd.features.vocabulary import Vocabulary
-from rankd.store.records import Kind
+from rankd.store.records import RecordKind
 from rankd_training.io.columns import Index, codes
 from rankd_training.samples.point_in_time import ALWAYS, Timeline, Times
 from rankd_training.samples.source import CounterUpdates, SampleSource
@@ -23,18 +23,18 @@ from rankd_training.samples.source import CounterUpdates, SampleSource
 _SHARD_EVENTS = 500_000  # each event takes several hundred bytes while it is added up
 
 
-class _Counter:
+class ItemCounter:
     """One of the counters that an item reads, by its name.
 
     The empty name is the item's own click counter. A label's name gives the item's counter for that label, and a
     field's name gives the counter that all items with the same value in that field share.
     """
 
-    def __init__(self, source: SampleSource, ids: dict[Kind, pl.Series], name: str) -> None:
+    def __init__(self, source: SampleSource, ids: dict[RecordKind, pl.Series], name: str) -> None:
         self.type = counters.counted_type(name)
         self.since = source.counted_since(name) if name else ALWAYS
         self._stored: Timeline | None = None
-        if name and not name.startswith(counters.LABEL):
+        if name and not name.startswith(counters.LABEL_PREFIX):
             parsed, _, self._stored = source.read_field(Field(name=name, side="item", type="category"), ids)
             self._ids: Ids = parsed[:, 0]
         else:
@@ -55,13 +55,13 @@ class _Counter:
 class BatchCounters:
     """Computes counters from a source's events. It keeps no reference to the source, so that the rest can be freed."""
 
-    def __init__(self, source: SampleSource, ids: dict[Kind, pl.Series], fields: tuple[str, ...]) -> None:
-        self._counters = [_Counter(source, ids, name) for name in ("", *fields)]
+    def __init__(self, source: SampleSource, ids: dict[RecordKind, pl.Series], fields: tuple[str, ...]) -> None:
+        self._counters = [ItemCounter(source, ids, name) for name in ("", *fields)]
         self._given = source.counts
-        events = source.tallies
+        events = source.counted_events
         self._events = events.select("time", "arrival", "type", item=codes(events["item"], ids["item"]))
 
-    def _shares(self, counter: _Counter, count: int) -> Iterator[CounterUpdates]:
+    def _updates_by_shard(self, counter: ItemCounter, count: int) -> Iterator[CounterUpdates]:
         """Yield, for each of `count` shards in turn, what each of its events adds to the counter."""
         shards = counter.shards(self._events, count)
         for shard in range(count):
@@ -69,13 +69,13 @@ class BatchCounters:
             events = events.filter(
                 pl.col("type").is_in(["impression", counter.type]), pl.col("arrival") >= counter.since
             )
-            states = counters.of_events(events["time"].to_numpy(), (events["type"] != "impression").to_numpy())
+            states = counters.event_states(events["time"].to_numpy(), (events["type"] != "impression").to_numpy())
             yield CounterUpdates(counter.ids(events), events["arrival"].to_numpy(), states)
 
     def totals(self) -> CounterUpdates:
         """Return every counter's final state, with the arrival of the last event that it counted."""
         count = 1 + len(self._events) // _SHARD_EVENTS
-        shards = (updates for counter in self._counters for updates in self._shares(counter, count))
+        shards = (updates for counter in self._counters for updates in self._updates_by_shard(counter, count))
         return _sum_by_id(_concatenate(self._given, *map(_sum_by_id, shards)))
 
     def as_of(self, rows: pl.DataFrame) -> NDArray[np.float32]:
@@ -87,7 +87,7 @@ class BatchCounters:
         count = 1 + max(len(rows), len(self._events)) // _SHARD_EVENTS
         for k, counter in enumerate(self._counters):
             shards = counter.shards(rows, count)
-            for shard, added in enumerate(self._shares(counter, count)):
+            for shard, added in enumerate(self._updates_by_shard(counter, count)):
                 index: Index = np.flatnonzero(shards == shard)
                 asking = rows[index]
                 in_shard: NDArray[np.bool_] = self._given.ids % np.uint64(count) == shard
@@ -117,7 +117,7 @@ def _concatenate(*parts: CounterUpdates) -> CounterUpdates:
 
 def _sum_by_id(updates: CounterUpdates) -> CounterUpdates:
     """Merge each counter's updates into one, which arrives with the last of them. The id 0 is no counter."""
-    ids, states = counters.totals(updates.ids, updates.states)
+    ids, states = counters.sum_by_id(updates.ids, updates.states)
     arrivals = np.full(len(ids), ALWAYS)
     real: NDArray[np.bool_] = updates.ids != 0
     places: Index = ids.searchsorted(updates.ids[real])

@@ -9,7 +9,7 @@ import polars as pl
 
 from rankd.features.schema import CLICK, Field
 from rankd.store.event_types import IMPRESSION
-from rankd.store.records import Kind
+from rankd.store.records import RecordKind
 from rankd_training.config import Config
 from rankd_training.io.clicks_only import check_clicks_only
 from rankd_training.io.event_tables import (
@@ -25,7 +25,7 @@ from rankd_training.io.event_tables import (
     read_roles,
 )
 from rankd_training.io.files import Table, concatenate, read_table
-from rankd_training.io.log_shapes import from_lists
+from rankd_training.io.log_shapes import explode_shown_lists
 from rankd_training.samples.deduplication import deduplicate_clicks, within_frequency_cap
 from rankd_training.samples.typed_events import NO_UNATTRIBUTED, LabelledLog, label_impressions
 
@@ -37,7 +37,7 @@ class DataFiles:
     config: Config
     events: EventTable | None  # the rows of data.events, data.validation and data.test
     history: EventTable | None  # the rows of data.history, which only enter histories
-    catalogues: dict[Kind, Catalogue]
+    catalogues: dict[RecordKind, Catalogue]
     unattributed: pl.DataFrame  # as in `LabelledLog`
 
     def clicks(self, *others: EventTable) -> pl.DataFrame:
@@ -49,7 +49,7 @@ class DataFiles:
         parts.append(_as_categorical(self.unattributed.drop_nulls(["user", "item"])).with_columns(exact=True))
         return deduplicate_clicks(pl.concat(parts).sort("time", maintain_order=True))
 
-    def tallies(self, *others: EventTable) -> pl.DataFrame:
+    def counted_events(self, *others: EventTable) -> pl.DataFrame:
         """Return the events that counters count, from these files and `others`: `item`, `time`, `arrival` and `type`.
 
         Each row gives one event for each label that it has. If the config names a label, it gives an impression too.
@@ -110,7 +110,7 @@ def read_log(config: Config, *, lenient: bool = False) -> DataFiles:
     logs = {part: _reshape(config, read(pattern, "events")) for part, pattern in patterns.items() if pattern}
     events = _event_table(config, {part: log.rows for part, log in logs.items()}, lenient) if logs else None
     history = _history_table(config, read(data.history, "history")) if data.history else None
-    catalogues: dict[Kind, Catalogue] = {}
+    catalogues: dict[RecordKind, Catalogue] = {}
     if data.users:
         catalogues["user"] = read_catalogue(read(data.users, "users"), data.users_id or data.user_id, data.user_id)
     if data.items:
@@ -124,7 +124,7 @@ def _reshape(config: Config, table: Table) -> LabelledLog:
     if len(table) and config.data.event_type:
         return label_impressions(config, table)
     if len(table) and config.data.shown:
-        return LabelledLog(from_lists(config, table))
+        return LabelledLog(explode_shown_lists(config, table))
     return LabelledLog(table)
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rankd.features.parsing import parse
 from rankd.features.schema import Field, Head, Schema
-from rankd.store.records import Kind
+from rankd.store.records import RecordKind
 from rankd_training.io.columns import Index
 from rankd_training.samples import negatives
 from rankd_training.samples.counters import BatchCounters, LazyCounters
@@ -214,7 +214,7 @@ class _UnjoinedField(NamedTuple):
     stored: Timeline | None
 
 
-def _read_field(source: SampleSource, field: Field, schema: Schema, ids: dict[Kind, pl.Series]) -> _UnjoinedField:
+def _read_field(source: SampleSource, field: Field, schema: Schema, ids: dict[RecordKind, pl.Series]) -> _UnjoinedField:
     """Read a field from the source. The values of an id field are `ids`, followed by any that rows give inline."""
     kind = kind_of(field)
     if field.name != (schema.user_id if kind == "user" else schema.item_id):
@@ -228,7 +228,7 @@ def _read_field(source: SampleSource, field: Field, schema: Schema, ids: dict[Ki
     return _UnjoinedField(parsed, None, None)
 
 
-def _join_field(field: _UnjoinedField, kind: Kind, rows: pl.DataFrame) -> FieldValues:
+def _join_field(field: _UnjoinedField, kind: RecordKind, rows: pl.DataFrame) -> FieldValues:
     """Do one field's point-in-time join. A row takes its inline value, or else what was stored before its time."""
     parsed, inline, stored = field
     owners = rows[kind].to_numpy()

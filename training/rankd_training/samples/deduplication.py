@@ -9,7 +9,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from rankd.clock import DAY
-from rankd.store.repeats import MOST_COUNTED
+from rankd.ingest.frequency_cap import FREQUENCY_CAP
 from rankd_training.io.columns import Index
 
 _CHUNK_ROWS = 1_000_000
@@ -50,7 +50,7 @@ def within_frequency_cap(events: pl.DataFrame) -> pl.DataFrame:
     group = pl.struct("user", "item", pl.when(anonymous).then("request"), day=pl.col("time") // DAY)
     suspects = _rows_of_large_groups(events, group)
     capped = events[suspects].with_columns(place=suspects).filter(~anonymous | pl.col("request").is_not_null())
-    excess = capped.sort("time", maintain_order=True).filter(pl.int_range(pl.len()).over(group) >= MOST_COUNTED)
+    excess = capped.sort("time", maintain_order=True).filter(pl.int_range(pl.len()).over(group) >= FREQUENCY_CAP)
     keep = np.ones(len(events), bool)
     keep[excess["place"].to_numpy()] = False
     return events.filter(keep) if len(excess) else events
@@ -65,6 +65,6 @@ def _rows_of_large_groups(events: pl.DataFrame, group: pl.Expr) -> Index:
     for slots in chunks:
         np.add.at(counts, slots, np.uint32(1))
     is_large: list[NDArray[np.bool_]] = [np.zeros(0, np.bool_)]
-    is_large += [counts[slots] > MOST_COUNTED for slots in chunks]
+    is_large += [counts[slots] > FREQUENCY_CAP for slots in chunks]
     mask: NDArray[np.bool_] = np.concatenate(is_large)
     return np.flatnonzero(mask)

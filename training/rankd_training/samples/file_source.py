@@ -10,9 +10,9 @@ from rankd.errors import RankdError
 from rankd.features.ids import MISSING_ID
 from rankd.features.parsing import parse
 from rankd.features.schema import Field
-from rankd.store.records import Kind
+from rankd.store.records import RecordKind
 from rankd_training.config import Config
-from rankd_training.io.columns import Index, codes, feature
+from rankd_training.io.columns import Index, codes, parse_feature
 from rankd_training.io.event_tables import EventTable
 from rankd_training.io.files import Table
 from rankd_training.samples.data_files import DataFiles
@@ -34,19 +34,19 @@ class FileSource(SampleSource):
         self._log = log
         self._events = events
         self._lenient = lenient
-        self._owners_cache: dict[Kind, tuple[pl.Series, Index]] = {}
+        self._owners_cache: dict[RecordKind, tuple[pl.Series, Index]] = {}
         self.only_clicks = not log.config.data.label and events is log.events
         if self.only_clicks and "item" not in events:
             raise RankdError(f"{events.table.sources[0].path} has no item id to draw negatives from; set data.label.")
         self.clicks = log.clicks(events).with_columns(arrival=_arrival(log.config))
         self.rows = _with_open_windows_masked(log.config, events.roles)
-        self.tallies = log.tallies(events)
+        self.counted_events = log.counted_events(events)
 
     def counted_since(self, name: str) -> int:
         """Files are counted from their first event."""
         return ALWAYS
 
-    def read_field(self, field: Field, ids: dict[Kind, pl.Series]) -> FieldSource:
+    def read_field(self, field: Field, ids: dict[RecordKind, pl.Series]) -> FieldSource:
         """Read a field from the users' or the items' file, and from the event rows.
 
         A value in an event row is that row's inline value. For a user or an item field it also counts as a write to
@@ -86,7 +86,7 @@ class FileSource(SampleSource):
         stored = Timeline(*map(np.concatenate, zip(*writes, strict=True)))
         return FieldSource(values.parsed(), inline, stored)
 
-    def _catalogue_owners(self, kind: Kind, ids: pl.Series) -> Index:
+    def _catalogue_owners(self, kind: RecordKind, ids: pl.Series) -> Index:
         """Return the position in `ids` of each row of the users' or the items' file. Every field asks for these."""
         cached = self._owners_cache.get(kind)
         if cached is None or cached[0] is not ids:
@@ -103,7 +103,7 @@ class _ValueDictionary:
 
     def add(self, table: Table) -> Index:
         """Parse the field's column in a table, and return each row's code."""
-        column = feature(table, self._field)
+        column = parse_feature(table, self._field)
         offset = sum(map(len, self._parts))
         self._parts.append(column.values)
         if self._field.type == "vector" and column.present.any():  # every other file must have the same length

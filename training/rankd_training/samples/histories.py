@@ -11,7 +11,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from rankd.store.history import ITEM_END
-from rankd.store.records import Kind
+from rankd.store.records import RecordKind
 from rankd_training.io.columns import Index, codes
 from rankd_training.samples.point_in_time import ALWAYS, Timeline, Times
 
@@ -41,7 +41,7 @@ class BatchHistories(NamedTuple):
 
 
 def build_histories(
-    clicks: pl.DataFrame, ids: dict[Kind, pl.Series], requests: pl.DataFrame, length: int
+    clicks: pl.DataFrame, ids: dict[RecordKind, pl.Series], requests: pl.DataFrame, length: int
 ) -> BatchHistories:
     """Index the clicks for `requests`, which have the columns `user`, `time` and perhaps their own `history`."""
     clicks = clicks.select("time", "arrival", **{kind: codes(clicks[kind], ids[kind]) for kind in ids})

@@ -25,4 +25,4 @@ def write_predictions(
         frame = frame.with_columns(pl.when(~rows["drawn"]).then(pl.col(name)) for name in item_columns)
         frame = frame.with_columns(samples.item_ids.gather(rows["item"]).alias(config.data.item_id))
         frame = with_column(frame, rows["label"])
-    write_scores(path, events.table.as_named(frame), rows.select(scores.columns))
+    write_scores(path, events.table.with_original_names(frame), rows.select(scores.columns))

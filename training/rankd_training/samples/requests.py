@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from rankd.store.records import Kind
+from rankd.store.records import RecordKind
 from rankd_training.io.columns import Index, codes
 
 
@@ -49,7 +49,7 @@ def concatenated_ranges(starts: Index, sizes: Index) -> Index:
     return steps.cumsum(out=steps)
 
 
-def by_request(given: pl.DataFrame, ids: dict[Kind, pl.Series], now: int) -> pl.DataFrame:
+def by_request(given: pl.DataFrame, ids: dict[RecordKind, pl.Series], now: int) -> pl.DataFrame:
     """Sort a source's rows into requests in time order, and replace their users and items by positions in `ids`.
 
     Each row's `request` becomes the number of its request, and its `time` becomes the earliest in that request. Without
@@ -94,7 +94,7 @@ def request_names(first_rows: pl.DataFrame) -> pl.Series:
     return first_rows.select(pl.coalesce(*names, pl.col("row").cast(pl.String))).to_series()
 
 
-def from_boundary(boundary: tuple[int, str]) -> pl.Expr:
+def at_or_after(boundary: tuple[int, str]) -> pl.Expr:
     """Tell whether a request is the boundary's or a later one, in the order of the columns `time` and `name`."""
     time, name = boundary
     return (pl.col("time") > time) | ((pl.col("time") == time) & (pl.col("name") >= pl.lit(name)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from rankd.features.schema import HASHED, Schema
+from rankd.features.schema import HASHED_TYPES, Schema
 from rankd_training.config import Config
 
 JOURNAL_ROLES = "user", "item", "time"  # the journal's events always have these
@@ -51,7 +51,7 @@ def _counter_settings(config: Config, obstacle: str | None) -> dict[str, object]
 
 
 def _hashed_item_fields(config: Config) -> list[str]:
-    return [field.name for field in config.fields if field.side == "item" and field.type in HASHED]
+    return [field.name for field in config.fields if field.side == "item" and field.type in HASHED_TYPES]
 
 
 def _check_res_embedding(config: Config, name: str) -> None:

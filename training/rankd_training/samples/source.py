@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rankd.features.counters import WIDTH, Ids, States
 from rankd.features.schema import Field
-from rankd.store.records import Kind
+from rankd.store.records import RecordKind
 from rankd_training.io.columns import Index, uniques
 from rankd_training.samples.point_in_time import Timeline, Times
 
@@ -51,30 +51,33 @@ class SampleSource(ABC):
 
     rows: pl.DataFrame
     clicks: pl.DataFrame  # the entries of histories: user, item, time, arrival, type
-    tallies: pl.DataFrame  # the events that counters count: item, time, arrival, type
+    counted_events: pl.DataFrame  # the events that counters count: item, time, arrival, type
     counts: CounterUpdates = NO_COUNTS  # what the counters hold besides those events
     only_clicks: bool  # every row is a click, so negatives must be drawn
     has_own_ids = False  # a row may give the id feature a value inline, as a request may
 
     @abstractmethod
-    def read_field(self, field: Field, ids: dict[Kind, pl.Series]) -> FieldSource:
+    def read_field(self, field: Field, ids: dict[RecordKind, pl.Series]) -> FieldSource:
         """Return a field's values. Users and items are numbered by their position in `ids`."""
 
     @abstractmethod
     def counted_since(self, name: str) -> int:
         """Return the time from which the counter of this item field or label has been kept."""
 
-    def ids(self) -> dict[Kind, pl.Series]:
+    def ids(self) -> dict[RecordKind, pl.Series]:
         """Return the distinct ids of the users and of the items in use. Each list starts with null, for no id."""
         brought = [self.rows["history"].explode()] if "history" in self.rows.schema else []
-        return {"user": self._distinct_ids("user"), "item": self._distinct_ids("item", *brought, self.tallies["item"])}
+        return {
+            "user": self._distinct_ids("user"),
+            "item": self._distinct_ids("item", *brought, self.counted_events["item"]),
+        }
 
-    def _distinct_ids(self, kind: Kind, *more: pl.Series) -> pl.Series:
+    def _distinct_ids(self, kind: RecordKind, *more: pl.Series) -> pl.Series:
         columns = [pl.Series([None], dtype=pl.String)]
         columns += [frame[kind] for frame in (self.clicks, self.rows) if kind in frame]
         return uniques(pl.concat(uniques(column).cast(pl.String) for column in (*columns, *more)))
 
 
-def kind_of(field: Field) -> Kind:
+def kind_of(field: Field) -> RecordKind:
     """Tell whether a field belongs to the user side, as context does too, or to the item side."""
     return "user" if field.side in ("user", "context") else "item"

@@ -88,7 +88,7 @@ def _unknown_labels(samples: Samples, groups: Index) -> list[str]:
     return names
 
 
-def check_versions(log: DataFiles, schema: Schema, samples: Samples, groups: Index) -> None:
+def check_updated_at(log: DataFiles, schema: Schema, samples: Samples, groups: Index) -> None:
     """Refuse a users' or an items' file whose `updated_at` hides a feature from all the training `groups`."""
     for kind, file in log.catalogues.items():
         if file.updated_at is None:

@@ -31,7 +31,7 @@ def fit_schema(schema: Schema, samples: Samples, groups: Index) -> Schema:
     return Schema.model_validate(schema.model_dump() | {"fields": fields, "click_rate": rate})
 
 
-def keep_numbers(
+def update_schema(
     schema: Schema, samples: Samples, groups: Index, kept: dict[str, list[float]], *, refit: bool
 ) -> Schema:
     """Update the schema from one period of the online loop.

@@ -15,7 +15,14 @@ from rankd_training.config import Config
 from rankd_training.io import columns
 from rankd_training.io.files import Table, as_text
 from rankd_training.io.log_shapes import EVENT_TIME_PREFIX
-from rankd_training.samples.attribution import AMOUNT, IS_ATTRIBUTED, attribute, first_showing, labels_of, role
+from rankd_training.samples.attribution import (
+    AMOUNT,
+    IS_ATTRIBUTED,
+    attribute,
+    event_role,
+    is_first_impression,
+    labels_by_row,
+)
 
 NO_UNATTRIBUTED = pl.DataFrame(
     schema={"user": pl.String, "item": pl.String, "time": pl.Int64, "request": pl.String, "type": pl.String}
@@ -51,7 +58,7 @@ def label_impressions(config: Config, table: Table) -> LabelledLog:
             identifiable = pl.col("person").is_not_null() | pl.col("request").is_not_null()
             of_type = of_type.filter(pl.struct(pl.exclude("line")).is_first_distinct() | ~identifiable)
         of_type = attribute(of_type, rows, window)
-        found = labels_of(of_type, len(rows), "sent")
+        found = labels_by_row(of_type, len(rows), "sent")
         labels = found["amount"].fill_null(0) if name in regressions else found["first"].is_not_null().cast(pl.Float64)
         result = result.with_columns(labels.alias(column))
         if timed:  # a row must not see its own events, so an early one is given the row's time
@@ -97,7 +104,7 @@ def _row_events(config: Config, table: Table, events: pl.DataFrame) -> pl.DataFr
     ordered = rows if rows["sent"].is_sorted() else rows.sort("sent", maintain_order=True)
     if data.timestamp not in table:
         ordered = ordered.with_columns(sent=pl.lit(None, pl.Int64))
-    first = ordered.select(first_showing("person")).to_series()
+    first = ordered.select(is_first_impression("person")).to_series()
     return rows if first.all() else rows.filter(pl.col("line").is_in(ordered["line"].filter(first).implode()))
 
 
@@ -131,4 +138,6 @@ def _read_events(config: Config, table: Table) -> pl.DataFrame:
         value=columns.numbers(table, "value") if value_readers else pl.lit(None, pl.Float64),
     )
     columns.refuse(table, data.timestamp, events["sent"].is_null(), "every row needs its time")
-    return events.with_columns(type=role(types.having_seen(types.own)).cast(pl.Categorical)).with_row_index("line")
+    return events.with_columns(type=event_role(types.with_types_in_use(types.own)).cast(pl.Categorical)).with_row_index(
+        "line"
+    )

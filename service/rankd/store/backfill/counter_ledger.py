@@ -21,7 +21,7 @@ from rankd.store.journal import ITEMS, encode_line
 from rankd.store.online_counters import OnlineCounters, counts_entry
 from rankd.store.records import encode
 
-COUNTING_STEP = 500_000  # of each stream; unlike a worker, a command holds up no request with large steps
+BULK_STEP_BYTES = 500_000  # of each stream; unlike a worker, a command holds up no request with large steps
 
 Mask = NDArray[np.bool_]
 Times = NDArray[np.float64]
@@ -60,24 +60,24 @@ class CounterLedger(NamedTuple):
 _decode_entry = msgspec.json.Decoder(LedgerEntry).decode
 
 
-def restored_type(moment: int) -> str:
+def restore_entry_type(moment: int) -> str:
     """Return the `type` of the journal entries with which a restore adds the counts that were lost at a moment."""
     return f"restored {moment}"
 
 
-def overlap(a: States, b: States) -> Mask:
+def spans_overlap(a: States, b: States) -> Mask:
     """Say for each pair of states whether their spans, from the first to the latest event, overlap."""
     return np.asarray((a[:, _FIRST] <= b[:, _LATEST]) & (b[:, _FIRST] <= a[:, _LATEST]))
 
 
-def exceeded(ids: Ids, states: States, loaded: States) -> dict[int, Span]:
+def owed_spans(ids: Ids, states: States, loaded: States) -> dict[int, Span]:
     """Return the span of each of `states` whose `loaded` state has events before or after that span, by counter id."""
     beyond = (loaded[:, _FIRST] < states[:, _FIRST]) | (loaded[:, _LATEST] > states[:, _LATEST])
     spans = zip(ids[beyond].tolist(), states[beyond, :2].tolist(), strict=True)
     return {id: (int(first), int(latest)) for id, (latest, first) in spans}
 
 
-def within(times: Times, spans: Spans) -> Mask:
+def in_spans(times: Times, spans: Spans) -> Mask:
     """Say for each time whether one of the spans contains it."""
     edges = np.array([(first, last + 1) for first, last in spans], np.float64).ravel()
     return np.asarray(edges.searchsorted(times, "right") % 2 == 1)
@@ -90,7 +90,7 @@ async def read_ledger(store: FeatureStore, ids: Ids) -> CounterLedger:
     stored: list[bytes | None] = []
     for part in parts:
         stored += await store.backend.read("loaded", list(map(str, part.tolist())))
-    await online.catch_up(step=COUNTING_STEP)  # so that the counters hold every addition that the ledger records
+    await online.catch_up(step=BULK_STEP_BYTES)  # so that the counters hold every addition that the ledger records
     counts = np.concatenate([np.zeros((0, WIDTH)), *[await online.read(part) for part in parts]])
     state_size = len(_EMPTY_BYTES)
     loaded = np.frombuffer(b"".join([(raw or _EMPTY_BYTES)[:state_size] for raw in stored])).reshape(-1, WIDTH)
@@ -135,7 +135,7 @@ class CounterLoad:
             return (first[rows] <= times) & (times <= last[rows])
 
         # An earlier backfill has the event if it covered that time, and the counter's own span includes it.
-        backfilled = within(times, covered.loaded) | within(times, covered.unknown)
+        backfilled = in_spans(times, covered.loaded) | in_spans(times, covered.unknown)
         backfilled &= between(_whole_seconds(counts[:, _FIRST]), counts[:, _LATEST])
         # Where a restore has replaced a load, the counter has only the restored span.
         is_owed = (owed[:, 0] <= owed[:, 1])[rows]
@@ -145,7 +145,7 @@ class CounterLoad:
         # The events of the loads that this one replaces are subtracted, so they count anew.
         in_earlier_loads = in_last_load | between(self._loaded[:, _FIRST], self._loaded[:, _LATEST])
         backfilled &= ~(self._replaces[rows] & in_earlier_loads)
-        received_live = self._has_live[rows] & within(times, covered.live)
+        received_live = self._has_live[rows] & in_spans(times, covered.live)
         return ~backfilled & ~received_live
 
     async def write(self, store: FeatureStore, ids: Ids, states: States, advance: Callable[[int], None]) -> None:
@@ -188,8 +188,8 @@ async def restore_counters(
     changed, and whether the files must be loaded again for events that only they hold.
     """
     ledger = await read_ledger(store, ids)
-    replaces_load = overlap(ledger.loaded, states)
-    owed = {**exceeded(ids[replaces_load], states[replaces_load], ledger.loaded[replaces_load]), **owed}
+    replaces_load = spans_overlap(ledger.loaded, states)
+    owed = {**owed_spans(ids[replaces_load], states[replaces_load], ledger.loaded[replaces_load]), **owed}
     added = np.where(replaces_load[:, None], counters.add(states, counters.negated(ledger.loaded)), states)
     loaded = np.where(replaces_load[:, None], EMPTY, ledger.loaded)
     entries = []
@@ -202,7 +202,7 @@ async def restore_counters(
             span = None if replaces_load[k] else entry.span
             entry = LedgerEntry(span, partial=True, restored=moment, owed=owed.get(id))
         entries.append(entry)
-    changed = await _write_ledger(store, ledger, entries, loaded, added, restored_type(moment), lambda _: None)
+    changed = await _write_ledger(store, ledger, entries, loaded, added, restore_entry_type(moment), lambda _: None)
     return changed, any(entry.owed for entry in entries)
 
 
@@ -230,10 +230,10 @@ async def _write_ledger(
             new = loaded[k].tobytes() + encode(entries[k])
             line = encode_line(replace(counts_entry(id, added[k], now), type=entry_type)) if has_addition[k] else b""
             if line or new != ledger.stored[k]:
-                swaps.append(CompareAndSwap(str(id), ITEMS, ledger.stored[k], new, line, counters.LIFE))
+                swaps.append(CompareAndSwap(str(id), ITEMS, ledger.stored[k], new, line, counters.TTL))
         if swaps:
             changed += len(swaps) - len(await store.backend.swap("loaded", swaps))
-            await online.catch_up(step=COUNTING_STEP)  # before later lines can push these out of the stream
+            await online.catch_up(step=BULK_STEP_BYTES)  # before later lines can push these out of the stream
         advance(len(ids))
     return changed
 

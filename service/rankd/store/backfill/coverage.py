@@ -30,7 +30,7 @@ class CoveredSpans(msgspec.Struct):
     unknown: Spans = []  # before an upgrade or a restore; only the counters and histories tell what the store has
 
 
-def joined(spans: Iterable[tuple[int, int]]) -> Spans:
+def merge_spans(spans: Iterable[tuple[int, int]]) -> Spans:
     """Sort the spans, and merge those that overlap or touch. If too many are left, merge the nearest ones too."""
     merged: Spans = []
     for first, last in sorted(spans):
@@ -87,9 +87,9 @@ class Coverage:
             (old,) = await backend.read("state", [_STATE_KEY])
             stored = msgspec.json.decode(old, type=CoveredSpans) if old else await self._first_spans()
             covered = CoveredSpans(
-                live=joined(stored.live + added.live),
-                loaded=joined(stored.loaded + added.loaded),
-                unknown=joined(stored.unknown + added.unknown),
+                live=merge_spans(stored.live + added.live),
+                loaded=merge_spans(stored.loaded + added.loaded),
+                unknown=merge_spans(stored.unknown + added.unknown),
             )
             new = encode(covered)
             if new == old or not await backend.swap("state", [CompareAndSwap(_STATE_KEY, ITEMS, old, new)]):

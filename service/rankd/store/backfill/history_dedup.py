@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from itertools import batched
 
-from rankd.store.backend import together
+from rankd.store.backend import gather_all
 from rankd.store.feature_store import FeatureStore
 from rankd.store.history import HistoryEntry
 
 _CONCURRENT_USERS = 50
 
 
-async def not_stored(
+async def drop_stored_duplicates(
     store: FeatureStore,
     entries: Sequence[HistoryEntry],
     suspects: Collection[HistoryEntry],
@@ -32,7 +32,7 @@ async def not_stored(
         by_user[suspect.user].append(suspect)
     duplicates: set[HistoryEntry] = set()
     for users in batched(by_user, _CONCURRENT_USERS, strict=False):
-        histories = await together([store.backend.read_history(user) for user in users])
+        histories = await gather_all([store.backend.read_history(user) for user in users])
         for user, stored in zip(users, histories, strict=True):
             # An entry that is stored under its own identity needs no match, because the backend deduplicates it.
             identities = {(entry.type, entry.entry) for entry in stored}

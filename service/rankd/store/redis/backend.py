@@ -14,14 +14,14 @@ from rankd.store.backend import (
     Backend,
     BackendHealth,
     CompareAndSwap,
-    Space,
+    KeySpace,
     StreamChunk,
     check_format,
-    together,
-    worth_keeping,
+    drop_overflow,
+    gather_all,
 )
-from rankd.store.deletions import is_mark
-from rankd.store.history import HISTORY_LIFE, HistoryEntry
+from rankd.store.deletions import is_deletion_mark
+from rankd.store.history import HISTORY_TTL, HistoryEntry
 from rankd.store.journal import FEED, ITEMS, stream_bytes, stream_of
 from rankd.store.redis import scripts
 from rankd.store.redis.layout import (
@@ -65,7 +65,7 @@ class RedisBackend(Backend):
 
     async def health(self) -> BackendHealth:
         """Report the first refusal of any node, and the memory use of the fullest one."""
-        nodes = await together([self._node_health(tag) for tag in await self._nodes.one_tag_per_node()])
+        nodes = await gather_all([self._node_health(tag) for tag in await self._nodes.one_tag_per_node()])
         fills = [node.memory_fill for node in nodes if node.memory_fill is not None]
         return BackendHealth(next((node.refusal for node in nodes if node.refusal), None), max(fills, default=None))
 
@@ -85,7 +85,7 @@ class RedisBackend(Backend):
         limit = int(sizes.get(b"maxmemory", 0))
         return BackendHealth(refusal, int(sizes[b"used_memory"]) / limit if limit else None)
 
-    async def read(self, space: Space, keys: Sequence[str], *, quick: bool = False) -> list[bytes | None]:
+    async def read(self, space: KeySpace, keys: Sequence[str], *, quick: bool = False) -> list[bytes | None]:
         names = value_keys(space, keys)
         if space != "user":
             return (await self._nodes.call(ITEMS, ("MGET", *names), quick=quick))[0] if keys else []
@@ -115,7 +115,7 @@ class RedisBackend(Backend):
         entries, times = histories[0][::2], histories[0][1::2]
         return record, [entries, *histories[1:]], [int(float(at)) for at in times]
 
-    async def clicks(self, user: str) -> list[HistoryEntry]:
+    async def read_history(self, user: str) -> list[HistoryEntry]:
         tag = stream_of(user)
         user_types = types_key(user, tag)
         (encoded_types,) = await self._nodes.call(tag, ("SMEMBERS", user_types))
@@ -130,7 +130,7 @@ class RedisBackend(Backend):
                 )
         return found
 
-    async def keys(self, space: Space | Literal["click"]) -> AsyncIterator[list[str]]:
+    async def keys(self, space: KeySpace | Literal["click"]) -> AsyncIterator[list[str]]:
         options = "MATCH", value_key(space, "*", "*"), "COUNT", 2000
         for tag in await self._nodes.one_tag_per_node(verify=True):
             cursor = b""
@@ -143,18 +143,20 @@ class RedisBackend(Backend):
                 # The pattern also matches a key of another space, if that key's id looks like part of the pattern.
                 yield [key for _, _, key_space, key in names if key_space == space]
 
-    async def swap(self, space: Space, swaps: Sequence[CompareAndSwap], feed: bytes = b"") -> dict[str, bytes | None]:
+    async def swap(
+        self, space: KeySpace, swaps: Sequence[CompareAndSwap], feed: bytes = b""
+    ) -> dict[str, bytes | None]:
         async def swap_group(tag: str, indices: list[int]) -> dict[str, bytes | None]:
             return await self._swap_group(tag, space, [batch[k] for k in indices], feed)
 
-        pruned = [swap._replace(clicks=worth_keeping(swap.clicks)) if len(swap.clicks) > 1 else swap for swap in swaps]
+        pruned = [swap._replace(clicks=drop_overflow(swap.clicks)) if len(swap.clicks) > 1 else swap for swap in swaps]
         conflicts = []
         for batch in _script_batches(pruned):
             conflicts += await self._nodes.run_grouped([swap.stream for swap in batch], swap_group)
         return dict(ChainMap(*conflicts))
 
     async def _swap_group(
-        self, tag: str, space: Space, swaps: list[CompareAndSwap], feed: bytes
+        self, tag: str, space: KeySpace, swaps: list[CompareAndSwap], feed: bytes
     ) -> dict[str, bytes | None]:
         """Apply swaps that one script can hold. Return the current value of each key whose comparison failed."""
         only_inserts = not any(swap.old or swap.life or swap.clicks or swap.forget for swap in swaps)
@@ -174,7 +176,7 @@ class RedisBackend(Backend):
                 del conflicts[swap.key]
         return conflicts
 
-    async def _insert_new(self, tag: str, space: Space, swaps: list[CompareAndSwap], feed: bytes) -> bool:
+    async def _insert_new(self, tag: str, space: KeySpace, swaps: list[CompareAndSwap], feed: bytes) -> bool:
         """Insert all the values if none of their keys exists, and say whether it did. Bulk loads take this path."""
         first_stream = FEED if feed else tag
         lines = defaultdict(list)
@@ -188,7 +190,7 @@ class RedisBackend(Backend):
         return bool(await self._eval(tag, scripts.INSERT_NEW, keys, arguments))
 
     async def _run_swap_script(
-        self, tag: str, space: Space, swaps: list[CompareAndSwap], feed: bytes
+        self, tag: str, space: KeySpace, swaps: list[CompareAndSwap], feed: bytes
     ) -> dict[str, bytes | None]:
         # Only items have lines for the feed, and they share its tag. Other writes fill its place with a key of theirs.
         first_stream = FEED if feed else tag
@@ -216,7 +218,7 @@ class RedisBackend(Backend):
         await self._renew_ttls(tag, to_renew)
         return {swaps[k].key: current for k, current in conflicts}
 
-    async def _types_to_delete(self, space: Space, swap: CompareAndSwap) -> list[str]:
+    async def _types_to_delete(self, space: KeySpace, swap: CompareAndSwap) -> list[str]:
         """List the encoded types of the histories that go with a deleted user.
 
         If the user has more than one script should remove, the surplus is removed here first.
@@ -246,9 +248,9 @@ class RedisBackend(Backend):
                 for encoded in encoded_types
             )
             for batch in batched(histories, _TYPES_PER_CALL, strict=False):
-                await self._nodes.call(tag, *(("PEXPIRE", key, HISTORY_LIFE) for key in batch))
+                await self._nodes.call(tag, *(("PEXPIRE", key, HISTORY_TTL) for key in batch))
 
-    async def add_clicks(self, clicks: Sequence[HistoryEntry], lines: Sequence[bytes]) -> int:
+    async def add_history_entries(self, clicks: Sequence[HistoryEntry], lines: Sequence[bytes]) -> int:
         added = 0
         for start in range(0, len(clicks), _WRITES_PER_SCRIPT):
             batch = slice(start, start + _WRITES_PER_SCRIPT)
@@ -281,7 +283,7 @@ class RedisBackend(Backend):
 
         return sum(await self._nodes.run_grouped(streams, add_group))
 
-    async def remove_clicks(self, clicks: Sequence[HistoryEntry]) -> None:
+    async def remove_history_entries(self, clicks: Sequence[HistoryEntry]) -> None:
         by_tag: dict[str, list[Command]] = defaultdict(list)
         for user, _, entry, event_type in clicks:
             tag = stream_of(user)
@@ -339,12 +341,12 @@ class RedisBackend(Backend):
             await self._eval(hash_tag(stream), scripts.TRIM, [STREAM_KEYS[stream], *end_keys([stream])], [offset])
 
 
-def _allowed_when_full(space: Space, swaps: Sequence[CompareAndSwap]) -> bool:
+def _allowed_when_full(space: KeySpace, swaps: Sequence[CompareAndSwap]) -> bool:
     """Say whether a Redis at its memory limit must still accept these swaps.
 
     It must accept the trainer's state, so that the journal can be drained, and every step of a deletion.
     """
-    return space == "state" or all(is_mark(swap.key) or _only_removes_data(swap) for swap in swaps)
+    return space == "state" or all(is_deletion_mark(swap.key) or _only_removes_data(swap) for swap in swaps)
 
 
 def _only_removes_data(swap: CompareAndSwap) -> bool:

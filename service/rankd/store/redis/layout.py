@@ -14,7 +14,7 @@ rankd:{items}:meta                A hash with the store's format and epoch.
 
 from collections.abc import Iterable, Sequence
 
-from rankd.store.backend import Space
+from rankd.store.backend import KeySpace
 from rankd.store.journal import FEED, ITEMS, STREAMS, stream_of
 
 STREAM_KEYS = {stream: f"rankd:{{{stream}}}:journal" for stream in STREAMS} | {FEED: "rankd:{items}:feed"}
@@ -30,7 +30,7 @@ def value_key(space: str, key: str, tag: str) -> str:
     return f"rankd:{{{tag}}}:{space}:{key}"
 
 
-def value_keys(space: Space, keys: Sequence[str]) -> list[str]:
+def value_keys(space: KeySpace, keys: Sequence[str]) -> list[str]:
     """Return the Redis keys to read. A user's record lies in that user's shard, and other values with the items."""
     if space == "user":
         return [value_key(space, key, stream_of(key)) for key in keys]

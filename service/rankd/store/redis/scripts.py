@@ -12,7 +12,7 @@ from functools import cache
 from rankd.features import counters
 from rankd.features.schema import MAX_HISTORY
 from rankd.store.backend import FORMAT
-from rankd.store.history import HISTORY_LIFE
+from rankd.store.history import HISTORY_TTL
 
 
 @cache
@@ -59,16 +59,16 @@ local function add_entry(key, types, type, time, entry)
   return added
 end
 local function trim_histories()
-  local to_renew, recent = {{}}, {HISTORY_LIFE} - ARGV[1]
+  local to_renew, recent = {{}}, {HISTORY_TTL} - ARGV[1]
   for types, keys in pairs(grown) do
     local ttl, count = redis.call('PTTL', types), 0
     for type, key in pairs(keys) do
       redis.call('ZREMRANGEBYRANK', key, 0, -{MAX_HISTORY + 1})
-      redis.call('PEXPIRE', key, '{HISTORY_LIFE}')
+      redis.call('PEXPIRE', key, '{HISTORY_TTL}')
       redis.call('SADD', types, type)
       count = count + 1
     end
-    redis.call('PEXPIRE', types, '{HISTORY_LIFE}')
+    redis.call('PEXPIRE', types, '{HISTORY_TTL}')
     if ttl >= 0 and ttl < recent and redis.call('SCARD', types) > count then table.insert(to_renew, types) end
   end
   return to_renew
@@ -170,7 +170,7 @@ if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
 redis.call('SET', KEYS[1], ARGV[2])
 local size = {counters.EMPTY.nbytes}
 for k = 1, #ARGV[5] / size do
-  redis.call('SET', KEYS[k + 2], string.sub(ARGV[5], (k - 1) * size + 1, k * size), 'PX', '{counters.LIFE}')
+  redis.call('SET', KEYS[k + 2], string.sub(ARGV[5], (k - 1) * size + 1, k * size), 'PX', '{counters.TTL}')
 end
 append(KEYS[2], ARGV[3], ARGV[4])
 return flush(1)

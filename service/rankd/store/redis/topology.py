@@ -18,7 +18,7 @@ from redis.crc import key_slot
 from redis.exceptions import RedisError
 
 from rankd.errors import RankdError, StoreUnavailable
-from rankd.store.backend import together
+from rankd.store.backend import gather_all
 from rankd.store.journal import STREAMS
 from rankd.store.redis.layout import STREAM_KEYS
 from rankd.store.redis.node import Command, CrossSlot, Moved, RedisNode
@@ -104,7 +104,7 @@ class RedisTopology:
         groups = defaultdict(list)
         for k, tag in enumerate(tags):
             groups[tag].append(k)
-        return await together([run(tag, indices) for tag, indices in groups.items()])
+        return await gather_all([run(tag, indices) for tag, indices in groups.items()])
 
     async def one_tag_per_node(self, *, verify: bool = False) -> list[str]:
         """Return one tag for each node that owns any, for a command that must reach them all.

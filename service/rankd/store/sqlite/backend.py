@@ -14,8 +14,8 @@ from typing import Any, Literal
 from rankd.errors import NotFound, RankdError, StoreUnavailable
 from rankd.features import counters
 from rankd.features.schema import MAX_HISTORY
-from rankd.store.backend import Backend, BackendHealth, CompareAndSwap, Space, StreamChunk, worth_keeping
-from rankd.store.history import HISTORY_LIFE, HistoryEntry
+from rankd.store.backend import Backend, BackendHealth, CompareAndSwap, KeySpace, StreamChunk, drop_overflow
+from rankd.store.history import HISTORY_TTL, HistoryEntry
 from rankd.store.journal import FEED, stream_bytes, stream_of
 from rankd.store.sqlite.database import Database
 from rankd.store.sqlite.file import DatabaseReplaced
@@ -137,7 +137,7 @@ class SqliteBackend(Backend):
             await self._transaction(work)
             self._refusal = None
 
-    async def read(self, space: Space, keys: Sequence[str], *, quick: bool = False) -> list[bytes | None]:
+    async def read(self, space: KeySpace, keys: Sequence[str], *, quick: bool = False) -> list[bytes | None]:
         if not quick:
             self._reopen_if_replaced()
         found: dict[str, bytes] = {}
@@ -158,14 +158,14 @@ class SqliteBackend(Backend):
         times = [at for _, at in histories[0]] if timed and histories else []
         return records.get("user"), [[entry for entry, _ in rows] for rows in histories], times
 
-    async def clicks(self, user: str) -> list[HistoryEntry]:
+    async def read_history(self, user: str) -> list[HistoryEntry]:
         self._reopen_if_replaced()
         if not self._query(f"SELECT 1 {_FROM_UNEXPIRED} AND space = 'click' AND id = ?", self._db.clock(), user):
             return []
         rows = self._query("SELECT at, entry, type FROM histories WHERE user = ?", user)
         return [HistoryEntry(user, at, entry.decode(), type) for at, entry, type in rows]
 
-    async def keys(self, space: Space | Literal["click"]) -> AsyncIterator[list[str]]:
+    async def keys(self, space: KeySpace | Literal["click"]) -> AsyncIterator[list[str]]:
         self._reopen_if_replaced()
         sql = f"SELECT id {_FROM_UNEXPIRED} AND space = ? AND id > ? ORDER BY 1 LIMIT 2000"
         after = ""
@@ -180,12 +180,14 @@ class SqliteBackend(Backend):
         db.execute("DELETE FROM records WHERE expires < ?", (now,))
         return now
 
-    async def swap(self, space: Space, swaps: Sequence[CompareAndSwap], feed: bytes = b"") -> dict[str, bytes | None]:
+    async def swap(
+        self, space: KeySpace, swaps: Sequence[CompareAndSwap], feed: bytes = b""
+    ) -> dict[str, bytes | None]:
         def work(db: sqlite3.Connection) -> dict[str, bytes | None]:
             now = self._expire(db)
             conflicts = _compare_and_swap(db, space, swaps, now)
             applied = [swap for swap in swaps if swap.key not in conflicts]
-            clicks = [click for swap in applied if not swap.forget for click in worth_keeping(swap.clicks)]
+            clicks = [click for swap in applied if not swap.forget for click in drop_overflow(swap.clicks)]
             _add_history_entries(db, clicks, now)
             self._append(db, [(FEED, feed if applied else b""), *((swap.stream, swap.lines) for swap in applied)])
             for swap in applied:
@@ -202,7 +204,7 @@ class SqliteBackend(Backend):
             )
         return conflicts
 
-    async def add_clicks(self, clicks: Sequence[HistoryEntry], lines: Sequence[bytes]) -> int:
+    async def add_history_entries(self, clicks: Sequence[HistoryEntry], lines: Sequence[bytes]) -> int:
         def work(db: sqlite3.Connection) -> int:
             added = _add_history_entries(db, clicks, self._expire(db))
             self._append(db, ((stream_of(clicks[k].user), lines[k]) for k in added))
@@ -210,7 +212,7 @@ class SqliteBackend(Backend):
 
         return await self._transaction(work)
 
-    async def remove_clicks(self, clicks: Sequence[HistoryEntry]) -> None:
+    async def remove_history_entries(self, clicks: Sequence[HistoryEntry]) -> None:
         if rows := [(click.user, click.type, click.entry.encode()) for click in clicks]:
             sql = f"DELETE {_FROM_HISTORY} AND entry = ?3"
             await self._transaction(lambda db: db.executemany(sql, rows).rowcount)
@@ -220,7 +222,7 @@ class SqliteBackend(Backend):
             now = self._expire(db)
             if _compare_and_swap(db, "state", [cursor], now):
                 return False
-            size, expires = counters.EMPTY.nbytes, now + counters.LIFE
+            size, expires = counters.EMPTY.nbytes, now + counters.TTL
             rows = (("count", key, states[k * size : (k + 1) * size], expires) for k, key in enumerate(keys))
             db.executemany(_UPSERT, sorted(rows))
             self._append(db, [(FEED, feed)])
@@ -286,7 +288,7 @@ def _execute_each(db: sqlite3.Connection, sql: str, rows: list[Any]) -> list[int
 
 
 def _compare_and_swap(
-    db: sqlite3.Connection, space: Space, swaps: Sequence[CompareAndSwap], now: int
+    db: sqlite3.Connection, space: KeySpace, swaps: Sequence[CompareAndSwap], now: int
 ) -> dict[str, bytes | None]:
     """Replace the values that are still as expected, and return the current value of every other key."""
     inserts = [swap for swap in swaps if not swap.old]
@@ -307,7 +309,7 @@ def _add_history_entries(db: sqlite3.Connection, clicks: Sequence[HistoryEntry],
     added = _execute_each(db, "INSERT OR IGNORE INTO histories VALUES (?, ?, ?, ?)", rows)
     grown = {rows[k][:2] for k in added}
     db.executemany(_TRIM_HISTORY, [(user, event_type, MAX_HISTORY) for user, event_type in grown])
-    expires = now + HISTORY_LIFE
+    expires = now + HISTORY_TTL
     db.executemany(_UPSERT, [("click", user, b"", expires) for user in {user for user, _ in grown}])
     return added
 

@@ -19,7 +19,7 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from rankd.durable import make_private, replacing
+from rankd.durable import atomic_write, make_private
 
 BUSY_SECONDS = 30
 
@@ -138,7 +138,7 @@ class SqliteFile:
             if in_use and not moved_in:
                 # The file was overwritten in place. Giving it a new inode tells every worker so, and separates it from
                 # their open connections.
-                with replacing(self._real_path) as draft:
+                with atomic_write(self._real_path) as draft:
                     draft.touch(0o600)
                     shutil.copyfile(self._real_path, draft)
                     with suppress(OSError):

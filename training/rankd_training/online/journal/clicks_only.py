@@ -5,7 +5,7 @@ from typing import Literal
 import polars as pl
 
 from rankd.clock import HOUR
-from rankd.store.repeats import MOST_COUNTED
+from rankd.ingest.frequency_cap import FREQUENCY_CAP
 from rankd_training.config import Config
 
 _MIN_EVENTS = 20  # fewer events than this may be strays, and say nothing about what a backend reports
@@ -49,7 +49,7 @@ def cap_floods(clicks: pl.DataFrame) -> pl.DataFrame:
     is_new = pl.col("outcome") != "repeated"
     clicks = clicks.with_columns(
         in_flood=is_new.sum().over(user_hour) > _MAX_ROWS_AN_HOUR,
-        under_item_cap=is_new & (is_new.cum_sum().over(*user_hour, "item") <= MOST_COUNTED),
+        under_item_cap=is_new & (is_new.cum_sum().over(*user_hour, "item") <= FREQUENCY_CAP),
     )
     kept = pl.col("under_item_cap") & (pl.col("under_item_cap").cum_sum().over(user_hour) <= _MAX_ROWS_AN_HOUR)
     outcome = pl.when(pl.col("in_flood"), is_new, ~kept).then(pl.lit("capped")).otherwise("outcome")

@@ -10,7 +10,7 @@ from rankd.errors import RankdError
 from rankd.features.times import format_time
 from rankd.store.feature_store import FeatureStore
 from rankd.store.journal import STREAMS, decode_lines
-from rankd.store.records import KINDS
+from rankd.store.records import RECORD_KINDS
 from rankd_training.online.journal.files import ITEM_ID, JournalFiles, entry_files, scan_entries, write_entries
 
 _TOLERANCE = HOUR  # an entry that is dated further than this after the trainer's clock is from the future
@@ -37,7 +37,7 @@ def _with_writes_in_order(entries: pl.DataFrame, now: int) -> pl.DataFrame:
     A write from the future is also dated before now, and before its user's next event.
     """
     at = pl.col("at")
-    is_write = pl.col("kind").is_in(KINDS)
+    is_write = pl.col("kind").is_in(RECORD_KINDS)
     from_future = is_write & (at > now + _TOLERANCE)
     record = pl.col("user"), pl.when(kind="item").then(ITEM_ID)
     if entries.select(from_future.any()).item():

@@ -8,8 +8,8 @@ import polars as pl
 from rankd.clock import DAY
 from rankd.features import counters
 from rankd.features.schema import CLICK, MAX_HISTORY
-from rankd.store.history import HISTORY_LIFE, ITEM_END
-from rankd.store.receiving import ALIASES
+from rankd.store.aliases import MAX_ALIASES
+from rankd.store.history import HISTORY_TTL, ITEM_END
 from rankd_training.online.journal.files import (
     ITEM_ID,
     NO_ENTRIES,
@@ -92,7 +92,7 @@ def _records(entries: pl.DataFrame) -> pl.DataFrame:
 
 def _histories(entries: pl.DataFrame, now: int) -> pl.DataFrame:
     """Keep the latest MAX_HISTORY events of each type, for each user whose history has not expired."""
-    kept = history_entries(entries).filter(pl.max("arrival").over("user") > now - HISTORY_LIFE)
+    kept = history_entries(entries).filter(pl.max("arrival").over("user") > now - HISTORY_TTL)
     if len(kept) and kept["user"].unique_counts().max() > MAX_HISTORY:  # type: ignore[operator]
         newer = pl.int_range(pl.len()).reverse().over("user", "type", order_by=["time", pl.col("item") + ITEM_END])
         kept = kept.filter(newer < MAX_HISTORY)
@@ -105,16 +105,16 @@ def _aliases(entries: pl.DataFrame, now: int) -> pl.DataFrame:
     """Keep each user's latest links to anonymous ids, unless they have expired."""
     links = entries.filter(pl.col("kind").is_in(["event", "alias"]), type="identify").drop_nulls(["user", "data"])
     links = links.unique(["user", "data"], keep="last", maintain_order=True)
-    alive = pl.max("at").over("user") > now - 2 * HISTORY_LIFE
+    alive = pl.max("at").over("user") > now - 2 * HISTORY_TTL
     newer = pl.int_range(pl.len()).reverse().over("user")
-    return links.filter(alive, newer < ALIASES).select("at", "user", "type", "data", kind=pl.lit("alias"))
+    return links.filter(alive, newer < MAX_ALIASES).select("at", "user", "type", "data", kind=pl.lit("alias"))
 
 
 def _counters(entries: pl.DataFrame, counted: dict[str, int], now: int) -> pl.DataFrame:
     """Sum the events and the earlier `counts` entries to one `counts` entry for each counter that has not expired."""
     source = JournalSource(entries, counted)
     ids, changed_at, states = BatchCounters(source, source.ids(), tuple(counted)).totals()
-    totals = pl.DataFrame({"id": ids, "state": states, "at": changed_at}).filter(pl.col("at") > now - counters.LIFE)
+    totals = pl.DataFrame({"id": ids, "state": states, "at": changed_at}).filter(pl.col("at") > now - counters.TTL)
     return totals.select(
         "at", pl.col("state").arr.to_list(), kind=pl.lit("counts"), request=pl.col("id").cast(pl.String)
     )

@@ -15,11 +15,11 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from rankd.durable import replacing
+from rankd.durable import atomic_write
 from rankd.features.ids import feature_id
-from rankd.store.deletions import DeletionMark, hashed
+from rankd.store.deletions import DeletionMark, hash_id
 from rankd.store.feature_store import FeatureStore
-from rankd.store.records import KINDS, Kind
+from rankd.store.records import RECORD_KINDS, RecordKind
 from rankd_training.config import Config
 from rankd_training.online.journal.files import (
     ITEM_ID,
@@ -38,7 +38,9 @@ from rankd_training.online.journal.recovery import (
 )
 from rankd_training.online.journal.source import COUNTED_ITEMS
 
-DeletionTimes = dict[Kind, dict[str, int]]  # for users and for items, when each was deleted, by the hash of its id
+DeletionTimes = dict[
+    RecordKind, dict[str, int]
+]  # for users and for items, when each was deleted, by the hash of its id
 
 _TIMES_FILE = "deletions.json"
 _FEATURE_IDS_FILE = "forgotten.npy"
@@ -47,7 +49,7 @@ _FEATURE_IDS_FILE = "forgotten.npy"
 class _Deletion(NamedTuple):
     """One delete of a user or an item."""
 
-    kind: Kind
+    kind: RecordKind
     id_hash: str
     at: int
 
@@ -57,7 +59,7 @@ def read_deletions(journal: Path) -> DeletionTimes:
     return _recorded_times_with(journal, _unrecorded_deletions(journal))
 
 
-def forgotten_ids(files: JournalFiles) -> NDArray[np.uint64]:
+def deleted_feature_ids(files: JournalFiles) -> NDArray[np.uint64]:
     """Return the FeatureIDs of all deleted users, in the order of their deletion.
 
     None is ever dropped from the list, because a refit meets those users again in the data files.
@@ -85,12 +87,12 @@ def record_deletions(files: JournalFiles, user_namespaces: Collection[str]) -> N
     if aliases:
         state.deleted = aliases | state.deleted
         files.commit()
-    new = _unrecorded_deletions(files.folder) + [_Deletion("user", hashed(alias), at) for alias, at in aliases.items()]
+    new = _unrecorded_deletions(files.folder) + [_Deletion("user", hash_id(alias), at) for alias, at in aliases.items()]
     if new:
         write_json(recovery_folder(files.folder) / _TIMES_FILE, _recorded_times_with(files.folder, new))
     if ids := [feature_id(namespace, user) for user in state.deleted for namespace in user_namespaces]:
-        all_ids = np.concatenate([forgotten_ids(files), np.array(ids, np.uint64)])
-        with replacing(files.folder / _FEATURE_IDS_FILE) as draft:
+        all_ids = np.concatenate([deleted_feature_ids(files), np.array(ids, np.uint64)])
+        with atomic_write(files.folder / _FEATURE_IDS_FILE) as draft:
             np.save(draft, all_ids)
 
 
@@ -120,8 +122,8 @@ def _purge_file(path: Path, unwanted: pl.Expr) -> None:
         return
     entries = scan_entries(path).collect()
     events = entries.filter(unwanted, pl.col("type") != "identify", kind="event")
-    tallies = events.select("at", "type", "timestamp", items=COUNTED_ITEMS, kind=pl.lit("tally"))
-    write_entries(path, pl.concat([entries.filter(~unwanted), with_all_columns(tallies)]))
+    counted_events = events.select("at", "type", "timestamp", items=COUNTED_ITEMS, kind=pl.lit("tally"))
+    write_entries(path, pl.concat([entries.filter(~unwanted), with_all_columns(counted_events)]))
 
 
 def _before_deletion(column: str, deleted: dict[str, int]) -> pl.Expr:
@@ -143,7 +145,7 @@ def _unrecorded_deletions(journal: Path) -> list[_Deletion]:
     """Find the deletions in the batches that are newer than `deletions.json`, in their order."""
     first_batch = read_recovery_state(journal).batches
     new_files = [file for file in entry_files(journal) if file.batch >= first_batch]
-    is_tombstone = pl.col("kind").is_in(KINDS) & pl.col("data").is_null()
+    is_tombstone = pl.col("kind").is_in(RECORD_KINDS) & pl.col("data").is_null()
     is_mark = pl.col("kind") == "deletion"  # It has the id's kind in `type`, and its hash in `request`.
     columns = "kind", pl.coalesce("user", ITEM_ID), "type", "request", pl.min_horizontal("timestamp", "at")
     found = []
@@ -154,7 +156,7 @@ def _unrecorded_deletions(journal: Path) -> list[_Deletion]:
                 if kind == "deletion":
                     found.append(_Deletion(marked_kind, id_hash, at))
                 else:
-                    found.append(_Deletion(kind, hashed(key), at))
+                    found.append(_Deletion(kind, hash_id(key), at))
     return found
 
 
@@ -163,7 +165,7 @@ def _recorded_times_with(journal: Path, new: Iterable[_Deletion]) -> DeletionTim
 
     An id's last deletion wins, and not its latest time, since it may correct one that came through a wrong clock.
     """
-    times = read_json(recovery_folder(journal) / _TIMES_FILE, DeletionTimes) or {kind: {} for kind in KINDS}
+    times = read_json(recovery_folder(journal) / _TIMES_FILE, DeletionTimes) or {kind: {} for kind in RECORD_KINDS}
     for kind, id_hash, at in new:
         times[kind][id_hash] = at
     return times
@@ -172,7 +174,7 @@ def _recorded_times_with(journal: Path, new: Iterable[_Deletion]) -> DeletionTim
 async def delete_again(store: FeatureStore, deleted: DeletionTimes) -> None:
     """Repeat the deletions in a store that was emptied or set back, and so may have taken data for those ids."""
     await mark_deletions(store, deleted)
-    for kind in KINDS:
+    for kind in RECORD_KINDS:
         if not deleted[kind]:
             continue
         listings = [store.backend.keys(kind)]
@@ -181,5 +183,5 @@ async def delete_again(store: FeatureStore, deleted: DeletionTimes) -> None:
         for pages in listings:
             async for keys in pages:
                 for key in keys:
-                    if hashed(key) in deleted[kind]:
+                    if hash_id(key) in deleted[kind]:
                         await store.delete_again(kind, key)

@@ -9,15 +9,15 @@ from collections.abc import Collection
 
 import polars as pl
 
-from rankd.store.counting import OnlineCounters
 from rankd.store.event_types import EventTypes
 from rankd.store.feature_store import FeatureStore
 from rankd.store.journal import RANKINGS, STREAMS, Cursor, encode_lines
+from rankd.store.online_counters import OnlineCounters
 from rankd_training.online.journal.clock_repair import repair_arrivals, rewind_watermark
 from rankd_training.online.journal.deletions import purge_deleted_users, record_deletions
 from rankd_training.online.journal.files import COLUMNS, NO_ENTRIES, JournalFiles
 from rankd_training.online.journal.recovery import mark_recovery_up_to_date, set_aside_lost_contents
-from rankd_training.samples.attribution import role
+from rankd_training.samples.attribution import event_role
 
 SETTLING = 0.5  # seconds to wait for the workers, which write their logs of rankings in batches
 _PAGE_BYTES = 1_000_000  # how much of each stream one read asks for
@@ -36,7 +36,7 @@ async def drain(
     now = store.clock()
     await asyncio.sleep(SETTLING)
     await rewind_watermark(store, files, now)
-    state.counted = await counters.count_by(counter_fields)
+    state.counted = await counters.add_counted_fields(counter_fields)
     await counters.catch_up()
     await store.deletions.upgrade()
 
@@ -164,7 +164,7 @@ def _parse_lines(lines: bytearray, now: int, watermark: int, since: int = 0) -> 
 
 def _with_roles(entries: pl.DataFrame, types: EventTypes) -> pl.DataFrame:
     """Replace each event's type, which is the backend's word, with its role: impression, click or a label's name."""
-    return entries.with_columns(type=pl.when(kind="event").then(role(types)).otherwise("type"))
+    return entries.with_columns(type=pl.when(kind="event").then(event_role(types)).otherwise("type"))
 
 
 def _add_batch(files: JournalFiles, entries: pl.DataFrame) -> None:

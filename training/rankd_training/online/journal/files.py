@@ -13,7 +13,7 @@ import polars as pl
 from pydantic import BaseModel, ValidationError
 
 from rankd.clock import HOUR
-from rankd.durable import remove_drafts, replacing
+from rankd.durable import atomic_write, remove_temporary_files
 from rankd.errors import RankdError
 from rankd.store.journal import Cursor
 
@@ -85,7 +85,7 @@ def scan_entries(*paths: Path) -> pl.LazyFrame:
 
 def write_entries(path: Path, entries: pl.DataFrame) -> None:
     """Write or replace a file atomically."""
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         entries.write_parquet(draft)
 
 
@@ -104,7 +104,7 @@ class JournalFiles:
         self.folder = folder
         folder.mkdir(parents=True, exist_ok=True)
         self.state = self._read_state(folder / "state.json")
-        remove_drafts(folder)
+        remove_temporary_files(folder)
         for file in entry_files(folder):
             if file.batch >= self.state.batches:
                 file.path.unlink()
@@ -132,7 +132,7 @@ class JournalFiles:
 
     def commit(self) -> None:
         """Write `state.json` atomically, which also commits the batches that have been added."""
-        with replacing(self.folder / "state.json") as draft:
+        with atomic_write(self.folder / "state.json") as draft:
             draft.write_text(self.state.model_dump_json(), encoding="utf-8")
 
     def scan(self, start: int, end: int) -> pl.LazyFrame:

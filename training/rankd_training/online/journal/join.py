@@ -27,8 +27,15 @@ from rankd.store.event_types import IDENTIFY, IMPRESSION, EventTypes
 from rankd_training.config import Config
 from rankd_training.online.journal.clicks_only import Feedback, cap_floods, clicks_are_rows
 from rankd_training.online.journal.files import JournalFiles
-from rankd_training.samples.attribution import AMOUNT, attribute, first_showing, labels_of, nearest, role
-from rankd_training.samples.requests import from_boundary
+from rankd_training.samples.attribution import (
+    AMOUNT,
+    asof_match,
+    attribute,
+    event_role,
+    is_first_impression,
+    labels_by_row,
+)
+from rankd_training.samples.requests import at_or_after
 
 ALLOWED_LATENESS = DAY  # an event that is dated inside its window may arrive this long after the period's windows close
 
@@ -132,12 +139,12 @@ def _with_configured_roles(events: pl.DataFrame, types: EventTypes) -> pl.DataFr
     at = pl.col("at")
     custom = events.filter(pl.col("type").is_in(list(types.own)))
     if not len(custom):
-        return events.with_columns(type=role(types))
-    seen = types.having_seen(set(custom["type"].unique()))
+        return events.with_columns(type=event_role(types))
+    seen = types.with_types_in_use(set(custom["type"].unique()))
     as_sent = at <= custom["at"].max()
     if types.impression != IMPRESSION:  # The backend's words go on until an impression is stored under its role.
         as_sent = (at < at.filter(~as_sent, pl.col("type") == IMPRESSION).min()).fill_null(True)
-    return events.with_columns(type=pl.when(as_sent).then(role(seen)).otherwise(role(types)))
+    return events.with_columns(type=pl.when(as_sent).then(event_role(seen)).otherwise(event_role(types)))
 
 
 def join(
@@ -170,7 +177,7 @@ def join(
     else:
         clicks = attribute(clicks, rows, span.window)
         outcomes.update(_count_outcomes(clicks.filter(in_period), CLICK))
-        found = labels_of(clicks, len(rows), "at")
+        found = labels_by_row(clicks, len(rows), "at")
         rows = rows.with_columns(clicked_at=found["first"], amount=found["amount"])
 
     for name, window, regression in labels:
@@ -178,7 +185,7 @@ def join(
         # Such an event is counted in its impression's period, or if it has no impression, in its own.
         shown_at = rows["at"].gather(attributed["row"]).fill_null(attributed["at"])
         outcomes.update(_count_outcomes(attributed.filter(shown_at.is_between(span.start, span.end, "left")), name))
-        found = labels_of(attributed, len(rows), "at")
+        found = labels_by_row(attributed, len(rows), "at")
         value = found["amount"].fill_null(0) if regression else found["first"].is_not_null().cast(pl.Float64)
         rows = rows.with_columns(value.alias(f"label.{name}"), first_at=pl.min_horizontal("first_at", found["first"]))
     return JoinedEvents(_as_sample_rows(rows, span, only_clicks), only_clicks, +outcomes)
@@ -201,9 +208,9 @@ def _with_rankings(events: pl.DataFrame, rankings: pl.DataFrame) -> pl.DataFrame
     - `name` is the request's id, or a made-up one where neither the event nor a ranking gives it.
     """
     rankings = rankings.with_row_index("match").with_columns(sent="at")
-    by_both = nearest(events, rankings, "at", ["request", "user"], "backward")
-    by_request = nearest(events, rankings, "at", ["request"], "backward")
-    by_user = nearest(events, rankings, "sent", ["user"], "backward")
+    by_both = asof_match(events, rankings, "at", ["request", "user"], "backward")
+    by_request = asof_match(events, rankings, "at", ["request"], "backward")
+    by_user = asof_match(events, rankings, "sent", ["user"], "backward")
     match = pl.when(pl.col("request").is_null()).then(by_user).otherwise(by_both.fill_null(by_request))
     rankings = rankings.select(
         "match", ranked="at", ranking_user="user", ranking_id="request", ranking_timestamp="timestamp", inline="data"
@@ -232,7 +239,7 @@ def _one_row_per_item(events: pl.DataFrame) -> pl.DataFrame:
 def _with_row_outcomes(items: pl.DataFrame) -> pl.DataFrame:
     """Mark each would-be row as `joined` to its ranking, `without_ranking`, or `repeated` within its request."""
     ranked = pl.when(pl.col("ranked").is_null()).then(pl.lit("without_ranking")).otherwise(pl.lit("joined"))
-    outcome = pl.when(first_showing("viewer")).then(ranked).otherwise(pl.lit("repeated"))
+    outcome = pl.when(is_first_impression("viewer")).then(ranked).otherwise(pl.lit("repeated"))
     return items.with_columns(request="name").with_columns(outcome=outcome)
 
 
@@ -280,4 +287,4 @@ def _held_back_for_gate(rows: pl.DataFrame, span: PeriodSpan) -> pl.Expr:
     if span.gate_from is None:  # A checkpoint of format 1 held them back by a hash of the request.
         before = rows.filter(pl.col("at").is_between(span.carried_from, span.start, "left"))["name"].unique()
         return pl.col("name").is_in([name for name in before if xxh3_64_intdigest(name.encode()) % 10 == 0])
-    return from_boundary(span.gate_from)
+    return at_or_after(span.gate_from)

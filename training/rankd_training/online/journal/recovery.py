@@ -12,11 +12,11 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from rankd.durable import remove_drafts, replacing
+from rankd.durable import atomic_write, remove_temporary_files
 from rankd.errors import RankdError
 from rankd.features import counters
 from rankd.features.counters import WIDTH, Ids, States
-from rankd.store.ledger import Span, exceeded, overlap, restored_type
+from rankd.store.backfill.counter_ledger import Span, owed_spans, restore_entry_type, spans_overlap
 from rankd_training.online.journal.compaction import RollingSnapshot, compact, read_changes
 from rankd_training.online.journal.files import JournalFiles, scan_entries, with_all_columns, write_entries
 
@@ -62,7 +62,7 @@ def set_aside_lost_contents(files: JournalFiles) -> None:
     seen = read_recovery_state(files.folder)
     folder = recovery_folder(files.folder)
     folder.mkdir(exist_ok=True)
-    remove_drafts(folder)
+    remove_temporary_files(folder)
     # By now the journal's state tells since when the new store has counted each field, and not the old one.
     counted = dict.fromkeys(files.state.counted, 0) | seen.counted
     emptied = _moments_emptied(files, seen)
@@ -86,14 +86,14 @@ def lost_counters(lost: Mapping[int, Path], now: int) -> tuple[Ids, States, dict
     owed: dict[int, Span] = {}
     ids, states = np.zeros(0, np.uint64), np.zeros((0, WIDTH))
     for path in lost.values():
-        alive = scan_entries(path).filter(pl.col("at") > now - counters.LIFE)
+        alive = scan_entries(path).filter(pl.col("at") > now - counters.TTL)
         new_ids, new_states = _sum_counters(alive.filter(kind="counts"))
         loaded_ids, loaded = _sum_counters(alive.filter(kind=_LOADED))
         _, in_earlier, in_loaded = np.intersect1d(ids, loaded_ids, assume_unique=True, return_indices=True)
-        counted_twice = overlap(states[in_earlier], loaded[in_loaded])
+        counted_twice = spans_overlap(states[in_earlier], loaded[in_loaded])
         in_earlier, in_loaded = in_earlier[counted_twice], in_loaded[counted_twice]
-        owed = exceeded(ids[in_earlier], states[in_earlier], loaded[in_loaded]) | owed
-        ids, states = counters.totals(
+        owed = owed_spans(ids[in_earlier], states[in_earlier], loaded[in_loaded]) | owed
+        ids, states = counters.sum_by_id(
             np.concatenate([ids, new_ids, loaded_ids[in_loaded]]),
             np.concatenate([states, new_states, counters.negated(loaded[in_loaded])]),
         )
@@ -112,7 +112,7 @@ def read_json[T](path: Path, kind: type[T]) -> T | None:
 
 def write_json(path: Path, value: object) -> None:
     """Write one of the folder's JSON files atomically."""
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_bytes(msgspec.json.encode(value))
 
 
@@ -144,7 +144,7 @@ def _counter_corrections(files: JournalFiles, moment: int, earlier: list[int], e
     """
     added = files.scan(earlier[-1], moment).filter(kind="counts")
     copies = [at for at in files.state.resets if at not in (*earlier, *emptied)]
-    restored_ids, restored = _sum_counters(added.filter(pl.col("type").is_in(list(map(restored_type, earlier)))))
+    restored_ids, restored = _sum_counters(added.filter(pl.col("type").is_in(list(map(restore_entry_type, earlier)))))
     loaded_ids, loaded = _sum_counters(added.filter(pl.col("type").is_null(), ~pl.col("at").is_in(copies)))
     subtracted = _counter_entries("counts", restored_ids, counters.negated(restored), moment)
     return pl.concat([subtracted, _counter_entries(_LOADED, loaded_ids, loaded, moment)])
@@ -152,7 +152,7 @@ def _counter_corrections(files: JournalFiles, moment: int, earlier: list[int], e
 
 def _sum_counters(entries: pl.LazyFrame) -> tuple[Ids, States]:
     found = entries.select(pl.col("request").cast(pl.UInt64), pl.col("state").list.to_array(WIDTH)).collect()
-    return counters.totals(found["request"].to_numpy(), found["state"].to_numpy().reshape(-1, WIDTH))
+    return counters.sum_by_id(found["request"].to_numpy(), found["state"].to_numpy().reshape(-1, WIDTH))
 
 
 def _counter_entries(kind: str, ids: Ids, states: States, at: int) -> pl.DataFrame:

@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 from rankd.features.counters import WIDTH
 from rankd.features.parsing import parse
 from rankd.features.schema import CLICK, Field
-from rankd.store.corrections import CLOCK_TOLERANCE
-from rankd.store.history import NOT_KEPT
-from rankd.store.journal import RankingLog
-from rankd.store.records import Kind
+from rankd.store.history import TYPES_WITHOUT_HISTORY
+from rankd.store.journal import CLOCK_TOLERANCE, RankingLog
+from rankd.store.records import RecordKind
 from rankd_training.io.columns import Index, codes
 from rankd_training.online.journal.files import ITEM_ID
 from rankd_training.online.journal.join import JoinedEvents
@@ -49,7 +48,7 @@ def history_entries(entries: pl.DataFrame) -> pl.DataFrame:
     `data` is the event's deduplication key. An event that came twice counts from its first arrival.
     """
     is_event = pl.col("kind") == "event"
-    in_history = (pl.col("kind") == "history") | (is_event & ~pl.col("type").is_in(NOT_KEPT))
+    in_history = (pl.col("kind") == "history") | (is_event & ~pl.col("type").is_in(TYPES_WITHOUT_HISTORY))
     found = entries.filter(in_history, pl.col("data").is_not_null()).with_columns(pl.col("type").fill_null(CLICK))
     # An event's timestamp is this far ahead of its arrival only if the service's clock was ahead too.
     ahead = is_event & (pl.col("timestamp") > pl.col("at") + CLOCK_TOLERANCE)
@@ -70,7 +69,7 @@ class JournalSource(SampleSource):
         """
         self._entries = entries
         self._counted = counted
-        self._versions: dict[Kind, tuple[Index, Times, list[dict[str, object]]]] = {}
+        self._versions: dict[RecordKind, tuple[Index, Times, list[dict[str, object]]]] = {}
         self.only_clicks = joined.only_clicks if joined else False
         rows = joined.rows if joined else _NO_ROWS
 
@@ -84,7 +83,7 @@ class JournalSource(SampleSource):
             self.rows = self.rows.with_columns(history=histories.gather(self._log_of_row))
 
         self.clicks = history_entries(entries.join(rows.select("user").unique(), "user", "semi", maintain_order="left"))
-        self.tallies = (
+        self.counted_events = (
             entries.filter(pl.col("kind").is_in(["event", "tally"]), pl.col("items").list.len() > 0)
             .select("type", item=COUNTED_ITEMS, time=pl.min_horizontal("timestamp", "at"), arrival="at")
             .explode("item")
@@ -97,7 +96,7 @@ class JournalSource(SampleSource):
     def counted_since(self, name: str) -> int:
         return self._counted.get(name, _NEVER)
 
-    def read_field(self, field: Field, ids: dict[Kind, pl.Series]) -> FieldSource:
+    def read_field(self, field: Field, ids: dict[RecordKind, pl.Series]) -> FieldSource:
         kind = kind_of(field)
         owners, since, records = self._record_versions(kind, ids[kind])
         if field.side != kind:  # Only requests give the values of context and candidate fields.
@@ -130,7 +129,7 @@ class JournalSource(SampleSource):
                     inline.append(features)
         return inline, inline_of_row
 
-    def _record_versions(self, kind: Kind, ids: pl.Series) -> tuple[Index, Times, list[dict[str, object]]]:
+    def _record_versions(self, kind: RecordKind, ids: pl.Series) -> tuple[Index, Times, list[dict[str, object]]]:
         """Return every version of the records of these ids: whose it is, since when it holds, and its features."""
         if kind not in self._versions:
             key = pl.col("user") if kind == "user" else ITEM_ID

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from torch import Tensor, nn
 
 
-class Tap(nn.Identity):
+class HookPoint(nn.Identity):
     """A layer that changes nothing, and gives a name to the activation that passes through it."""
 
     def __init__(self, name: str, labels: Sequence[str] = ()) -> None:
@@ -19,15 +19,15 @@ class Tap(nn.Identity):
         self.labels = labels
 
 
-def taps(network: nn.Module, *names: str) -> list[Tap]:
+def hook_points(network: nn.Module, *names: str) -> list[HookPoint]:
     """Find the network's hook points that have one of these names."""
-    return [module for module in network.modules() if isinstance(module, Tap) and module.name in names]
+    return [module for module in network.modules() if isinstance(module, HookPoint) and module.name in names]
 
 
 @contextmanager
-def listening(points: Sequence[Tap]) -> Iterator[dict[Tap, Tensor]]:
+def record_activations(points: Sequence[HookPoint]) -> Iterator[dict[HookPoint, Tensor]]:
     """Yield a dictionary in which forward passes inside the block leave the activation at each of these points."""
-    activations: dict[Tap, Tensor] = {}
+    activations: dict[HookPoint, Tensor] = {}
     with ExitStack() as hooks:
         for point in points:
             hooks.enter_context(point.register_forward_hook(lambda module, _, x: activations.update({module: x})))
