@@ -20,6 +20,7 @@ from rankd_training.export import onnx_graph
 from rankd_training.export.int8 import quantise
 from rankd_training.fit.stage import tensors
 from rankd_training.layers import shapes
+from rankd_training.layers.senet import Senet
 from tests.sites import EVERY_TYPE, fitted, write_files, write_site
 
 CANDIDATES = 20, 100, 500
@@ -34,7 +35,12 @@ def onnx_reshape(x, shape):
 def with_torch_export(module, example, inputs, outputs):
     table, *others = (dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in inputs.values())
     names = {"input_names": list(inputs), "output_names": list(outputs)}
-    with patch.object(shapes._Reshape, "apply", onnx_reshape):
+    # torch.export cannot read a weight's values while it traces, so FiBiNET's are read beforehand.
+    known = {layer: layer.user_gate_weights() for layer in module.modules() if isinstance(layer, Senet)}
+    with (
+        patch.object(shapes._Reshape, "apply", onnx_reshape),
+        patch.object(Senet, "user_gate_weights", lambda layer: known[layer]),
+    ):
         program = torch.onnx.export(
             module, example, dynamic_shapes=(table, tuple(others)), opset_version=18, verbose=False, **names
         )

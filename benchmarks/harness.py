@@ -99,7 +99,7 @@ def workload_folder(workload, root):
 
 
 def trained(folder, model, config="rankd"):
-    """Return a models store that holds only this model, and train the model if it is not there yet."""
+    """Return a model registry that holds only this model, and train the model if it is not there yet."""
     if not (models := folder / f"{config}-{model}").exists():
         env = {"RANKD_MODELS": models, "RANKD_STATE": folder / f"{config}-state"}
         run(*RANKD, "train", "--no-load", "--config", folder / f"{config}.toml", "--model", model, **env)

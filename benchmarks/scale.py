@@ -38,7 +38,7 @@ def with_rows(folder, model, rows):
 
 
 def large_bundle(folder):
-    """Return a models store whose FiBiNET has the large embedding table."""
+    """Return a model registry whose FiBiNET has the large embedding table."""
     if not (models := folder / "large-fibinet").exists():
         with (store := ModelRegistry(models)).draft("main") as draft:
             write_bundle(*with_rows(folder, "fibinet", ROWS), draft, harness.MANIFEST_FIELDS)

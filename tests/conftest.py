@@ -56,7 +56,7 @@ def site(tmp_path_factory):
 
 @pytest.fixture
 def models(site, tmp_path):
-    """A models store of the test's own, holding the site's main model."""
+    """A model registry of the test's own, holding the site's main model."""
     shutil.copytree(site.models / "main", tmp_path / "models_store/main")
     return tmp_path / "models_store"
 

@@ -84,7 +84,7 @@ def test_deleting_needs_no_bulk_delete(bucket, tmp_path):
 
 
 def test_pushing_deletes_only_the_files_that_were_removed_locally(bucket, tmp_path):
-    """The models store may lie under the state's prefix, and its PIN has no extension."""
+    """The model registry may lie under the state's prefix, and its PIN has no extension."""
     kept = {"p/models/main/PIN": b"1", "p/poetry.lock": b"2", "p/journal/new.parquet": b"3"}
     bucket.objects |= kept | {"p/journal/old.parquet": b"4"}
     mirror = S3Mirror(PLACE, tmp_path)

@@ -1,4 +1,4 @@
-"""A local mirror of a prefix on S3-compatible storage. The models store and the trainer's state use it."""
+"""A local mirror of a prefix on S3-compatible storage. The model registry and the trainer's state use it."""
 
 import asyncio
 import json

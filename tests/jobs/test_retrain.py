@@ -126,7 +126,7 @@ def test_a_bad_candidate_keeps_the_old_model_and_leaves_no_trace(shop, monkeypat
 
 def test_a_version_that_could_not_be_published_is_published_by_the_next_run(shop, monkeypatch):
     def away(*_):
-        raise RankdError("The models store is away.")
+        raise RankdError("The model registry is away.")
 
     before = live(shop).manifest.learned_until
     shop.hour()

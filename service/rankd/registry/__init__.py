@@ -1,1 +1,1 @@
-"""The model registry ("the models store"): versions, pins, traffic splits and training status, on disk or S3."""
+"""The model registry: versions, pins, traffic splits and training status, on disk or S3."""

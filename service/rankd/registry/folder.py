@@ -1,4 +1,4 @@
-"""How the models store is laid out: a folder `<root>/<model>/<version>/` for each bundle, and small metadata files.
+"""How the model registry is laid out: a folder `<root>/<model>/<version>/` for each bundle, and small metadata files.
 
 Every change is one atomic rename, so a worker never sees half a version.
 """
@@ -31,7 +31,7 @@ def check_model_name(name: str) -> None:
 
 
 class ModelsFolder:
-    """The storage of the models store: it lists, publishes and removes versions, and keeps the metadata files.
+    """The storage of the model registry: it lists, publishes and removes versions, and keeps the metadata files.
 
     `ModelRegistry` adds the choice of which version is live.
     """

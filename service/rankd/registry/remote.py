@@ -1,4 +1,4 @@
-"""The models store on S3-compatible storage, and `open_registry`, which chooses between that and a local folder."""
+"""The model registry on S3-compatible storage, and `open_registry`, which chooses between that and a local folder."""
 
 import time
 from pathlib import Path
@@ -13,7 +13,7 @@ from rankd.registry.versions import ModelRegistry
 def open_registry(
     location: Path, clock: Clock = system_clock, *, refresh: bool = True, project: Path = Path()
 ) -> ModelRegistry:
-    """Open the models store at a local path or an s3:// URL. The local copy of the latter is kept under `project`."""
+    """Open the model registry at a local path or an s3:// URL. The local copy of the latter is kept under `project`."""
     if not is_s3(location):
         return ModelRegistry(location, clock)
     registry = S3Registry(project_mirror(project, location), clock)

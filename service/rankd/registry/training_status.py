@@ -1,4 +1,4 @@
-"""Each model's progress in the hourly loop. The trainer writes it to the models store, and workers report it."""
+"""Each model's progress in the hourly loop. The trainer writes it to the model registry, and workers report it."""
 
 from typing import Literal, get_args
 

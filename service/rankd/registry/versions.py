@@ -28,7 +28,7 @@ def default_model(names: list[str]) -> str | None:
 
 
 class ModelRegistry(ModelsFolder):
-    """The model registry, which users know as the models store.
+    """The model registry, which RANKD_MODELS names.
 
     A version can be pinned, which keeps newer ones from being served, or withdrawn, which is what a rollback does to
     the versions that it leaves behind.

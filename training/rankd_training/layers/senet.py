@@ -2,7 +2,9 @@
 
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rankd_training.layers.shapes import join, total
@@ -56,16 +58,19 @@ class Senet(nn.Module):
     def _squeezed(self, embeddings: Tensor) -> Tensor:
         return embeddings.amax(3) if self.squeeze == "max" else total(embeddings) / int(embeddings.shape[3])
 
+    def user_gate_weights(self) -> NDArray[np.float64]:
+        """Return the last layer's weights for the user side as plain numbers, as the graph's shape depends on them."""
+        return np.array(self.out.tolist())[:, : len(self.user)]
+
     def _basis(self, hidden: Tensor, gates: Tensor) -> Basis | None:
         """Write the user side's gates as a mix of a few values, or return None if that would take too many.
 
         A gate whose weights are all positive is never cut by its ReLU, so it is linear in the hidden units. The values
         are therefore the hidden units, followed by each gate that is not linear.
         """
-        # The graph's shape depends on these weights, so they pass through a list to become constants.
-        out = torch.tensor(self.out.tolist())[:, : len(self.user)]
-        linear = (out >= 0).all(0)
-        mix = torch.cat([out * linear, torch.eye(len(linear))[~linear]])
+        out = self.user_gate_weights()
+        linear = np.all(out >= 0, axis=0)
+        mix = np.concatenate([out * linear, np.eye(len(self.user))[~linear]])
         if 2 * len(mix) > len(linear):
             return None
         nonlinear_gates = [gates[:, :, k : k + 1] for k, is_linear in enumerate(linear.tolist()) if not is_linear]
