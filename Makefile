@@ -3,7 +3,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/conda/bin
 # Without cached bytecode, each of the many processes that the tests start would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help install demo test programs lint docs format bench quality replay family layers stress FORCE
+.PHONY: help install demo test pytest programs lint docs format bench quality replay family layers stress FORCE
 
 help:  ## List the commands
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-8s %s\n", $$1, $$2}' Makefile
@@ -14,8 +14,12 @@ demo: install  ## The whole loop on a simulated news site
 	$(BIN)/rankd demo $(ARGS)
 
 test:  ## Install what the tests need, then run the linters and the tests
-	$(MAKE) --jobs 2 lint programs
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(MAKE) --jobs 2 .venv/.with-dev programs
+	$(MAKE) --jobs 2 lint pytest
+
+# Many tests wait for the processes that they start, so three of them at a time keep two cores busy.
+pytest: .venv/.with-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 programs:
 	.ci/need redis-server prometheus promtool weed chromium

@@ -70,5 +70,6 @@ def no_settling(monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files go first, so that both processes end together."""
-    items.sort(key=lambda item: item.path.name not in ("test_real_data.py", "test_contract.py", "test_commands.py"))
+    """The longest files go first, so that all processes end together."""
+    longest = "test_real_data.py", "test_gate.py", "test_training.py", "test_retrain.py", "test_left_alone.py"
+    items.sort(key=lambda item: item.path.name not in (*longest, "test_commands.py", "test_contract.py"))
