@@ -1,4 +1,4 @@
-"""A Scorer as an ONNX graph that takes any number of requests, candidates, list values and history entries."""
+"""Exporting a Scorer as an ONNX graph that takes any number of requests, candidates, values and history entries."""
 
 import io
 import warnings
@@ -18,26 +18,32 @@ from rankd_training.models.scorer import Scorer
 
 type Axes = dict[str, dict[int, str]]  # the names of each tensor's free axes
 
-_SECOND_AXIS = {"user": {}, "item": {1: "N"}}  # a history's is named after it
+_SECOND_AXIS = {"user": {}, "item": {1: "N"}}  # A history's second axis is named after that history.
 
 
 class _Positional(nn.Module):
+    """Gives a Scorer positional inputs, as the exporter needs, and its explanations as further outputs."""
+
     def __init__(self, scorer: Scorer, names: list[str]) -> None:
         super().__init__()
         self.scorer, self.names = scorer, names
 
     def forward(self, table: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-        with record_activations(list(explained(self.scorer).values())) as heard:
+        with record_activations(list(explained(self.scorer).values())) as activations:
             scores = self.scorer(table, dict(zip(self.names, inputs, strict=True)))
-        return scores, *map(heard.__getitem__, explained(self.scorer).values())
+        return scores, *map(activations.__getitem__, explained(self.scorer).values())
 
 
 def explained(scorer: Scorer) -> dict[str, HookPoint]:
+    """Return the hook points whose activations explain a score, by their names."""
     return {tap.name: tap for tap in hook_points(scorer.network, "field_weights", "attention")}
 
 
 def to_onnx(scorer: Scorer, example: Inputs) -> tuple[onnx.ModelProto, onnx.ModelProto | None]:
-    """The graph of the scores, and that of what explains them. Only the example's names, types and sizes matter."""
+    """Return the graph of the scores, and the graph of their explanations if the model has any.
+
+    Only the names, types and sizes of the example's inputs matter.
+    """
     axes = {
         name: {0: "B", **_SECOND_AXIS.get(group, {1: group}), **({2: name} if ".list" in name else {})}
         for name, group in ((name, name.split(".")[0]) for name in example)
@@ -47,28 +53,29 @@ def to_onnx(scorer: Scorer, example: Inputs) -> tuple[onnx.ModelProto, onnx.Mode
         torch.from_numpy(array).new_zeros([3 if k in axes[name] else size for k, size in enumerate(array.shape)])
         for name, array in example.items()
     ]
-    told, table = list(explained(scorer)), scorer.embedding.reserved_rows().detach()
-    outputs = {SCORES: {0: "B", 1: "N"}} | {name: {0: "B", 1: "N", 2: name} for name in told}
+    explanations, table = list(explained(scorer)), scorer.embedding.reserved_rows().detach()
+    outputs = {SCORES: {0: "B", 1: "N"}} | {name: {0: "B", 1: "N", 2: name} for name in explanations}
     with torch.no_grad():
         whole = _traced(
             _Positional(scorer, list(example)).eval(), (table, *inputs), {TABLE: {0: "rows"}} | axes, outputs
         )
-    return _part(whole, [SCORES]), _part(whole, told) if told else None
+    return _subgraph(whole, [SCORES]), _subgraph(whole, explanations) if explanations else None
 
 
 def _traced(module: nn.Module, example: tuple[Tensor, ...], inputs: Axes, outputs: Axes) -> bytes:
-    """With the TorchScript exporter, although torch has deprecated it. benchmarks/exporters.py measures the other.
+    """Export with the TorchScript exporter, although torch has deprecated it.
 
-    In torch 2.16, the torch.export exporter gives duet a graph that is as fast (119 nodes and 1.56 ms for 500
-    candidates with both), but it takes 11.5 s of CPU instead of 0.2 s; din takes 6 s and dien 19 s. Every published
-    version would pay that, and the tests publish hundreds. Nor can it export FiBiNET as it is written.
+    In torch 2.16, the torch.export exporter gives graphs that are no faster, and takes 4 to 8 s for an export that
+    takes under half a second here. Every `rankd train` and every published version would pay that. It also cannot read
+    a weight's values while it traces, as FiBiNET's SENET does. benchmarks/exporters.py measures both, and its
+    `with_torch_export` can replace this function once torch has removed the older exporter.
     """
     file = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You are using the legacy TorchScript-based ONNX export", DeprecationWarning)
         warnings.filterwarnings("ignore", "The feature will be removed", DeprecationWarning, r"torch\.onnx|contextlib")
-        warnings.filterwarnings("ignore", "Constant folding - Only steps=1", UserWarning)  # onnxruntime folds them
-        warnings.simplefilter("ignore", TracerWarning)  # what it warns of, the check of every export would find
+        warnings.filterwarnings("ignore", "Constant folding - Only steps=1", UserWarning)  # onnxruntime folds them.
+        warnings.simplefilter("ignore", TracerWarning)  # The check of each export would find what it warns of.
         torch.onnx.export(
             module,
             example,
@@ -83,7 +90,7 @@ def _traced(module: nn.Module, example: tuple[Tensor, ...], inputs: Axes, output
 
 
 def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> tuple[list[onnx.NodeProto], set[str]]:
-    """The nodes that these outputs depend on, and the names that those read."""
+    """Return the nodes that these outputs depend on, and the names of all tensors that those nodes read."""
     names = set(outputs)
     for node in reversed(nodes):
         if names.intersection(node.output):
@@ -91,17 +98,18 @@ def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> tuple[lis
     return [node for node in nodes if names.intersection(node.output)], names
 
 
-def _part(whole: bytes, outputs: list[str]) -> onnx.ModelProto:
+def _subgraph(whole: bytes, outputs: list[str]) -> onnx.ModelProto:
+    """Return the optimised part of a graph that computes these outputs."""
     graph = (model := onnx.load_model_from_string(whole)).graph
     nodes, names = needed(graph.node, outputs)
     ends, weights = [x for x in graph.output if x.name in outputs], [x for x in graph.initializer if x.name in names]
     model.graph.CopyFrom(onnx.helper.make_graph(nodes, graph.name, graph.input, ends, weights))
-    _take_rows_outside(model.graph)
+    _move_lookups_out(model.graph)
     return optimised(model)
 
 
-def _take_rows_outside(graph: onnx.GraphProto) -> None:
-    """The embeddings of single-valued fields become inputs: numpy fetches them in a third of onnxruntime's time."""
+def _move_lookups_out(graph: onnx.GraphProto) -> None:
+    """Make single-valued fields' embeddings inputs of the graph. numpy fetches them in a third of the time."""
     inputs = {x.name: [axis.dim_param or axis.dim_value for axis in x.type.tensor_type.shape.dim] for x in graph.input}
     for node in graph.node:
         if node.op_type == "Gather" and node.input[0] == TABLE and (rows := node.input[1]).endswith(".rows"):
@@ -111,7 +119,7 @@ def _take_rows_outside(graph: onnx.GraphProto) -> None:
 
 
 def optimised(model: onnx.ModelProto, *, fused: bool = False) -> onnx.ModelProto:
-    """With all computed that depends on weights alone, so that each layer's matrix stands in the file.
+    """Fold the graph's constants, so that each layer's final matrix is in the file.
 
     A `fused` graph uses onnxruntime's own operators, and needs no more work when a worker opens it.
     Both kinds are the same on any processor.
