@@ -120,6 +120,6 @@ def plot_against_latency(axes: Axes, rows: Sequence[Mapping[str, Any]]) -> None:
     axes.xaxis.set_minor_formatter(_log_tick)
 
 
-def _log_tick(value: float, _position: int) -> str:
+def _log_tick(value: float, _position: float) -> str:
     """Label only the ticks that start with 1, 2 or 5, so that a logarithmic axis stays readable."""
     return f"{value:g}" if f"{value:e}"[0] in "125" else ""

@@ -137,7 +137,7 @@ def _states_at(updates: CounterUpdates, ids: Ids, times: Times) -> States:
     # The updates that one counter got in one moment are summed first.
     is_start: NDArray[np.bool_] = np.diff(owners, prepend=-1) != 0
     is_start |= np.diff(arrivals, prepend=0) != 0
-    starts: Index = np.flatnonzero(is_start)
+    starts: NDArray[np.intp] = np.flatnonzero(is_start)
     owners, arrivals = owners[starts], arrivals[starts]
     states = counters.sum_runs(updates.states.take(keep, 0), starts)
     states = np.vstack([EMPTY, _prefix_sums(states, owners)])
