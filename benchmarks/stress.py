@@ -373,7 +373,8 @@ def costs(folder):
             print(f"| {work.__name__} | worker {worker * 1e6:.0f} µs | Redis {store * 1e6:.0f} µs, {size:.0f} bytes |")
 
         def ranking():
-            return http.traffic.capacity(5) * 5
+            http.traffic.capacity(5)
+            return len(http.traffic.answers) - failures(http.traffic.answers)
 
         def send(method, path, key, make, count=5000, batch=100):
             for start in range(0, count, batch):
