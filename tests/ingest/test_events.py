@@ -38,7 +38,7 @@ def test_events_of_one_request_differ_by_timestamp_or_value_and_a_retry_counts_o
 def test_a_retry_of_an_event_that_the_first_release_stored_counts_once(new_store):
     async def work(store):
         key = xxh3_128_hexdigest(b"watch\0u\0rr")
-        await store.backend.swap("seen", [CompareAndSwap(key, stream_of("u"), None, xxh3_64_digest(b"a"), life=DAY)])
+        await store.backend.swap("seen", [CompareAndSwap(key, stream_of("u"), None, xxh3_64_digest(b"a"), ttl_ms=DAY)])
         return await write_events(
             store, [event("watch", item, request="r", timestamp=START, value=3.0) for item in "ab"]
         )
@@ -83,9 +83,14 @@ def test_a_type_is_unread_until_the_config_reads_it_or_it_stops_coming(new_store
         ([("click", 1.0), ("click", 5.0)], EventTypes(threshold=4)),
     ],
 )
-def test_an_event_that_stops_being_a_click_leaves_the_real_click_of_its_request_in_the_history(new_store, sent, types):
+@pytest.mark.parametrize("between", [0, 1000])
+def test_an_event_that_stops_being_a_click_leaves_the_real_click_of_its_request_in_the_history(
+    new_store, sent, types, between
+):
     async def work(store):
-        await write_events(store, [event(type, request="r", value=value) for type, value in sent])
+        first, second = (event(type, request="r", value=value) for type, value in sent)
+        for events in [first], [event("impression", request=str(k)) for k in range(between)], [second]:
+            await write_events(store, events)
         await announce_types(store, types, [])
         return (await user_of(store, "u", 9))[1]
 

@@ -1,30 +1,38 @@
 """Repairing users' histories from the backlog, when event types get new roles or a clock has been ahead."""
 
 from collections import defaultdict
+from itertools import batched
 from secrets import token_hex
 
 from rankd.store.backend import CompareAndSwap
 from rankd.store.backlog import backlog_events
 from rankd.store.event_types import EventTypes
-from rankd.store.feature_store import FeatureStore
+from rankd.store.feature_store import BATCH, FeatureStore
 from rankd.store.history import ITEM_END, TYPES_WITHOUT_HISTORY, HistoryEntry
 from rankd.store.journal import CLOCK_TOLERANCE, Cursor, JournalEntry, stream_of
 
 
 async def move_histories(store: FeatureStore, before: EventTypes, after: EventTypes) -> None:
     """Move each event of the backlog to the history of its new role. It is idempotent, and safe to kill."""
+    stale: dict[tuple[str, str, str], HistoryEntry] = {}
     async for events in backlog_events(store):
-        old: list[HistoryEntry] = []
         new: list[HistoryEntry] = []
         for event in events:
             old_role = before.role(event.type, event.value)
             new_role = after.role(event.type, event.value)
             if old_role != new_role:
-                old += _history_entries(event, old_role)
+                stale.update((_identity(entry), entry) for entry in _history_entries(event, old_role))
                 new += _history_entries(event, new_role)
         await _add_without_journalling(store, new)
-        if old:
-            await store.backend.remove_history_entries(_no_longer_needed(old, events, after))
+    if not stale:
+        return
+    # An entry's identity does not include the event's type or value, so another event of its request can still need it.
+    async for events in backlog_events(store):
+        for event in events:
+            for entry in _history_entries(event, after.role(event.type, event.value)):
+                stale.pop(_identity(entry), None)
+    for entries in batched(stale.values(), BATCH, strict=False):
+        await store.backend.remove_history_entries(list(entries))
 
 
 async def redate_histories(store: FeatureStore, start: Cursor | None, now: int) -> set[str]:
@@ -49,17 +57,8 @@ async def redate_histories(store: FeatureStore, start: Cursor | None, now: int) 
     return items
 
 
-def _no_longer_needed(old: list[HistoryEntry], events: list[JournalEntry], types: EventTypes) -> list[HistoryEntry]:
-    """Return the old entries without those that one of these events makes in its new role.
-
-    An entry's identity does not include the event's type or value, so two events of one request or moment can share it.
-    """
-    needed = {
-        (entry.user, entry.type, entry.entry)
-        for event in events
-        for entry in _history_entries(event, types.role(event.type, event.value))
-    }
-    return [entry for entry in old if (entry.user, entry.type, entry.entry) not in needed]
+def _identity(entry: HistoryEntry) -> tuple[str, str, str]:
+    return entry.user, entry.type, entry.entry
 
 
 def _history_entries(event: JournalEntry, role: str) -> list[HistoryEntry]:
@@ -76,7 +75,7 @@ async def _add_without_journalling(store: FeatureStore, entries: list[HistoryEnt
         by_user[entry.user].append(entry)
     # A swap can add history entries without a journal line, so each user's go with a throwaway key.
     swaps = [
-        CompareAndSwap(token_hex(16), stream_of(user), None, b"-", life=1, user=user, clicks=history)
+        CompareAndSwap(token_hex(16), stream_of(user), None, b"-", ttl_ms=1, user=user, history_entries=history)
         for user, history in by_user.items()
     ]
     if swaps:
