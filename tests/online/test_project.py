@@ -17,8 +17,9 @@ from rankd.settings import read_settings
 from rankd.store import lease
 from rankd.store.lease import LeaseHeld
 from rankd_training.jobs.fill_store import load_project, restore_project
-from rankd_training.jobs.retrain import retrain
+from rankd_training.jobs.retrain import keep_retraining, retrain
 from rankd_training.online.project import Project
+from rankd_training.progress import Progress
 from tests.loops import CONFIG, Shop, on
 from tests.processes import environment, eventually, free_port, rankd, running
 from tests.sites import write_files
@@ -110,6 +111,16 @@ def test_a_trainer_left_running_on_the_former_store_does_not_move_the_project_ba
             pass
     shop.hour(50)
     assert rows(shop.retrain())[-1] == ("published", 500)
+
+
+def test_a_scheduled_trainer_stops_once_the_project_has_moved_to_another_store(tmp_path, new_store, monkeypatch):
+    shop = Shop(tmp_path)
+    shop.retrain()
+    moved = Project(shop.config, shop.settings.model_copy(update={"store": new_store()}))
+    monkeypatch.setattr("rankd_training.jobs.retrain._wait_for_next_run", lambda *_: restore_project(moved))
+    monkeypatch.setattr("rankd_training.jobs.retrain._wait_to_retry", lambda _, error: pytest.fail(f"retried {error}"))
+    with pytest.raises(WrongStore):
+        list(keep_retraining(shop.config, shop.settings, HOUR, None, Progress(quiet=True)))
 
 
 def test_a_copy_of_the_state_is_a_second_trainer(tmp_path, new_store):

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from filelock import FileLock, Timeout
 
+from rankd.binding import WrongStore
 from rankd.clock import Clock
 from rankd.errors import RankdError, StoreUnavailable, describe_error
 from rankd.settings import Settings
@@ -66,7 +67,9 @@ def keep_retraining(
                 project.config = Config(config.path)
                 yield from run_once(project, name, every)
                 _wait_for_next_run(project, due, every)
-            except Exception as error:  # whatever happened once, the loop must go on
+            except WrongStore:  # `rankd restore` has moved the project, and waiting will not change that
+                raise
+            except Exception as error:  # whatever else happened once, the loop must go on
                 _wait_to_retry(progress, error)
 
 
