@@ -106,7 +106,7 @@ def test_a_lasting_shift_becomes_the_new_normal(shop):
     ("damage", "reason"),
     [
         (lambda trainer: trainer.table.weights.fill_(float("nan")), "NaN"),
-        (lambda trainer: trainer.scorer.calibration[0].fill_(-1), "calibration is broken|fall beyond noise"),
+        (lambda trainer: trainer.scorer.calibration[0].fill_(-1), "calibration is broken|worse beyond noise"),
         (lambda trainer: trainer.scorer.calibration[1].fill_(4), "calibration is broken"),
     ],
 )

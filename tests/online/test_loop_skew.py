@@ -26,7 +26,7 @@ def settle(http, shop):
     engine = http.engine
     shop.on_store(lambda store: OnlineCounters(store).catch_up())
     cursor, _ = shop.on_store(lambda store: store.changes(None))
-    eventually(lambda: engine.models._cursor == cursor and not engine.recorder._waiting)
+    eventually(lambda: engine.models._cursor == cursor and not engine.ranking_logger._waiting)
 
 
 def item(random, number, now):

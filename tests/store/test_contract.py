@@ -79,9 +79,10 @@ async def test_a_swap_is_done_only_if_the_value_is_still_the_old_one(store):
 @with_store
 async def test_an_expired_value_is_absent(store):
     await store.backend.swap(
-        "state", [CompareAndSwap("a", ITEMS, None, b"1", life=1), CompareAndSwap("b", ITEMS, None, b"1", life=10**7)]
+        "state",
+        [CompareAndSwap("a", ITEMS, None, b"1", ttl_ms=1), CompareAndSwap("b", ITEMS, None, b"1", ttl_ms=10**7)],
     )
-    await store.backend.swap("user", [CompareAndSwap("u", stream_of("u"), None, b"1", life=1)])
+    await store.backend.swap("user", [CompareAndSwap("u", stream_of("u"), None, b"1", ttl_ms=1)])
     await asyncio.sleep(0.02)
     assert await store.backend.read("state", ["a", "b"]) == [None, b"1"]
     assert await store.backend.read_user("u", [], 0, False) == (None, [], [])
@@ -100,7 +101,10 @@ async def test_a_batch_may_be_of_any_size(store):
     )
     many = [history_entry("v", key, int(key)) for key in keys]
     assert (
-        await store.backend.swap("seen", [CompareAndSwap("s", stream_of("v"), None, b"1", user="v", clicks=many)]) == {}
+        await store.backend.swap(
+            "seen", [CompareAndSwap("s", stream_of("v"), None, b"1", user="v", history_entries=many)]
+        )
+        == {}
     )
     for user in "uv":
         assert (await user_of(store, user, 9000))[1] == keys[: -MAX_HISTORY - 1 : -1]

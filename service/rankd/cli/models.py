@@ -116,8 +116,8 @@ def rollback(
 ) -> None:
     """Go back to the version before the live one.
 
-    The last sound version before the live one is pinned on every worker and replica, and all later versions are
-    withdrawn. New versions are served again after `rankd models unpin`.
+    The latest earlier version that is neither damaged nor withdrawn is pinned on every worker and replica, and all
+    later versions are withdrawn. New versions are served again after `rankd models unpin`.
     """
     registry = _open(config)
     name = registry.resolve(name or model)

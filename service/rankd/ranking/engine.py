@@ -39,7 +39,7 @@ class Engine:
         self.store = open_store(settings.store, self.clock, settings.journal_mb, settings.store_timeout_ms)
         self.counters = LiveCounters(OnlineCounters(self.store), settings.counter_cache_mb)
         self.models = LiveModels(settings, self.store, self.counters)
-        self.recorder = RankingLogger(self.store)
+        self.ranking_logger = RankingLogger(self.store)
         self.on_score: Callable[[Trace], None] = lambda trace: None  # the HTTP service counts its metrics here
         self._large_request = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
@@ -53,7 +53,7 @@ class Engine:
             *jobs.items(),
             (self.models.follow_feed, _STORE_INTERVAL),
             (self.count, _STORE_INTERVAL),
-            (self.recorder.flush, _STORE_INTERVAL),
+            (self.ranking_logger.flush, _STORE_INTERVAL),
         ]
         self._tasks = [asyncio.create_task(_repeat(job, interval)) for job, interval in schedule]
 
@@ -62,7 +62,7 @@ class Engine:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self.recorder.flush()
+        await self.ranking_logger.flush()
         await self.store.close()
 
     async def count(self) -> None:
@@ -93,7 +93,7 @@ class Engine:
                 models=self.models,
                 store=self.store,
                 counters=self.counters,
-                logger=self.recorder,
+                logger=self.ranking_logger,
                 on_score=self.on_score,
             )
 

@@ -33,6 +33,6 @@ async def add_alias(store: FeatureStore, user: str, alias: str) -> None:
 
     def step(old: bytes | None) -> tuple[CompareAndSwap, int]:
         others = [key for key in decode_aliases(old) if key != alias]
-        return CompareAndSwap(user, ITEMS, old, encode([*others, alias][-MAX_ALIASES:]), life=2 * HISTORY_TTL), 1
+        return CompareAndSwap(user, ITEMS, old, encode([*others, alias][-MAX_ALIASES:]), ttl_ms=2 * HISTORY_TTL), 1
 
     await store.update("alias", {user: step})

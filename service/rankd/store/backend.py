@@ -37,9 +37,9 @@ class CompareAndSwap(NamedTuple):
     old: bytes | None
     new: bytes
     lines: bytes = b""  # journal lines to append to `stream`
-    life: int = 0  # the TTL in milliseconds, or 0 for none
+    ttl_ms: int = 0  # 0 for a value that never expires
     user: str = ""  # the user whose histories the next two fields change
-    clicks: Sequence[HistoryEntry] = ()  # history entries to add, of any event type
+    history_entries: Sequence[HistoryEntry] = ()  # to add, of any event type
     forget: bool = False  # whether to delete all of the user's histories
 
 

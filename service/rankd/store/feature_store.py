@@ -340,7 +340,7 @@ class FeatureStore:
             edits = dict.fromkeys(aliases, partial(self._apply_writes, [delete]))
             await self._edit_records(kind, edits, deleting=aliases)
             # A swap cannot remove a key, so the list is emptied and expires at once.
-            await self.update("alias", {key: lambda old: (CompareAndSwap(key, ITEMS, old, b"[]", life=1), 1)})
+            await self.update("alias", {key: lambda old: (CompareAndSwap(key, ITEMS, old, b"[]", ttl_ms=1), 1)})
 
     def _apply_writes(self, writes: list[RecordWrite], record: Record) -> tuple[Record, int]:
         """Return the record after one key's writes, and the number of them that were not superseded."""

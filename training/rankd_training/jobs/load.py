@@ -11,7 +11,6 @@ import polars as pl
 
 from rankd.clock import Clock, system_clock
 from rankd.settings import JOURNAL_MB
-from rankd.store import open_store
 from rankd.store.backend import gather_all
 from rankd.store.backfill.counter_ledger import BULK_STEP_BYTES, CounterLoad, in_spans, read_ledger
 from rankd.store.backfill.coverage import merge_spans
@@ -19,6 +18,7 @@ from rankd.store.backfill.history_dedup import drop_stored_duplicates
 from rankd.store.feature_store import BATCH, FeatureStore
 from rankd.store.online_counters import OnlineCounters
 from rankd.store.records import RECORD_KINDS, RecordKind
+from rankd.store.session import store_session
 from rankd_training.config import Config
 from rankd_training.online.announce import announce
 from rankd_training.online.journal.deletions import mark_deletions, read_deletions
@@ -71,9 +71,8 @@ async def _load(
         deleted = read_deletions(journal)
         del log  # This frees the files' tables before the writes begin.
     total = sum(len(part.rows) for _, part in records)
-    store = open_store(location, clock, journal_mb)
     counts = {"items": 0, "users": 0}
-    try:
+    async with store_session(location, clock, journal_mb) as store:
         await store.changes(None)  # This checks the store's format.
         with progress.bar("Loading", len(clicks) + len(events.all.ids) + total) as advance, without_collector():
             await mark_deletions(store, deleted)
@@ -85,8 +84,6 @@ async def _load(
             await announce(store, config)
             await load_counters(store, events, advance)
             await store.mark_filled()
-    finally:
-        await store.close()
     counts["superseded"] = total - sum(counts.values())
     return counts | {"clicks": len(clicks), "new_clicks": new_clicks, "counters": len(events.all.ids)}
 

@@ -82,7 +82,7 @@ def _judge_head(samples: Samples, rows: Index, k: int, candidate: Scores, live: 
     new_mean, old_mean = np.average(new, weights=weights), np.average(old, weights=weights)
     comparison = f"its {measure} is {new_mean:.4f} and the live model's {old_mean:.4f}"
     if z_score(new - old) > NOISE_LIMIT:
-        return Verdict("rejected", f"{comparison}, a fall beyond noise")
+        return Verdict("rejected", f"{comparison}, which is worse beyond noise")
     return Verdict("published", comparison)
 
 

@@ -1,8 +1,8 @@
 """The gate's further rules for a fit to files. `gate.py` has the rules that every candidate must pass.
 
 Comparing both models on the files' test rows is not enough. The live model may have learned those rows, and in a broken
-export their labels are wrong, so that the better model would lose. So the fit is also compared with the baseline: the
-record of the fit that the live model started from.
+export their labels are wrong, so that the better model would lose. So the fit is also compared with the earlier fit,
+which is the one that the live model started from. Its record is the `baseline` in the code below.
 
 "Quality" is AUC, or for a regression R² scaled to the same range, from 0.5 for chance to 1.
 """

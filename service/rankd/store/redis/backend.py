@@ -149,7 +149,12 @@ class RedisBackend(Backend):
         async def swap_group(tag: str, indices: list[int]) -> dict[str, bytes | None]:
             return await self._swap_group(tag, space, [batch[k] for k in indices], feed)
 
-        pruned = [swap._replace(clicks=drop_overflow(swap.clicks)) if len(swap.clicks) > 1 else swap for swap in swaps]
+        pruned = [
+            swap._replace(history_entries=drop_overflow(swap.history_entries))
+            if len(swap.history_entries) > 1
+            else swap
+            for swap in swaps
+        ]
         conflicts = []
         for batch in _script_batches(pruned):
             conflicts += await self._nodes.run_grouped([swap.stream for swap in batch], swap_group)
@@ -159,7 +164,7 @@ class RedisBackend(Backend):
         self, tag: str, space: KeySpace, swaps: list[CompareAndSwap], feed: bytes
     ) -> dict[str, bytes | None]:
         """Apply swaps that one script can hold. Return the current value of each key whose comparison failed."""
-        only_inserts = not any(swap.old or swap.life or swap.clicks or swap.forget for swap in swaps)
+        only_inserts = not any(swap.old or swap.ttl_ms or swap.history_entries or swap.forget for swap in swaps)
         if only_inserts and not _allowed_when_full(space, swaps) and await self._insert_new(tag, space, swaps, feed):
             return {}
         conflicts: dict[str, bytes | None] = {}
@@ -201,16 +206,16 @@ class RedisBackend(Backend):
             stream = swap.stream
             user_types = types_key(swap.user, stream)
             keys += value_key(space, swap.key, stream), STREAM_KEYS[stream], user_types
-            arguments += swap.old or b"", swap.new, swap.life, self._max_bytes[stream], swap.lines
+            arguments += swap.old or b"", swap.new, swap.ttl_ms, self._max_bytes[stream], swap.lines
             if swap.forget:
                 encoded_types = await self._types_to_delete(space, swap)
                 arguments += -1 - len(encoded_types), *encoded_types
                 histories.update(history_key(user_types, encoded) for encoded in encoded_types)
                 continue
-            arguments.append(len(swap.clicks))
-            for click in swap.clicks:
-                encoded = encode_type(click.type)
-                arguments += encoded, click.timestamp, click.entry
+            arguments.append(len(swap.history_entries))
+            for entry in swap.history_entries:
+                encoded = encode_type(entry.type)
+                arguments += encoded, entry.timestamp, entry.entry
                 histories.add(history_key(user_types, encoded))
         keys += *end_keys([first_stream, *[swap.stream for swap in swaps]]), *histories
         script = scripts.allow_oom(scripts.SWAP) if _allowed_when_full(space, swaps) else scripts.SWAP
@@ -350,7 +355,7 @@ def _allowed_when_full(space: KeySpace, swaps: Sequence[CompareAndSwap]) -> bool
 
 
 def _only_removes_data(swap: CompareAndSwap) -> bool:
-    return swap.forget or (len(swap.new) < len(swap.old or b"") and not swap.lines and not swap.clicks)
+    return swap.forget or (len(swap.new) < len(swap.old or b"") and not swap.lines and not swap.history_entries)
 
 
 def _script_batches(swaps: Sequence[CompareAndSwap]) -> Iterator[Sequence[CompareAndSwap]]:
@@ -358,7 +363,7 @@ def _script_batches(swaps: Sequence[CompareAndSwap]) -> Iterator[Sequence[Compar
     start = writes = 0
     for k, swap in enumerate(swaps):
         # A deletion counts as a tenth of the most histories that it can remove, since few users have that many.
-        own_writes = 1 + len(swap.clicks) + (_TYPES_PER_CALL // 10 if swap.forget else 0)
+        own_writes = 1 + len(swap.history_entries) + (_TYPES_PER_CALL // 10 if swap.forget else 0)
         writes += own_writes
         if writes > _WRITES_PER_SCRIPT and k > start:
             yield swaps[start:k]

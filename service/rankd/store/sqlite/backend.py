@@ -187,7 +187,7 @@ class SqliteBackend(Backend):
             now = self._expire(db)
             conflicts = _compare_and_swap(db, space, swaps, now)
             applied = [swap for swap in swaps if swap.key not in conflicts]
-            clicks = [click for swap in applied if not swap.forget for click in drop_overflow(swap.clicks)]
+            clicks = [click for swap in applied if not swap.forget for click in drop_overflow(swap.history_entries)]
             _add_history_entries(db, clicks, now)
             self._append(db, [(FEED, feed if applied else b""), *((swap.stream, swap.lines) for swap in applied)])
             for swap in applied:
@@ -295,7 +295,9 @@ def _compare_and_swap(
     updates = [swap for swap in swaps if swap.old]
     conflicts: dict[str, bytes | None] = {}
     for sql, group in ((_INSERT_IF_EMPTY, inserts), (_UPDATE_IF_EQUAL, updates)):
-        rows = [(space, swap.key, swap.new, now + swap.life if swap.life else None, swap.old or b"") for swap in group]
+        rows = [
+            (space, swap.key, swap.new, now + swap.ttl_ms if swap.ttl_ms else None, swap.old or b"") for swap in group
+        ]
         applied = set(_execute_each(db, sql, rows))
         for key in (swap.key for k, swap in enumerate(group) if k not in applied):
             found = db.execute("SELECT value FROM records WHERE space = ? AND id = ?", (space, key)).fetchone()
