@@ -12,15 +12,18 @@ import pytest
 from rankd.binding import WrongStore
 from rankd.clock import HOUR, system_clock
 from rankd.errors import RankdError
+from rankd.ingest.event_writer import write_events
+from rankd.ingest.messages import ValidEvent
 from rankd.registry.versions import ModelRegistry
 from rankd.settings import read_settings
 from rankd.store import lease
+from rankd.store.journal import JournalEntry
 from rankd.store.lease import LeaseHeld
 from rankd_training.jobs.fill_store import load_project, restore_project
 from rankd_training.jobs.retrain import keep_retraining, retrain
 from rankd_training.online.project import Project
 from rankd_training.progress import Progress
-from tests.loops import CONFIG, Shop, on
+from tests.loops import CONFIG, FILES, Shop, export, on
 from tests.processes import environment, eventually, free_port, rankd, running
 from tests.sites import write_files
 
@@ -56,6 +59,7 @@ def test_commands_act_on_the_project_from_another_folder_or_fail(tmp_path):
     assert shop.on_store(lambda store: store.items(["1"])) == [{"colour": "red"}]
     for command in ("split --off", "prune", "unpin", "rollback"):
         assert "holds no model" in rankd("models", *command.split(), cwd=elsewhere, check=False).stderr
+    rankd("models", "split", "--off", *config, cwd=elsewhere)
     rankd("models", "rollback", *config, cwd=elsewhere)
     first, _ = ModelRegistry(shop.settings.models).versions("main")
     command = [sys.executable, "-m", "rankd", "serve", "--port", port := free_port(), *config]
@@ -250,6 +254,30 @@ def test_status_says_what_is_in_use_and_what_is_wrong(tmp_path, new_store):
     shop.on_store(lambda store: store.changes(None))
     status("click rate is 0.0000", "`rankd restore`")
     assert "Problem: " in rankd("status", cwd=tmp_path, store=shop.settings.store, check=False).stdout
+
+
+def test_status_names_a_store_that_was_never_loaded_and_types_that_nothing_reads(tmp_path):
+    shop = Shop(tmp_path, config=FILES)
+    shop.clock.now = system_clock()
+    export(200, shop.clock.now).write_csv(tmp_path / "events.csv")
+    shop.train(load=False)
+    typo = ValidEvent(JournalEntry("event", shop.clock.now, "u1", "r1", "clicked", ["1"]))
+    shop.on_store(lambda store: write_events(store, [typo]))
+    done = rankd("status", "--json", cwd=tmp_path, store=shop.settings.store, check=False)
+    assert done.returncode == 1
+    assert "`rankd load`" in done.stdout
+    assert '"clicked": 1' in done.stdout
+
+
+def test_only_the_owner_can_read_what_the_trainer_keeps(tmp_path):
+    shop = Shop(tmp_path)
+    shop.hour(50)
+    shop.retrain()
+    kept = [*tmp_path.glob(".rankd/journal/*.parquet"), *tmp_path.glob(".rankd/models/main/*.npz")]
+    assert {path.suffix for path in kept} == {".parquet", ".npz"}
+    for path in kept:
+        folders = [folder for folder in path.parents if folder.is_relative_to(tmp_path / ".rankd")]
+        assert any(not guard.stat().st_mode & 0o077 for guard in (path, *folders)), path
 
 
 def test_status_in_the_wrong_folder_fails_and_creates_nothing(tmp_path):
