@@ -7,7 +7,7 @@ stops a command that was started with the wrong RANKD_STORE.
 import json
 import secrets
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import msgspec
 
@@ -43,7 +43,8 @@ def store_name(location: str) -> str:
         return str(Path(location).resolve())
     parts = urlsplit(location)
     hosts = parts.netloc.rpartition("@")[2]
-    return f"{parts.scheme}://{hosts}{parts.path.removesuffix('/0').rstrip('/')}"
+    database = parse_qs(parts.query).get("db", [parts.path.strip("/")])[0]  # as in redis-py, `?db=` wins
+    return f"{parts.scheme}://{hosts}/{database}".removesuffix("/0").rstrip("/")
 
 
 def store_exists(location: str) -> bool:

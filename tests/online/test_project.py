@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from rankd.binding import WrongStore
+from rankd.binding import WrongStore, store_name
 from rankd.clock import HOUR, system_clock
 from rankd.errors import RankdError
 from rankd.ingest.event_writer import write_events
@@ -132,6 +132,12 @@ def test_a_copy_of_the_state_is_a_second_trainer(tmp_path, new_store):
     first.retrain()
     with pytest.raises(LeaseHeld):
         Shop(shutil.copytree(first.folder, tmp_path / "copy"), location).retrain()
+
+
+def test_a_redis_database_has_one_name_however_its_url_selects_it():
+    same = "redis://cache", "redis://cache/", "redis://cache/0", "redis://cache?db=0", "redis://cache/3?db=0"
+    assert set(map(store_name, same)) == {"redis://cache"}
+    assert store_name("redis://cache?db=10") == store_name("redis://cache/10") == "redis://cache/10"
 
 
 def test_a_password_is_neither_stored_nor_shown(tmp_path, redis_url):
