@@ -5,13 +5,18 @@ import pytest
 
 from rankd.clock import DAY
 from rankd.features.ids import feature_id
+from rankd.ingest.events import ingest_events
+from rankd.ingest.messages import Event
 from rankd.store.feature_store import FeatureStore
+from rankd_training.jobs.fill_store import restore_project
 from rankd_training.jobs.restore import restore
 from rankd_training.online.journal.compaction import expire
 from rankd_training.online.journal.deletions import deleted_feature_ids
 from rankd_training.online.journal.drain import drain
 from rankd_training.online.journal.files import JournalFiles
+from rankd_training.online.project import Project as TrainerProject
 from rankd_training.progress import Progress
+from tests.loops import CONFIG, START, Shop
 from tests.released.projects import unpack
 from tests.released.test_328349e import assert_same_answers
 from tests.stores import ITEMS, USERS, Project, contents, day, drained, empty, export
@@ -61,6 +66,29 @@ def test_older_writes_retries_and_loads_change_nothing_afterwards(project):
     assert project.send("click", "v", "b", day(19)).deleted == 1
     project.load(items=ITEMS, users=USERS, events=export(range(8)))
     assert project.contents() == before
+
+
+def test_a_retry_counts_once_after_a_restore_whatever_identifies_it(tmp_path, new_store):
+    names = '[data]\nevent_type = "action"\nimpression = "view"\nclick = "purchase"'
+    shop = Shop(tmp_path, new_store(), CONFIG.replace("[data]", names))
+    identities = {"event_id": "e1"}, {"request_id": "r1", "timestamp": START}, {"timestamp": START}
+    events = [
+        Event(type=type, user_id="u", item_id="a", **identity)
+        for type in ("view", "purchase", "share")
+        for identity in identities
+    ]
+
+    def send():
+        return shop.on_store(lambda store: ingest_events(store, events, [])).receipt
+
+    shop.retrain()
+    assert send().stored == 9
+    shop.clock.now += 1000
+    shop.retrain()
+    shop.empty_store()
+    shop.clock.now += 1000
+    restore_project(TrainerProject(shop.config, shop.settings, clock=shop.clock))
+    assert send().duplicates == 9
 
 
 def test_later_writes_win_and_counters_add_up_over_several_losses(project):

@@ -21,7 +21,7 @@ from rankd.features.schema import MAX_HISTORY
 from rankd.ingest.frequency_cap import FrequencyCap
 from rankd.ingest.messages import ValidEvent
 from rankd.store.backend import CompareAndSwap
-from rankd.store.event_types import IMPRESSION, EventTypes
+from rankd.store.event_types import IMPRESSION, EventTypes, read_announcement
 from rankd.store.feature_store import FeatureStore
 from rankd.store.history import TYPES_WITHOUT_HISTORY, HistoryEntry, history_entry
 from rankd.store.journal import JournalEntry, encode_lines, stream_of
@@ -40,9 +40,6 @@ class EventRules(NamedTuple):
     has_history: Callable[[str, str], bool]  # takes a user and a role, and says whether such events join a history
 
 
-_NO_EFFECTS = EventRules(EventTypes(), None, lambda user, role: False)
-
-
 async def write_new_events(store: FeatureStore, events: Sequence[ValidEvent], rules: EventRules) -> int:
     """Journal the events that are not duplicates, add them to their users' histories, and return their number."""
     scopes = _group_by_scope(events)
@@ -51,9 +48,10 @@ async def write_new_events(store: FeatureStore, events: Sequence[ValidEvent], ru
 
 async def remember_events(store: FeatureStore, events: Sequence[ValidEvent]) -> None:
     """Store only the events' deduplication keys, so that a restored store recognises retries of them."""
+    no_effects = EventRules((await read_announcement(store)).types, None, lambda user, role: False)
 
     def keys_only(key: str, part: list[ValidEvent], old: bytes | None) -> tuple[CompareAndSwap, int]:
-        swap, count = _scope_swap(key, part, _NO_EFFECTS, old)
+        swap, count = _scope_swap(key, part, no_effects, old)
         return swap._replace(lines=b""), count
 
     await store.update("seen", {key: partial(keys_only, key, part) for key, part in _group_by_scope(events).items()})
@@ -91,6 +89,7 @@ def _scope_swap(key: str, events: list[ValidEvent], rules: EventRules, old: byte
             if seen:
                 continue
             seen[_EVENT_ID_SEEN] = None
+            entry = replace(entry, event_id=event_id)
         else:
             unseen = _drop_seen_items(entry, detail, seen)
             if unseen is None:

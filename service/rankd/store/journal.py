@@ -34,6 +34,7 @@ class JournalEntry(msgspec.Struct, omit_defaults=True, gc=False):
     value: float | None = None
     scores: bytes | None = None  # the scores of a ranking's items, as little-endian float32
     uncounted: list[str] | None = None  # an event's items that are over the frequency cap, which counters leave out
+    event_id: str | None = None  # the sender's id of an event, by which a restored store recognises a retry
 
     @property
     def time(self) -> int:

@@ -154,9 +154,9 @@ async def _restore_deduplication_keys(store: FeatureStore, files: JournalFiles, 
 
 
 def _retryable_events(files: JournalFiles, start: int, end: int) -> Iterator[list[ValidEvent]]:
-    """Yield batches of the events whose retry can be recognised without an `event_id`, which the journal lacks."""
-    known = pl.col("request").is_not_null() | pl.col("timestamp").is_not_null()
+    """Yield batches of the events whose retry can be recognised, as their backend sent them."""
+    known = pl.any_horizontal(pl.col("event_id", "request", "timestamp").is_not_null())
     for span in files.hours(start, end):
-        found = files.scan(*span).filter(known, kind="event").drop("state").collect()
-        for part in found.iter_slices(10 * BATCH):
-            yield list(map(ValidEvent, decode_lines(part.write_ndjson())))
+        found = files.scan(*span).filter(known, kind="event").with_columns(type=pl.coalesce("sent_type", "type"))
+        for part in found.drop("state").collect().iter_slices(10 * BATCH):
+            yield [ValidEvent(entry, entry.event_id) for entry in decode_lines(part.write_ndjson())]

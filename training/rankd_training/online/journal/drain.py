@@ -164,7 +164,10 @@ def _parse_lines(lines: bytearray, now: int, watermark: int, since: int = 0) -> 
 
 def _with_roles(entries: pl.DataFrame, types: EventTypes) -> pl.DataFrame:
     """Replace each event's type, which is the backend's word, with its role: impression, click or a label's name."""
-    return entries.with_columns(type=pl.when(kind="event").then(event_role(types)).otherwise("type"))
+    is_event = pl.when(kind="event")
+    return entries.with_columns(
+        type=is_event.then(event_role(types)).otherwise("type"), sent_type=is_event.then("type")
+    )
 
 
 def _add_batch(files: JournalFiles, entries: pl.DataFrame) -> None:

@@ -31,6 +31,8 @@ COLUMNS: dict[str, Any] = {
     "value": pl.Float64,
     "scores": pl.String,  # a ranking's scores: little-endian float32, in base64
     "uncounted": pl.List(pl.String),  # an event's items that are over the frequency cap
+    "event_id": pl.String,
+    "sent_type": pl.String,  # an event's type as the backend sent it; `type` holds its role
     "state": pl.List(pl.Float64),  # what a `counts` entry adds to its counter
 }
 NO_ENTRIES = pl.DataFrame(schema=COLUMNS)
