@@ -35,6 +35,9 @@ from tests.stress.crashes import Crashing
 from tests.stress.traffic import Traffic, megabytes, p99, requests
 
 CORES, BODIES, missed = sorted(os.sched_getaffinity(0)), requests(200, 100), []
+PROBES = "/healthz", "/metrics"
+# Capacity and overload are measured in so many turns. From one turn, the share of capacity varies by a fifth.
+TURNS = 5
 
 
 def check(what, value, target, met):
@@ -83,12 +86,36 @@ def spare_capacity(http):
     check("Half load, with stalls of 100 to 400 ms: refused", failures(answers), 0, not failures(answers))
 
 
+def triple_load(name, http, traffic):
+    capacities, answers, seconds, memory, health = [traffic.capacity(2)], [], 0, [], []
+    for _ in range(TURNS):
+        start = traffic.core.elapsed()
+        with traffic.arriving(3 * np.mean(capacities)) as found:
+            for _ in range(5):
+                time.sleep(1)
+                memory.append(megabytes(http.pid))
+                health += [http.get(path).raise_for_status().elapsed.total_seconds() for path in PROBES]
+        answers += found
+        seconds += traffic.core.elapsed() - start
+        capacities.append(traffic.capacity(2))
+    capacity = np.mean(capacities)
+    share = (len(answers) - failures(answers)) / seconds / capacity
+    check(f"{name}: answers over capacity ({capacity:.0f}/s)", f"{share:.0%}", "> 80%", share > 0.8)
+    check(f"{name}: their p99", f"{p99(answers):.0f} ms", "< 100 ms", p99(answers) < 100)
+    check(f"{name}: memory", f"{memory[1]:.0f} to {memory[-1]:.0f} MB", "flat", memory[-1] < 1.05 * memory[1])
+    check(f"{name}: slowest health or metrics", f"{max(health) * 1000:.0f} ms", "< 250 ms", max(health) < 0.25)
+
+
 def large_overload(http):
     """Each caller sends its next request as soon as it has an answer or a refusal."""
     traffic = Traffic(http.base_url.port, requests(20, 1000, items=1000), core=http.traffic.core)
     traffic.capacity(0.5, 4)
-    before, rate, answers = traffic.capacity(2, 4), traffic.capacity(8, 256), traffic.answers
-    capacity, name = (before + traffic.capacity(2, 4)) / 2, "256 callers with 1,000 candidates"
+    capacities, rates, answers = [traffic.capacity(2, 4)], [], []
+    for _ in range(TURNS):
+        rates.append(traffic.capacity(4, 256))
+        answers += traffic.answers
+        capacities.append(traffic.capacity(2, 4))
+    capacity, rate, name = np.mean(capacities), np.mean(rates), "256 callers with 1,000 candidates"
     check(f"{name}: answers over capacity ({capacity:.0f}/s)", f"{rate / capacity:.0%}", "> 80%", rate > 0.8 * capacity)
     check(f"{name}: their p99", f"{p99(answers):.0f} ms", "< 250 ms", p99(answers) < 250)
 
@@ -114,22 +141,7 @@ def overload(folder):
     with loaded(folder) as (url, _, _), serving(url) as http:
         spare_capacity(http)
         for name, reuse in {"3x load": True, "3x load, a connection for each": False}.items():
-            traffic, memory, health = Traffic(http.base_url.port, BODIES, reuse=reuse, core=http.traffic.core), [], []
-            before, start = traffic.capacity(2), traffic.core.elapsed()
-            with traffic.arriving(3 * before) as answers:
-                for _ in range(10):
-                    time.sleep(1)
-                    memory.append(megabytes(http.pid))
-                    health += [
-                        http.get(path).raise_for_status().elapsed.total_seconds() for path in ("/healthz", "/metrics")
-                    ]
-            seconds = traffic.core.elapsed() - start
-            capacity = (before + traffic.capacity(2)) / 2
-            share = (len(answers) - failures(answers)) / seconds / capacity
-            check(f"{name}: answers over capacity ({capacity:.0f}/s)", f"{share:.0%}", "> 80%", share > 0.8)
-            check(f"{name}: their p99", f"{p99(answers):.0f} ms", "< 100 ms", p99(answers) < 100)
-            check(f"{name}: memory", f"{memory[1]:.0f} to {memory[-1]:.0f} MB", "flat", memory[-1] < 1.05 * memory[1])
-            check(f"{name}: slowest health or metrics", f"{max(health) * 1000:.0f} ms", "< 250 ms", max(health) < 0.25)
+            triple_load(name, http, Traffic(http.base_url.port, BODIES, reuse=reuse, core=http.traffic.core))
         with http.traffic.arriving(http.capacity / 4) as answers:
             for k in range(10):
                 http.post("/v1/rank", json={"candidates": list(range(k * 10_000, (k + 1) * 10_000))}).raise_for_status()
