@@ -46,7 +46,7 @@ class Settings(BaseSettings):
     """How long a rank request waits for Redis before it is answered without it."""
     queue_ms: PositiveFloat = 60
     """A worker's queue counts as congested when it would take this long to serve. An overloaded worker also refuses the
-    requests that have waited this long."""
+    requests that have waited two thirds as long."""
     body_seconds: PositiveFloat = 5
     """How long a request's body may take to arrive. Its headers get twice as long."""
     api_keys: str = Field("", repr=False)

@@ -10,6 +10,7 @@ from time import monotonic
 
 _INTERVAL = 1.0  # This many seconds of congestion make an overload. No refusal is held back for longer.
 _DRAINED = 0.75  # A queue that ends an interval below this share of its peak is draining.
+_PATIENCE = 2 / 3  # Under overload, a request waits this share of the target, which leaves it time to be answered.
 _REFUSALS_PER_START = 4
 _SMOOTHING = 0.2
 
@@ -19,7 +20,7 @@ class ControlledQueue[T]:
 
     The queue is congested while it holds more than `few` requests and would take over `target` seconds to serve. The
     newest then go first, so that most are still answered in time. Once it has been congested for a whole interval
-    without draining, those that have waited longer than `target` are refused.
+    without draining, those that have waited for most of `target` are refused.
     """
 
     def __init__(self, target: float, few: int, clock: Callable[[], float] = monotonic) -> None:
@@ -48,7 +49,7 @@ class ControlledQueue[T]:
         overloaded = congested and self._is_standing(now)
         next_one = waiting.pop if congested else waiting.popleft
         started = [next_one()[1] for _ in range(min(most, len(waiting)))]
-        while overloaded and waiting and now - waiting[0][0] > self._target:
+        while overloaded and waiting and now - waiting[0][0] > _PATIENCE * self._target:
             self._expired.append(waiting.popleft())
         refused = self._refusals(len(started), now)
         self._last_take, self._last_started = now, len(started) if self else 0
