@@ -1,6 +1,5 @@
 """Items encoded for one model, read through an LRU cache in front of the feature store."""
 
-import asyncio
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from rankd.features.encoder import Encoded, Encoder
 from rankd.features.ids import record_keys
 from rankd.features.schema import Schema
 from rankd.ranking.cache import Keys, LruCache
+from rankd.slicing import yield_to_event_loop
 from rankd.store.feature_store import FeatureStore
 from rankd.store.online_counters import field_counters
 
@@ -72,7 +72,7 @@ class ItemFetcher:
         parts = []
         for start in range(0, len(keys), _ITEMS_FETCHED_AT_ONCE):
             parts.append(await self._get_part(keys[start : start + _ITEMS_FETCHED_AT_ONCE]))
-            await asyncio.sleep(0)
+            await yield_to_event_loop()
         columns = _concatenate([(*part.encoded, part.counter_ids) for part in parts])
         return _as_items(columns, any(part.failed for part in parts), sum(part.misses for part in parts))
 
@@ -112,7 +112,7 @@ class ItemFetcher:
         parts = []
         for start in range(0, len(keys), _ITEMS_ENCODED_AT_ONCE):
             if start:
-                await asyncio.sleep(0)
+                await yield_to_event_loop()
             span = slice(start, start + _ITEMS_ENCODED_AT_ONCE)
             parts.append(self._encode(keys[span], records[span]))
         return parts[0] if len(parts) == 1 else _concatenate(parts)

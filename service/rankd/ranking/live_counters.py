@@ -7,9 +7,12 @@ import numpy as np
 
 from rankd.errors import StoreUnavailable
 from rankd.features.counters import EMPTY, WIDTH, Ids, States
-from rankd.ranking.cache import LruCache
+from rankd.ranking.cache import Keys, LruCache
+from rankd.slicing import yield_to_event_loop
 from rankd.store.feature_store import FeedChange
 from rankd.store.online_counters import OnlineCounters
+
+_COUNTERS_FETCHED_AT_ONCE = 600
 
 
 class LiveCounters:
@@ -38,10 +41,19 @@ class LiveCounters:
             misses = np.delete(np.arange(len(keys)), hits)
             wanted, inverse = np.unique(keys[misses], return_inverse=True)
             try:
-                with self.cache.fetching(wanted) as to_cache:
-                    fetched = await self.source.read(wanted.view(np.uint64), quick=True)
-                    to_cache.append(fetched)
-                states[misses] = fetched[inverse]
+                states[misses] = (await self._fetch_and_cache(wanted))[inverse]
             except StoreUnavailable:
                 failed = True
         return states.reshape(*ids.shape, WIDTH), failed
+
+    async def _fetch_and_cache(self, keys: Keys) -> States:
+        """Read distinct counters in parts. Caching thousands at once in fresh memory would hold up other requests."""
+        parts = []
+        for start in range(0, len(keys), _COUNTERS_FETCHED_AT_ONCE):
+            if start:
+                await yield_to_event_loop()
+            part = keys[start : start + _COUNTERS_FETCHED_AT_ONCE]
+            with self.cache.fetching(part) as to_cache:
+                parts.append(await self.source.read(part.view(np.uint64), quick=True))
+                to_cache.append(parts[-1])
+        return np.concatenate(parts)
