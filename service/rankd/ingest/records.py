@@ -1,14 +1,13 @@
 """Ingesting changes to users and items: validate all of them, then write them to the feature store."""
 
 from collections.abc import Iterable, Sequence
-from itertools import batched
 from typing import NamedTuple
 
 import msgspec
 
 from rankd.errors import InvalidRequest, TooLarge
 from rankd.features.parsing import UnreadableValue, parse
-from rankd.features.schema import Schema
+from rankd.features.schema import Field, Schema
 from rankd.ingest.messages import Change
 from rankd.replies import WriteReceipt
 from rankd.slicing import yield_to_event_loop
@@ -17,7 +16,8 @@ from rankd.store.journal import CLOCK_TOLERANCE
 from rankd.store.records import RecordKind, RecordTooLarge, RecordWrite, WriteMode, encode, exceeded_limit
 from rankd.validation import key_at
 
-_RECORDS_PER_SLICE = 500  # other requests get a turn after this many have been validated
+_WORK_PER_SLICE = 50_000  # other requests get a turn after this much validation, which is counted in bytes of JSON
+_WORK_PER_RECORD = 100
 
 
 class IngestedRecords(NamedTuple):
@@ -55,21 +55,30 @@ async def _validate_batch(
 ) -> list[RecordWrite]:
     fields = {field for schema in schemas for field in schema.side(kind)}
     writes: list[RecordWrite] = []
-    for part in batched(changes, _RECORDS_PER_SLICE, strict=False):
-        start = len(writes)
-        if start:
+    start = work = 0
+    for k, change in enumerate(changes):
+        write, size = _validate(f"{kind}s[{k}]", change, mode, now)
+        writes.append(write)
+        work += _WORK_PER_RECORD + size
+        if work > _WORK_PER_SLICE:
+            _check_values(kind, fields, writes, start)
+            start, work = len(writes), 0
             await yield_to_event_loop()
-        writes += [_validate(f"{kind}s[{k}]", change, mode, now) for k, change in enumerate(part, start)]
-        for field in fields:
-            try:
-                parse(field, [change.features.get(field.name) for change in part])
-            except UnreadableValue as error:
-                raise InvalidRequest(f"{kind}s[{start + error.index}].features.{field.name}", str(error)) from None
+    _check_values(kind, fields, writes, start)
     return writes
 
 
-def _validate(path: str, change: Change, mode: WriteMode, now: int) -> RecordWrite:
-    """Check one change's time, size and id. `path` is its JSON path, for errors."""
+def _check_values(kind: RecordKind, fields: Iterable[Field], writes: list[RecordWrite], start: int) -> None:
+    """Refuse a value that its field cannot parse, in the writes from `start` on."""
+    for field in fields:
+        try:
+            parse(field, [write.features.get(field.name) for write in writes[start:]])
+        except UnreadableValue as error:
+            raise InvalidRequest(f"{kind}s[{start + error.index}].features.{field.name}", str(error)) from None
+
+
+def _validate(path: str, change: Change, mode: WriteMode, now: int) -> tuple[RecordWrite, int]:
+    """Check one change's time, size and id, and return its write and its bytes. `path` is its JSON path, for errors."""
     updated_at = now if change.updated_at is None else change.updated_at
     if updated_at > now + CLOCK_TOLERANCE:
         raise InvalidRequest(f"{path}.updated_at", "it is in the future, and would block every later write")
@@ -80,4 +89,4 @@ def _validate(path: str, change: Change, mode: WriteMode, now: int) -> RecordWri
         msgspec.json.decode(text)  # msgspec encodes some numbers that it cannot decode again
     except ValueError, msgspec.MsgspecError:
         raise InvalidRequest(f"{path}.features", "a number has too many digits") from None
-    return RecordWrite(key_at(f"{path}.id", change.id), change.features, min(updated_at, now), mode)
+    return RecordWrite(key_at(f"{path}.id", change.id), change.features, min(updated_at, now), mode), len(text)
