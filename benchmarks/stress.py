@@ -207,9 +207,7 @@ def swaps(folder):
         with serving(url, models) as http:
             quiet, busy, memory = [], [], megabytes(http.pid)
             for start in range(0, 100, 10):  # in turns, since the machine's own speed varies
-                with http.traffic.arriving(rate := http.traffic.capacity(1) / 2) as answers:
-                    time.sleep(4)
-                quiet += answers
+                rate, began = http.traffic.capacity(1) / 2, time.monotonic()
                 with http.traffic.arriving(rate) as answers:
                     for version in versions[start : start + 10]:
                         store.write_metadata("main/PIN", version.encode())
@@ -217,6 +215,10 @@ def swaps(folder):
                             lambda v=version: http.post("/v1/rank", json={"candidates": []}).json().get("version") == v
                         )
                 busy += answers
+                # Arrivals follow one seeded schedule, so a quiet turn of the same length meets the same bursts.
+                with http.traffic.arriving(rate) as answers:
+                    time.sleep(time.monotonic() - began)
+                quiet += answers
             time.sleep(2)
             count, after = metric(http, served) - 1, megabytes(http.pid)
             check(
