@@ -43,7 +43,10 @@ def store_name(location: str) -> str:
         return str(Path(location).resolve())
     parts = urlsplit(location)
     hosts = parts.netloc.rpartition("@")[2]
-    database = parse_qs(parts.query).get("db", [parts.path.strip("/")])[0]  # as in redis-py, `?db=` wins
+    option = parse_qs(parts.query).get("db", [""])[0]
+    if parts.scheme == "unix":
+        return f"unix://{parts.path}?db={option or 0}".removesuffix("?db=0")
+    database = option or parts.path.strip("/")  # as in redis-py, the option wins
     return f"{parts.scheme}://{hosts}/{database}".removesuffix("/0").rstrip("/")
 
 

@@ -138,6 +138,8 @@ def test_a_redis_database_has_one_name_however_its_url_selects_it():
     same = "redis://cache", "redis://cache/", "redis://cache/0", "redis://cache?db=0", "redis://cache/3?db=0"
     assert set(map(store_name, same)) == {"redis://cache"}
     assert store_name("redis://cache?db=10") == store_name("redis://cache/10") == "redis://cache/10"
+    assert store_name("unix:///run/a.sock?db=0") == store_name("unix:///run/a.sock") == "unix:///run/a.sock"
+    assert store_name("unix://:secret@/run/a.sock?db=1") == "unix:///run/a.sock?db=1"
 
 
 def test_a_password_is_neither_stored_nor_shown(tmp_path, redis_url):
