@@ -197,6 +197,21 @@ def test_coin_flips_measure_one_half(tmp_path):
     assert len(aucs) > 1 and np.mean(aucs) == pytest.approx(0.5, abs=0.03)
 
 
+def test_a_version_is_measured_on_the_latest_rows_of_its_period(tmp_path):
+    """Only the last tenth of the hour is coin flips, so rows from anywhere else in it would measure about 1."""
+    shop, random, events = Shop(tmp_path), np.random.default_rng(0), []
+    for k in range(1000):
+        at, shown = START + 1 + k * 3000, list(map(str, range(10)))
+        clicked = [item for item in shown if (int(item) % 2 if k < 900 else random.random() < 0.5)]
+        events += [ValidEvent(JournalEntry("event", at, f"u{k}", f"r{k}", "impression", shown))]
+        events += [ValidEvent(JournalEntry("event", at + 1000, f"u{k}", f"r{k}", "click", clicked))] * bool(clicked)
+    shop.on_store(lambda store: write_events(store, events))
+    shop.clock.now += HOUR
+    shop.retrain()
+    (version,) = ModelRegistry(shop.settings.models).summaries("main")
+    assert version["auc"] == pytest.approx(0.5, abs=0.06)
+
+
 @pytest.mark.parametrize("checkpoint_kept", [True, False])
 def test_after_a_rollback_learning_goes_on_from_the_good_version(shop, checkpoint_kept):
     shop.hour()
