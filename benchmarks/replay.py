@@ -19,6 +19,8 @@ SECOND_WEEK = parse_time("2023-05-25T07:00:00Z")
 RECIPES = {
     "defaults": {},
     "duet": {"type": "duet"},
+    "duet without the user's counters": {"type": "duet", "without": ["user-counters"]},
+    "without the user's counters": {"without": ["user-counters"]},
     "without counters": {"without": ["counters"]},
     "30-minute label window": {"window": 30 * MINUTE},
     "without two stages": {"without": ["two-stages"]},

@@ -78,8 +78,8 @@ def on(location, work, clock=None, **options):
 
 
 async def user_of(store, key, length):
-    profile, (clicks,) = await store.read_user(key, ["click"], length)
-    return profile, clicks
+    user = await store.read_user(key, {"click": length} if length else {})
+    return user.profile, user.histories.get("click", [])
 
 
 @contextmanager

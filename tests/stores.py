@@ -161,8 +161,14 @@ class Project(Shop):
         record = self.step(lambda store: store.record(kind, key))
         return record and record.features
 
-    def history(self, user):
-        return [click.item for click in sorted(self.step(lambda store: store.backend.read_history(user)))]
+    def history(self, user, type=None):
+        entries = sorted(self.step(lambda store: store.backend.read_history(user)))
+        return [entry.item for entry in entries if type in (None, entry.type)]
+
+    def days_shown(self, user):
+        """The day of each of the user's impressions."""
+        entries = self.step(lambda store: store.backend.read_history(user))
+        return sorted(round((entry.timestamp - day(0)) / DAY) for entry in entries if entry.type == "impression")
 
     def counts(self, item):
         """Its impressions and clicks of all time."""

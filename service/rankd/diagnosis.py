@@ -6,7 +6,7 @@ from typing import Any
 
 from rankd.binding import WrongStore, check_binding, read_drain_cursor, store_exists, store_name
 from rankd.bundles.bundle import Bundle
-from rankd.bundles.manifest import BrokenBundle
+from rankd.bundles.manifest import BrokenBundle, Manifest
 from rankd.clock import HOUR, MINUTE, read_clock, system_clock
 from rankd.errors import RankdError
 from rankd.features.times import format_time
@@ -14,7 +14,7 @@ from rankd.mirror import is_s3
 from rankd.registry.remote import open_registry
 from rankd.registry.training_status import TrainingStatus, read_training_status
 from rankd.registry.versions import ModelRegistry
-from rankd.settings import read_settings
+from rankd.settings import read_settings, read_toml
 from rankd.state import StateFolder
 from rankd.store.backlog import first_event_time, journal_fill
 from rankd.store.event_type_config import unread_event_types
@@ -98,6 +98,11 @@ class _Diagnosis:
         if live:
             self._needs_load |= live.manifest.needs_load
             self._history_types.update(live.schema.sequences.values())
+            if self._would_gain_user_counters(live.manifest):
+                self._notes.append(
+                    f"{name} does not read the user's own counters yet. It gains them at its next refit: run"
+                    " `rankd load` and `rankd train`, or remove its checkpoint if the project has no files."
+                )
         if pinned:
             self._notes.append(
                 f"{name} is pinned to {pinned}; no new version is served until `rankd models unpin {name}`."
@@ -122,6 +127,15 @@ class _Diagnosis:
             "last_outcome": training and training.outcome,
             "last_reason": training and training.reason,
         }
+
+    def _would_gain_user_counters(self, manifest: Manifest) -> bool:
+        """Say whether a model lacks the user's counters, although it knows its users and nothing turns them off."""
+        schema = manifest.features
+        knows_users = schema.history_length or any(field.name == schema.user_id for field in schema.fields)
+        if not (schema.counters and knows_users) or schema.user_counters or not self._config.exists():
+            return False
+        turned_off = read_toml(self._config).get("counters", {}).get("user") is False
+        return not turned_off and "user-counters" not in manifest.settings.get("without", ())
 
     async def _check_loop(self) -> dict[str, Any]:
         settings, project = self._settings, self._config.parent

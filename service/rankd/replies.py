@@ -29,8 +29,9 @@ class Item(msgspec.Struct):
     updated_at: str | None
 
 
-class User(Item):
+class User(Item, omit_defaults=True):
     """A user's raw features, click history, and history of each other event type. Histories list the oldest first."""
 
     history: list[str]
     events: dict[str, list[str]]
+    impressions: list[str] = []

@@ -27,7 +27,8 @@ def test_the_reply_names_the_types_that_nothing_reads(shop, http):
     shop.on_store(lambda store: announce(store, shop.config))
     assert send(http, *events).json()["unread_types"] == ["clicked"]
     assert send(http, *events[1:]).json() == {"stored": 0, "duplicates": 3, "ignored": 0}
-    assert http.get("/v1/users/u").json()["events"] == {"clicked": ["a"], "buy": ["a"]}
+    user = http.get("/v1/users/u").json()
+    assert (user["events"], user["impressions"]) == ({"clicked": ["a"], "buy": ["a"]}, ["a"])
 
 
 @pytest.mark.parametrize(("sizes", "field"), [([1, 10_001], "events[1].item_ids"), ([10_000] * 21, "events")])

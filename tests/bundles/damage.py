@@ -44,7 +44,7 @@ DAMAGE = {
     "hash": truncated,
     "missing": lambda folder: (folder / "model.onnx").unlink(),
     "damaged": lambda folder: (folder / "manifest.json").write_text("{"),
-    "format 2": lambda folder: edit_manifest(folder, format=2),
+    "format 3": lambda folder: edit_manifest(folder, format=3),
     "probe": lambda folder: rewrite(folder, "embeddings.npy", lambda table: -table),
     "NaN": lambda folder: rewrite(folder, "embeddings.npy", lambda table: np.vstack([table[:-1], table[-1] * np.nan])),
     "do not match": lambda folder: rewrite(folder, "vocabulary.npy", lambda ids: ids[1:]),

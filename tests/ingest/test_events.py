@@ -97,6 +97,19 @@ def test_an_event_that_stops_being_a_click_leaves_the_real_click_of_its_request_
     assert on(new_store(), work, Clock()) == ["a"]
 
 
+@pytest.mark.parametrize("counted", [True, False])
+def test_a_user_keeps_their_last_impressions_unless_the_config_does_not_count_them(new_store, counted):
+    async def work(store):
+        await announce_types(store, EventTypes(), [], impression_histories=counted)
+        for k in range(3):
+            shown = [f"{k}-{j:02}" for j in range(70)]
+            await write_events(store, [ValidEvent(JournalEntry("event", START + k, "u", f"r{k}", "impression", shown))])
+        return (await store.read_user("u", {"impression": 500})).histories["impression"]
+
+    newest = [f"2-{j:02}" for j in range(69, -1, -1)] + [f"1-{j:02}" for j in range(69, 19, -1)]
+    assert on(new_store(), work, Clock()) == newest * counted
+
+
 def test_a_large_batch_reaches_the_store_in_bounded_steps_between_which_others_run(new_store):
     async def work(store):
         swap, steps, turns = store.backend.swap, [], []

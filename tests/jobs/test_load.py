@@ -107,7 +107,9 @@ def test_each_event_is_in_counters_and_histories_once(project, steps, days):
             project.load(events=export(value))
         else:
             expire(project.settings.store, value)
-    assert (project.counts("a"), project.counts("b"), project.history("u")) == ((days, days), (days, 0), ["a"] * days)
+    assert (project.counts("a"), project.counts("b")) == ((days, days), (days, 0))
+    assert project.history("u", "click") == ["a"] * days
+    assert project.days_shown("u")[-6:] == list(range(days))[-6:]  # A load leaves out the impressions of long ago.
     before = project.contents()
     project.drain()
     project.empty()
@@ -121,7 +123,7 @@ def test_stray_events_do_not_keep_an_export_out(project):
     for at in (day(-5), day(3) + 60_000, day(19)):
         project.send("click", "tester", "a", at)
     project.load(events=export(range(10)))
-    assert (project.counts("a"), project.history("u")) == ((10, 13), ["a"] * 10)
+    assert (project.counts("a"), project.history("u", "click")) == ((10, 13), ["a"] * 10)
 
 
 def test_a_corrected_export_takes_the_place_of_the_wrong_one(project):
@@ -162,7 +164,10 @@ def test_a_store_of_the_last_release_is_filled_and_a_load_changes_none_of_it(tmp
         path.touch()
     for _ in range(2):
         load(shop.config, shop.settings.store, clock=shop.clock)
-        assert shop.on_store(contents) == before
+        after = shop.on_store(contents)
+        for key in [key for key in after if key[0] == "history"]:  # That release kept no impressions.
+            after[key] = [entry for entry in after[key] if entry.type != "impression"]
+        assert {key: value for key, value in after.items() if value} == before
 
 
 def test_deletions_of_the_last_release_outlast_its_store(tmp_path, new_store):

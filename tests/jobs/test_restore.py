@@ -49,7 +49,7 @@ def test_it_gives_the_same_contents_however_often_it_runs(project):
     for _ in range(2):
         project.empty()
         assert not project.step(lambda store: store.is_filled())
-        assert project.restore() == {"items": 3, "users": 1, "clicks": 10, "links": 1, "counters": 4}
+        assert project.restore() == {"items": 3, "users": 1, "clicks": 18, "links": 1, "counters": 4}
         assert set(project.restore().values()) == {0}
         assert project.contents() == before
         assert project.step(lambda store: store.is_filled())
@@ -107,7 +107,8 @@ def test_later_writes_win_and_counters_add_up_over_several_losses(project):
     project.restore()
     assert project.features("item", "a") == {"section": "news", "title": "patched", "price": 1}
     assert [project.features("item", key) for key in ("b", "c", "new")] == [{"section": "second"}, None, None]
-    assert (project.counts("a"), project.history("u").count("a")) == ((10, 10), 10)
+    assert (project.counts("a"), project.history("u", "click").count("a")) == ((10, 10), 10)
+    assert project.days_shown("u").count(11) == 1
 
 
 @pytest.mark.parametrize("emptied_again", [False, True])
@@ -120,7 +121,8 @@ def test_a_load_into_the_empty_store_undoes_and_doubles_nothing(project, emptied
     project.restore()
     for _ in range(2):
         assert [project.features("item", key)["title"] for key in "ab"] == ["patched", "B2"]
-        assert (project.counts("a"), project.history("u").count("a")) == ((12, 12), 12)
+        assert (project.counts("a"), project.history("u", "click").count("a")) == ((12, 12), 12)
+        assert project.days_shown("u")[-6:] == list(range(6, 12))
         project.load(items=ITEMS.replace(",B", ",B2"))
 
 

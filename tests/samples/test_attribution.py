@@ -195,9 +195,9 @@ def test_a_click_that_arrives_late_labels_its_row_by_its_timestamp_and_is_not_se
 ):
     config, click = config_of(tmp_path, PLAIN), event("click", arrives, request="r", timestamp=START + dated * MINUTE)
     source, rows, _ = first_hour(journalled(tmp_path, config, [event("impression", 50, request="r"), click]), config)
-    assert (rows["label"].to_list(), len(source.clicks), source.counted_events["type"].to_list()) == (
+    assert (rows["label"].to_list(), source.clicks["type"].to_list(), source.counted_events["type"].to_list()) == (
         [label],
-        0,
+        ["impression"],
         ["impression"],
     )
 

@@ -85,7 +85,7 @@ async def test_an_expired_value_is_absent(store):
     await store.backend.swap("user", [CompareAndSwap("u", stream_of("u"), None, b"1", ttl_ms=1)])
     await asyncio.sleep(0.02)
     assert await store.backend.read("state", ["a", "b"]) == [None, b"1"]
-    assert await store.backend.read_user("u", [], 0, False) == (None, [], [])
+    assert await store.backend.read_user("u", {}, False) == (None, [], [])
     assert [key async for keys in store.backend.keys("state") for key in keys] == ["b"]
     assert await store.backend.swap("state", [CompareAndSwap("a", ITEMS, b"1", b"2")]) == {"a": None}
 

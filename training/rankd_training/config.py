@@ -25,17 +25,17 @@ from rankd.clock import DAY, HOUR, MINUTE
 from rankd.errors import RankdError, suggest
 from rankd.features.counters import LABEL_PREFIX
 from rankd.features.formula import Formula
-from rankd.features.schema import CLICK, HASHED_TYPES, MAX_HISTORY, Field, FieldType, Head, Side
+from rankd.features.schema import CLICK, HASHED_TYPES, IMPRESSION, MAX_HISTORY, Field, FieldType, Head, Side
 from rankd.registry.folder import check_model_name
 from rankd.registry.versions import default_model
 from rankd.settings import read_toml
-from rankd.store.event_types import IMPRESSION, EventTypes
-from rankd.store.history import TYPES_WITHOUT_HISTORY
+from rankd.store.event_types import IDENTIFY, EventTypes
 
 if TYPE_CHECKING:
     from rankd_training.models.network import NetworkConfig
 
 DEFAULT_MODEL_TYPE = "fibinet"
+LIVE_FEATURES = "counters", "user-counters", "history"  # a model can do without these, as without a field
 _MILLISECONDS = {"ms": 1, "s": 1000, "m": MINUTE, "h": HOUR, "d": DAY}
 
 
@@ -55,7 +55,7 @@ def _check_encoding(name: str) -> str:
 
 
 def _check_event_type(name: str) -> str:
-    if not re.fullmatch(r"[a-z_][a-z0-9_]{0,63}", name) or name in TYPES_WITHOUT_HISTORY:
+    if not re.fullmatch(r"[a-z_][a-z0-9_]{0,63}", name) or name in (IMPRESSION, IDENTIFY):
         raise ValueError('expected an event type such as "add_to_cart": lower case, and not "impression" or "identify"')
     return name
 
@@ -250,6 +250,9 @@ class CountersConfig(_Section):
     """Whether the models read each item's counters."""
     fields: tuple[str, ...] = ()
     """Item features of type `category` whose values get counters too, such as a section or a brand."""
+    user: bool = True
+    """Whether the models also read the user's own counters: their recent activity, how often they were shown each
+    candidate and acted on it, and their affinity for its categories and tags. They need a user too."""
 
 
 class RetrainConfig(_Section):
@@ -375,6 +378,17 @@ class Config:
         """Return the names of the counters besides each item's own: `counters.fields`, and each auxiliary label."""
         return (*self.counters.fields, *(LABEL_PREFIX + name for name in self.labels)) if self.counters.enabled else ()
 
+    def counted_for_users(self) -> tuple[str, ...]:
+        """Return the event types that each user has counters of. Impressions come first, unless clicks are the rows."""
+        if not (self.counters.enabled and self.counters.user):
+            return ()
+        data = self.data
+        # A file's column does not say when its event came. After a long delay, training would never see a fresh one.
+        dated = not data.events or data.event_type
+        labels = [name for name, label in self.labels.items() if dated or (label.delay or 0) <= data.delay]
+        only_clicks = data.clicks_only or (data.events and not data.label)
+        return (CLICK, *labels) if only_clicks else (IMPRESSION, CLICK, *labels)
+
     def late_windows(self) -> dict[int, list[str]]:
         """Return the labels whose attribution window is longer than the main label's, grouped by that window."""
         late = {window for window in self.windows.values() if window > self.data.label_window}
@@ -417,6 +431,9 @@ class Config:
         except RankdError as error:
             raise self.error(f'models.{name}.type is "{kind}"; {error}') from None
         settings = self._validate(network.Config, spec | {"type": kind}, f"models.{name}")
+        choices = [*(field.name for field in self.fields), *LIVE_FEATURES]
+        if unknown := [feature for feature in settings.without if feature not in choices]:
+            raise self.error(f'models.{name}.without has "{unknown[0]}"; {suggest(unknown[0], choices)}')
         try:
             Formula(settings.score, [head.name for head in self.heads])
         except ValueError as error:

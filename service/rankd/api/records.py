@@ -8,7 +8,7 @@ from starlette.convertors import PathConvertor, register_url_convertor
 from rankd.api.bodies import engine_of, read, reply
 from rankd.api.openapi import documented
 from rankd.errors import NotFound
-from rankd.features.schema import CLICK
+from rankd.features.schema import CLICK, IMPRESSION
 from rankd.features.times import format_time
 from rankd.ingest.messages import Change, Items, Users
 from rankd.ingest.records import delete_record, ingest_records
@@ -62,7 +62,8 @@ async def get_user(id: str, request: Request) -> Response:
     if record is None and not histories:
         raise NotFound(f'There is no user "{key}".')
     features, updated_at = (record.features, format_time(record.updated_at)) if record else ({}, None)
-    return reply(User(key, features, updated_at, histories.pop(CLICK, []), histories))
+    clicks, impressions = histories.pop(CLICK, []), histories.pop(IMPRESSION, [])
+    return reply(User(key, features, updated_at, clicks, histories, impressions))
 
 
 @router.delete("/v1/items/{id:anything}", status_code=204)

@@ -10,7 +10,7 @@ from xxhash import xxh3_128
 from rankd.errors import RankdError
 from rankd.features.schema import Schema
 
-FORMAT = 1
+FORMAT = 2  # format 1 lacks some keys, which have defaults
 MANIFEST = "manifest.json"
 EMBEDDINGS = "embeddings.npy"
 ROW_STARTS = "row_starts.npy"  # only for an embedding table with narrow rows
@@ -76,11 +76,11 @@ def file_hash(path: Path) -> str:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Read a bundle's manifest. One that is missing, damaged or of another format raises BrokenBundle."""
+    """Read a bundle's manifest. One that is missing, damaged or of a later format raises BrokenBundle."""
     try:
         text = (folder / MANIFEST).read_bytes()
-        if (found := _AnyManifest.model_validate_json(text).format) != FORMAT:
-            raise BrokenBundle(f"{folder} has format {found} and this rankd reads format {FORMAT}; upgrade rankd.")
+        if (found := _AnyManifest.model_validate_json(text).format) > FORMAT:
+            raise BrokenBundle(f"{folder} has format {found} and this rankd reads up to {FORMAT}; upgrade rankd.")
         return Manifest.model_validate_json(text)
     except OSError as error:
         raise BrokenBundle(f"{folder / MANIFEST}: {error.strerror}.") from None

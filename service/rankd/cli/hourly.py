@@ -22,6 +22,7 @@ class Ablation(StrEnum):
     """A part of the hourly loop that `replay --without` can leave out, to measure what it adds."""
 
     COUNTERS = "counters"
+    USER_COUNTERS = "user-counters"
     TWO_STAGES = "two-stages"
     ID_DROPOUT = "id-dropout"
     HISTORY = "history"

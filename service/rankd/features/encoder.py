@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rankd.features import counters
+from rankd.features import counters, user_counters
 from rankd.features.ids import MISSING_ID, feature_ids
 from rankd.features.parsing import parse
 from rankd.features.schema import PADDING_ROW, Field, Schema
@@ -214,10 +214,15 @@ class RequestEncoder:
         self.history = Encoder(schema.per_history_entry, schema, vocabulary)
         self._schema = schema
         self._history_columns = self.item.columns(schema.per_history_entry)
+        self._affinity_columns = [self.item.columns([field])[: user_counters.MAX_TAGS] for field in schema.per_affinity]
 
     def as_history(self, items: Encoded) -> Encoded:
         """Cut encoded items down to the fields of a history entry."""
         return Encoded(items.rows.take(self._history_columns, -1), items.times[..., :0], items.dense[..., :0])
+
+    def comparable(self, ids: NDArray[Any], rows: NDArray[np.int32]) -> user_counters.Items:
+        """Cut items' rows [B, n, …] down to what the user's counters compare."""
+        return user_counters.Items(ids, [rows.take(columns, 2) for columns in self._affinity_columns])
 
     def inputs(self, user: Encoded, items: Encoded, now: Any) -> Inputs:
         """The network's inputs for users [B, 1, …] and their candidates [B, N, …]."""
@@ -250,4 +255,7 @@ class RequestEncoder:
         if self._schema.counters:
             states = np.tile(counters.EMPTY, (1, 1, self._schema.counters, 1))
             inputs |= self.counter_inputs(counters.as_of(states, 0))
+        if self._schema.user_counters:
+            widths = zip(user_counters.INPUTS, user_counters.input_widths(self._schema), strict=True)
+            inputs |= {name: np.zeros((1, 1, width), np.float32) for name, width in widths}
         return inputs

@@ -5,13 +5,17 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from rankd.clock import DAY
+
 # User and item fields are kept in the feature store. Context and candidate fields come with each request.
 Side = Literal["user", "context", "item", "candidate"]
 FieldType = Literal["category", "number", "tags", "text", "time", "vector"]
 
 HASHED_TYPES = "category", "tags", "text"  # the types whose values are FeatureIDs
-CLICK = "click"
+CLICK, IMPRESSION = "click", "impression"
 MAX_HISTORY = 500  # the store keeps this many entries, so no model may read more
+MAX_IMPRESSIONS = 120  # the same for impressions; Redis stores a sorted set of up to 128 entries compactly
+MAX_IMPRESSION_AGE = 7 * DAY  # no model reads an older one, so the store need not remember every visitor for long
 
 # The embedding table starts with this row, and then has an "unknown" and a "missing" row for each field.
 PADDING_ROW = 0
@@ -74,6 +78,8 @@ class Schema(BaseModel):
     session_gap: int = 0  # milliseconds between two entries that start a new session; 0 if the model reads none
     counters: int = 0  # how many a candidate has: none, or its own and one for each of `counter_fields`
     counter_fields: tuple[str, ...] = ()  # item fields, and auxiliary labels with a prefix
+    user_counters: tuple[str, ...] = ()  # the event types counted for each user: any impression, then the main label
+    affinity_fields: tuple[str, ...] = ()  # the item fields by whose values a user's events are counted too
     click_rate: float = 0.0  # fitted: what the counters' rates are smoothed towards
     heads: tuple[Head, ...] = (Head(),)  # the main head comes first
 
@@ -95,6 +101,11 @@ class Schema(BaseModel):
     def per_history_entry(self) -> tuple[Field, ...]:
         """The item fields that the model reads of each item in a user's history."""
         return tuple(field for field in self.side("item") if field.name in self.history_fields)
+
+    @cached_property
+    def per_affinity(self) -> tuple[Field, ...]:
+        """The item fields that `affinity_fields` names."""
+        return tuple(field for field in self.side("item") if field.name in self.affinity_fields)
 
     @cached_property
     def sequences(self) -> dict[str, str]:

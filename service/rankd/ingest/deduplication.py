@@ -17,13 +17,13 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_digest, xxh3_128_hexdigest
 
 from rankd.clock import DAY
-from rankd.features.schema import MAX_HISTORY
+from rankd.features.schema import IMPRESSION
 from rankd.ingest.frequency_cap import FrequencyCap
 from rankd.ingest.messages import ValidEvent
 from rankd.store.backend import CompareAndSwap
-from rankd.store.event_types import IMPRESSION, EventTypes, read_announcement
+from rankd.store.event_types import EventTypes, read_announcement
 from rankd.store.feature_store import FeatureStore
-from rankd.store.history import TYPES_WITHOUT_HISTORY, HistoryEntry, history_entry
+from rankd.store.history import HistoryEntry, history_entry, history_limit
 from rankd.store.journal import JournalEntry, encode_lines, stream_of
 
 DEDUPLICATION_TTL = DAY
@@ -97,7 +97,7 @@ def _scope_swap(key: str, events: list[ValidEvent], rules: EventRules, old: byte
             entry = unseen
         if rules.frequency_cap and (uncounted := rules.frequency_cap.uncounted(entry, role, hash((key, detail)))):
             entry = replace(entry, uncounted=uncounted)
-        joins_history = role not in TYPES_WITHOUT_HISTORY and entry.type not in TYPES_WITHOUT_HISTORY
+        joins_history = role == IMPRESSION or entry.type != IMPRESSION  # a displaced `impression` would crowd the store
         if joins_history and user is not None and entry.items and rules.has_history(user, role):
             history += _history_entries(entry, user, event_id, role)
             entry = replace(entry, data=history[-1].entry[-16:])  # the identity that its history entries share
@@ -125,6 +125,7 @@ def _drop_seen_items(entry: JournalEntry, detail: str, seen: dict[bytes, None]) 
 
 
 def _history_entries(entry: JournalEntry, user: str, event_id: str | None, role: str) -> list[HistoryEntry]:
-    # A history orders the entries of one moment by item, so it would drop all but the last MAX_HISTORY at once.
-    items = sorted(entry.items)[-MAX_HISTORY:] if len(entry.items) > MAX_HISTORY else entry.items
+    # A history orders the entries of one moment by item, so it would drop all but the last ones at once.
+    limit = history_limit(role)
+    items = sorted(entry.items)[-limit:] if len(entry.items) > limit else entry.items
     return [history_entry(user, item, entry.time, entry.request, event_id, role) for item in items]

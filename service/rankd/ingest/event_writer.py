@@ -14,20 +14,13 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from rankd.features.schema import CLICK
+from rankd.features.schema import CLICK, IMPRESSION
 from rankd.ingest.deduplication import EventRules, write_new_events
 from rankd.ingest.frequency_cap import FrequencyCap
 from rankd.ingest.messages import ValidEvent
 from rankd.slicing import yield_to_event_loop
 from rankd.store.aliases import add_alias
-from rankd.store.event_types import (
-    IDENTIFY,
-    IMPRESSION,
-    EventTypeAnnouncement,
-    EventTypes,
-    change_announcement,
-    read_announcement,
-)
+from rankd.store.event_types import IDENTIFY, EventTypeAnnouncement, EventTypes, change_announcement, read_announcement
 from rankd.store.feature_store import FeatureStore
 
 _MAX_SHARED_UNREAD_ROLES = 16
@@ -148,6 +141,8 @@ async def _rules_for(
     rare = {user: await _allowed_rare_roles(store, user, roles, shared) for user, roles in wanted.items()}
 
     def has_history(user: str, role: str) -> bool:
+        if role == IMPRESSION:
+            return announcement.impression_histories
         return role in shared or role in rare.get(user, ())
 
     return EventRules(types, _state_of(store).frequency_cap, has_history)

@@ -6,7 +6,7 @@ tally for the day.
 """
 
 from rankd.clock import DAY
-from rankd.store.event_types import IMPRESSION
+from rankd.features.schema import IMPRESSION
 from rankd.store.journal import JournalEntry
 
 FREQUENCY_CAP = 5

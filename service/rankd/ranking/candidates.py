@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rankd.features.counters import States, as_of
+from rankd.features.counters import Ids, States, as_of
 from rankd.features.encoder import Encoded, Inputs
 from rankd.features.ids import first_occurrences, record_keys
+from rankd.features.user_counters import UserEvents, user_counter_inputs
 from rankd.ranking.messages import Explanation, ItemExplanation, RankRequest
 from rankd.ranking.model import ServedModel
 from rankd.validation import Features, Id, key_at
@@ -51,13 +52,15 @@ class CandidateList:
     inline: dict[int, Features] = field(init=False)  # the features that were sent with a candidate, by its index
     positions: Sequence[int] = ()  # in the request, to name a bad inline feature; empty if only plain ids were sent
     items: Encoded = field(init=False)  # [N, …]
-    counters: States | None = None  # [N, counters, WIDTH], if the model reads any
+    counter_ids: Ids = field(init=False)  # [N, counters], if the model reads any; the first identifies the item
+    counters: States | None = None  # [N, counters, WIDTH], likewise
 
     # `fetch` sets these too, once for the request.
     user_values: Features = field(init=False)  # the raw values of the user and context fields
     user: Encoded = field(init=False)  # [1, 1, …]
     histories: list[list[str]] = field(init=False)  # item keys for each of the model's event types, newest first
     history_inputs: Inputs = field(init=False)
+    user_events: UserEvents | None = None  # what the user's own counters count, if the model reads them
     cache_lookups: int = 0
     cache_misses: int = 0
     fetch_seconds: tuple[float, float] = field(init=False)  # spent on the user, and on the items
@@ -127,7 +130,11 @@ class CandidateList:
     def network_inputs(self, model: ServedModel, chosen: slice | list[int]) -> Inputs:
         """The inputs that score the chosen candidates, from what `fetch` has found."""
         encoder = model.bundle.encoder
-        inputs = encoder.inputs(self.user, self.items.at((None, chosen)), self.now) | self.history_inputs
+        items = self.items.at((None, chosen))
+        inputs = encoder.inputs(self.user, items, self.now) | self.history_inputs
+        if self.user_events:
+            candidates = encoder.comparable(self.counter_ids[None, chosen, 0], items.rows)
+            inputs |= user_counter_inputs(model.schema, self.user_events, candidates, self.now)
         if self.counters is not None:
             inputs |= encoder.counter_inputs(as_of(self.counters[None, chosen], self.now))
         return inputs

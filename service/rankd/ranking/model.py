@@ -7,6 +7,7 @@ import numpy as np
 from rankd.bundles.bundle import Bundle
 from rankd.features.encoder import Encoded, Inputs
 from rankd.features.schema import Side
+from rankd.features.user_counters import entries_read
 from rankd.ranking.items import ItemFetcher
 from rankd.store.feature_store import FeatureStore
 
@@ -23,6 +24,12 @@ class ServedModel:
         self.schema = schema = bundle.schema
         self.items = ItemFetcher(schema, bundle.encoder.item, store, cache_megabytes)
         self.history_events = tuple(schema.sequences.values())
+        # These say how many entries to read of each type's history: for the user's counters, and for all purposes.
+        self.counted_lengths = {event: entries_read(event) for event in schema.user_counters}
+        self.stored_lengths = self.counted_lengths | {
+            event: max(schema.history_length, self.counted_lengths.get(event, 0)) for event in self.history_events
+        }
+        self.reads_times = bool(schema.session_gap or schema.user_counters)
         self.field_names: dict[str, set[str]] = {side: {f.name for f in schema.side(side)} for side in get_args(Side)}
         self.reads_profile = bool(self.field_names["user"] - {schema.user_id})
         # Only the request can give these fields their values.

@@ -9,7 +9,7 @@ hands the list on. A step is given the parts of the worker that it needs, and ne
 To add a step, write such a function and call it in `run_pipeline`:
 
 - A filter goes between `fetch` and `score`, where the candidates' features are known and none has been scored yet. It
-  must shorten `ids`, `keys`, `inline`, `positions`, `items` and `counters` alike, and apply without a model too.
+  must shorten every field that has an entry for each candidate, and apply without a model too.
 - A rule about the order, such as diversity or pinning, goes inside `arrange`, before the list is cut to `top_k`. Then
   `explain` and `log` see what was really served.
 """

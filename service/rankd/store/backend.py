@@ -43,6 +43,14 @@ class CompareAndSwap(NamedTuple):
     forget: bool = False  # whether to delete all of the user's histories
 
 
+class StoredUser(NamedTuple):
+    """What a ranking reads of one user. Each history lists its newest entry first."""
+
+    record: bytes | None
+    histories: list[list[bytes]]
+    times: list[list[int]]
+
+
 class StreamChunk(NamedTuple):
     """Some whole lines of one stream."""
 
@@ -90,8 +98,8 @@ async def gather_all[T](awaitables: Sequence[Awaitable[T]]) -> list[T]:
 class Backend(ABC):
     """Storage for values by key, users' histories, and append-only streams.
 
-    Every method raises `StoreUnavailable` if the store does not answer. Each history keeps its newest `MAX_HISTORY`
-    entries.
+    Every method raises `StoreUnavailable` if the store does not answer. Each history keeps as many of its newest
+    entries as `history_limit` says.
     """
 
     @abstractmethod
@@ -106,12 +114,10 @@ class Backend(ABC):
         """Return each key's value, or None. A `quick` read serves a rank request, and has a short timeout."""
 
     @abstractmethod
-    async def read_user(
-        self, key: str, types: Sequence[str], length: int, timed: bool
-    ) -> tuple[bytes | None, list[list[bytes]], list[int]]:
-        """Return a user's record and the newest `length` entries of each type's history, newest first.
+    async def read_user(self, key: str, lengths: Mapping[str, int], timed: bool) -> StoredUser:
+        """Return a user's record, and for each event type in `lengths`, that many of its history's newest entries.
 
-        If `timed`, the third result has the timestamps of the first type's entries. This is a `quick` read.
+        No length may be 0. The entries' timestamps may be left out unless `timed`. This is a `quick` read.
         """
 
     @abstractmethod

@@ -6,15 +6,9 @@ from msgspec.structs import replace
 
 from rankd.clock import DAY
 from rankd.features.counters import LABEL_PREFIX
-from rankd.features.schema import CLICK
+from rankd.features.schema import CLICK, IMPRESSION
 from rankd.store.backlog import backlog_events
-from rankd.store.event_types import (
-    IMPRESSION,
-    EventTypeAnnouncement,
-    EventTypes,
-    change_announcement,
-    read_announcement,
-)
+from rankd.store.event_types import EventTypeAnnouncement, EventTypes, change_announcement, read_announcement
 from rankd.store.feature_store import FeatureStore
 from rankd.store.journal import USER_STREAMS, decode_lines
 from rankd.store.online_counters import OnlineCounters, updated_activity
@@ -22,7 +16,9 @@ from rankd.store.online_counters import OnlineCounters, updated_activity
 _UNCOUNTED_BYTES = 250_000  # how much of each stream is read beyond what the counters have seen
 
 
-async def announce_types(store: FeatureStore, types: EventTypes, read: Collection[str]) -> None:
+async def announce_types(
+    store: FeatureStore, types: EventTypes, read: Collection[str], *, impression_histories: bool = True
+) -> None:
     """Store the config's event types. They apply to later events, and to every event that is still in the backlog.
 
     `read` names the config's auxiliary labels and the event types of its histories.
@@ -37,7 +33,9 @@ async def announce_types(store: FeatureStore, types: EventTypes, read: Collectio
 
     def change(old: EventTypeAnnouncement) -> EventTypeAnnouncement:
         in_use = (old.types.in_use - lapsed) | in_backlog
-        return replace(old, types=types.with_types_in_use(in_use), read=frozenset(read))
+        return replace(
+            old, types=types.with_types_in_use(in_use), read=frozenset(read), impression_histories=impression_histories
+        )
 
     announcement = await change_announcement(store, change)
     if announcement.types != (await counters.state()).types:

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Self
 import msgspec
 from msgspec.structs import replace
 
-from rankd.features.schema import CLICK
+from rankd.features.schema import CLICK, IMPRESSION
 from rankd.store.backend import CompareAndSwap
 from rankd.store.journal import ITEMS
 
 if TYPE_CHECKING:
     from rankd.store.feature_store import FeatureStore
 
-IMPRESSION, IDENTIFY = "impression", "identify"
+IDENTIFY = "identify"
 BELOW_THRESHOLD = "below_threshold"  # the role of a click whose value is too low to count as one
 ANNOUNCEMENT_KEY = "event_types"
 
@@ -69,6 +69,7 @@ class EventTypeAnnouncement(msgspec.Struct, frozen=True, omit_defaults=True):
     types: EventTypes = EventTypes()
     read: frozenset[str] = frozenset()  # the config's auxiliary labels, and the event types of its histories
     common: frozenset[str] = frozenset()  # the first few unread roles, of which every user may have a history
+    impression_histories: bool = True  # The default keeps them from a new site's first event, before any trainer runs.
 
     def unread(self, types: Collection[str], also_read: Collection[str] = ()) -> list[str]:
         """Return those of the types that no label or history reads."""

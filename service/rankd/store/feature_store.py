@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import batched, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -51,6 +51,14 @@ type UpdateStep = Callable[[bytes | None], tuple[CompareAndSwap | None, int]]
 type _RecordEdit = Callable[[Record], tuple[Record, int]]
 
 
+class UserFeatures(NamedTuple):
+    """A user's raw features, and by event type, the items of their histories and those events' times, newest first."""
+
+    profile: dict[str, Any]
+    histories: dict[str, list[str]]
+    times: dict[str, list[int]]  # empty unless they were asked for
+
+
 class FeedChange(msgspec.Struct, omit_defaults=True):
     """One line of the change feed, with which workers keep their caches fresh.
 
@@ -83,17 +91,11 @@ class FeatureStore:
 
     # Reading features
 
-    async def read_user(
-        self, key: str, types: Sequence[str], length: int, times: list[int] | None = None
-    ) -> tuple[dict[str, Any], list[list[str]]]:
-        """Return a user's features and the newest `length` items of each type's history, in one round trip.
-
-        Histories list the newest first. If `times` is given, the first history's timestamps are appended to it.
-        """
-        raw, histories, found = await self.backend.read_user(key, types if length else (), length, times is not None)
-        if times is not None:
-            times += found
-        return _features(raw), list(map(items_of, histories)) if length else [[] for _ in types]
+    async def read_user(self, key: str, lengths: Mapping[str, int], *, timed: bool = False) -> UserFeatures:
+        """Return a user's profile and so many of the newest items of each event type's history, in one round trip."""
+        record, histories, times = await self.backend.read_user(key, lengths, timed)
+        items = dict(zip(lengths, map(items_of, histories), strict=True))
+        return UserFeatures(_features(record), items, dict(zip(lengths, times, strict=timed)))
 
     async def items(self, keys: Sequence[str], *, quick: bool = False) -> list[dict[str, Any]]:
         """Return each item's features, which are empty for an item that is not stored."""

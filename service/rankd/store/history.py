@@ -1,16 +1,19 @@
-"""Users' behaviour histories. A user has one for each event type, and each lists items in the order of time."""
+"""Users' behaviour histories. A user has one for each event type, and each lists items in the order of time.
+
+Impressions have a shorter one, unless the config turns the user's own counters off.
+"""
 
 from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
 from rankd.clock import DAY
-from rankd.features.schema import CLICK
+from rankd.features.schema import CLICK, IMPRESSION, MAX_HISTORY, MAX_IMPRESSION_AGE, MAX_IMPRESSIONS
 from rankd.store.journal import JournalEntry
 
-HISTORY_TTL = 180 * DAY  # a user's histories expire this long after their last entry was added
+HISTORY_TTL = 180 * DAY  # a user's histories expire this long after their last entry, other than an impression
+IMPRESSION_TTL = MAX_IMPRESSION_AGE + DAY  # impressions are kept this long; the spare day allows for senders' clocks
 ITEM_END = "\x00"  # sorts before any character, so entries of one moment sort by item
-TYPES_WITHOUT_HISTORY = "impression", "identify"  # every other type of event has a history
 
 
 class HistoryEntry(NamedTuple):
@@ -29,6 +32,11 @@ class HistoryEntry(NamedTuple):
         """Return the journal entry for a history entry that was loaded or copied, and so has no event of its own."""
         type = None if self.type == CLICK else self.type  # an entry of type "click" would be counted again
         return JournalEntry("history", at, self.user, None, type, [self.item], self.timestamp, self.entry[-16:])
+
+
+def history_limit(event_type: str) -> int:
+    """Return how many of its newest entries a history of this type keeps."""
+    return MAX_IMPRESSIONS if event_type == IMPRESSION else MAX_HISTORY
 
 
 def history_entry(

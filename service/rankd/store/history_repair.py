@@ -1,38 +1,40 @@
 """Repairing users' histories from the backlog, when event types get new roles or a clock has been ahead."""
 
 from collections import defaultdict
-from itertools import batched
 from secrets import token_hex
 
 from rankd.store.backend import CompareAndSwap
 from rankd.store.backlog import backlog_events
 from rankd.store.event_types import EventTypes
-from rankd.store.feature_store import BATCH, FeatureStore
-from rankd.store.history import ITEM_END, TYPES_WITHOUT_HISTORY, HistoryEntry
+from rankd.store.feature_store import FeatureStore
+from rankd.store.history import ITEM_END, HistoryEntry
 from rankd.store.journal import CLOCK_TOLERANCE, Cursor, JournalEntry, stream_of
 
 
 async def move_histories(store: FeatureStore, before: EventTypes, after: EventTypes) -> None:
     """Move each event of the backlog to the history of its new role. It is idempotent, and safe to kill."""
-    stale: dict[tuple[str, str, str], HistoryEntry] = {}
+    shrunk: set[str] = set()  # the roles whose histories have lost entries
     async for events in backlog_events(store):
+        old: list[HistoryEntry] = []
         new: list[HistoryEntry] = []
         for event in events:
             old_role = before.role(event.type, event.value)
             new_role = after.role(event.type, event.value)
             if old_role != new_role:
-                stale.update((_identity(entry), entry) for entry in _history_entries(event, old_role))
+                old += _history_entries(event, old_role)
                 new += _history_entries(event, new_role)
         await _add_without_journalling(store, new)
-    if not stale:
+        await store.backend.remove_history_entries(old)
+        shrunk.update(entry.type for entry in old)
+    if not shrunk:
         return
     # An entry's identity does not include the event's type or value, so another event of its request can still need it.
     async for events in backlog_events(store):
+        needed: list[HistoryEntry] = []
         for event in events:
-            for entry in _history_entries(event, after.role(event.type, event.value)):
-                stale.pop(_identity(entry), None)
-    for entries in batched(stale.values(), BATCH, strict=False):
-        await store.backend.remove_history_entries(list(entries))
+            if (role := after.role(event.type, event.value)) in shrunk:
+                needed += _history_entries(event, role)
+        await _add_without_journalling(store, needed)
 
 
 async def redate_histories(store: FeatureStore, start: Cursor | None, now: int) -> set[str]:
@@ -57,13 +59,9 @@ async def redate_histories(store: FeatureStore, start: Cursor | None, now: int) 
     return items
 
 
-def _identity(entry: HistoryEntry) -> tuple[str, str, str]:
-    return entry.user, entry.type, entry.entry
-
-
 def _history_entries(event: JournalEntry, role: str) -> list[HistoryEntry]:
     """Return the entries that a journalled event makes in a role. Its `data` is their identity."""
-    if event.user is None or event.data is None or role in TYPES_WITHOUT_HISTORY:
+    if event.user is None or event.data is None:
         return []
     return [HistoryEntry(event.user, event.time, f"{item}{ITEM_END}{event.data}", role) for item in event.items]
 

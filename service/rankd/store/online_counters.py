@@ -17,10 +17,10 @@ from rankd.clock import DAY
 from rankd.features import counters
 from rankd.features.counters import EMPTY, WIDTH, Ids, States
 from rankd.features.parsing import parse
-from rankd.features.schema import CLICK, Field
+from rankd.features.schema import CLICK, IMPRESSION, Field
 from rankd.store.backend import CompareAndSwap
 from rankd.store.backlog import backlog_events
-from rankd.store.event_types import ANNOUNCEMENT_KEY, IMPRESSION, EventTypes, decode_announcement
+from rankd.store.event_types import ANNOUNCEMENT_KEY, EventTypes, decode_announcement
 from rankd.store.feature_store import FeatureStore, FeedChange
 from rankd.store.history_repair import move_histories, redate_histories
 from rankd.store.journal import CLOCK_TOLERANCE, ITEMS, USER_STREAMS, Cursor, JournalEntry, decode_lines, encode_lines

@@ -1,5 +1,8 @@
 """The store and the journal's files give the same histories, counters and features."""
 
+import sqlite3
+from contextlib import closing
+
 import msgspec
 import numpy as np
 import polars as pl
@@ -11,13 +14,14 @@ from hypothesis import strategies as st
 from rankd.clock import DAY, HOUR, MINUTE
 from rankd.features import counters
 from rankd.features.ids import feature_id
-from rankd.features.schema import Field, Schema
+from rankd.features.schema import MAX_HISTORY, MAX_IMPRESSION_AGE, MAX_IMPRESSIONS, Field, Schema
+from rankd.features.user_counters import entries_read
 from rankd.ingest.event_writer import write_events
 from rankd.ingest.messages import ValidEvent
 from rankd.store.journal import RANKINGS, STREAMS, JournalEntry, encode_lines
 from rankd.store.online_counters import OnlineCounters, field_counters
 from rankd.store.records import RecordWrite
-from rankd_training.online.journal.compaction import RollingSnapshot, expire
+from rankd_training.online.journal.compaction import RollingSnapshot, compact, expire, read_changes
 from rankd_training.online.journal.drain import drain
 from rankd_training.online.journal.files import JournalFiles
 from rankd_training.online.journal.join import PeriodSpan
@@ -33,11 +37,12 @@ SCHEMA = Schema(
     history_events=("click", "buy"),
     counters=3,
     counter_fields=("section", "label:buy"),
+    user_counters=("impression", "click", "buy"),
 )
 
 step = st.tuples(
     st.sampled_from(
-        ["click", "click", "buy", "buy", "impression", "identify", "put", "delete item", "delete user", "drain"]
+        [*["click", "buy", "impression"] * 2, "long list", "identify", "put", "delete item", "delete user", "drain"]
     ),
     st.sampled_from("uv"),
     st.sampled_from(["a", "ab", "é"]),
@@ -57,6 +62,7 @@ DELETED = [
 @settings(max_examples=40)
 @example(DELETED, False)
 @example(DELETED, True)
+@example([("long list", "u", item, DAY, late, None) for item, late in [("a", 0), ("ab", 0), ("é", 2 * DAY)]], True)
 @given(st.lists(step, min_size=4, max_size=14), st.booleans())
 def test_online_and_batch_drivers_are_equal(new_store, tmp_path_factory, steps, expired):
     files, clock = JournalFiles(tmp_path_factory.mktemp("journal")), Clock()
@@ -74,13 +80,18 @@ def test_online_and_batch_drivers_are_equal(new_store, tmp_path_factory, steps, 
                 await store.write("item", [RecordWrite(item, {"section": k % 2}, clock.now)])
             elif kind.startswith("delete"):
                 await store.write(kind[7:], [RecordWrite(item if "item" in kind else user, {}, clock.now, "delete")])
+            elif kind == "long list":  # Two of them overflow a history of impressions.
+                shown = [item, *(f"{item}{k}" for k in range(MAX_IMPRESSIONS * 2 // 3))]
+                await write_events(store, [ValidEvent(msgspec.structs.replace(entry, type="impression", items=shown))])
             elif kind == "identify":
                 await write_events(store, [ValidEvent(msgspec.structs.replace(entry, user="u", items=[], data="v"))])
             else:
                 await write_events(store, [ValidEvent(entry)])
             await OnlineCounters(store).catch_up()
         clock.now += 1
-        (record,), (_, history) = await store.items(["a"]), await store.read_user("u", SCHEMA.history_events, 3)
+        (record,) = await store.items(["a"])
+        history = list((await store.read_user("u", dict.fromkeys(SCHEMA.history_events, 3))).histories.values())
+        user = await store.read_user("u", dict.fromkeys(SCHEMA.user_counters, MAX_HISTORY), timed=True)
         ids = np.append(
             counters.item_counters(["a"]), [field_counters(name, ["a"], [record]) for name in SCHEMA.counter_fields]
         )
@@ -89,9 +100,9 @@ def test_online_and_batch_drivers_are_equal(new_store, tmp_path_factory, steps, 
         await write_events(store, [ValidEvent(JournalEntry("event", clock.now, "u", "probe", "impression", ["a"]))])
         clock.now += 1
         await drain(store, files, [])
-        return record, history, counters.as_of(states, clock.now - 1)
+        return record, history, user, counters.as_of(states, clock.now - 1)
 
-    record, history, counts = on(new_store(), work, clock)
+    record, history, user, counts = on(new_store(), work, clock)
     if expired:
         expire(files, clock.now - 2 * HOUR, clock.now)
     span = PeriodSpan(clock.now - 1, clock.now - 1, clock.now, 0)
@@ -99,6 +110,12 @@ def test_online_and_batch_drivers_are_equal(new_store, tmp_path_factory, steps, 
     samples = build_samples(source, SCHEMA, 0)
     recent = [sequence.recent(np.arange(len(samples)), 3) for sequence in samples.sequences.values()]
     assert [samples.item_ids.gather(items[mask]).to_list() for items, _, mask in recent] == history
+    for event, entries in samples.user_events.items():
+        items, times, mask = entries.recent(np.arange(len(samples)), entries_read(event))
+        oldest = clock.now - MAX_IMPRESSION_AGE if event == "impression" else 0  # No model reads an older one.
+        batch = zip(samples.item_ids.gather(items[mask]), times[mask].tolist(), strict=True)
+        online = zip(user.histories[event], user.times[event], strict=True)
+        assert [entry for entry in batch if entry[1] >= oldest] == [entry for entry in online if entry[1] >= oldest]
     assert samples.of(SECTION).parsed[samples.of(SECTION).codes[:], 0] == feature_id("section", record.get("section"))
     np.testing.assert_allclose(samples.counters[:, 0], counts, rtol=1e-5, atol=1e-9)
 
@@ -207,3 +224,21 @@ def test_an_idle_history_is_forgotten_by_both_drivers(tmp_path, new_store, monke
     snapshot.move_to(START + HOUR)
     snapshot.save()
     assert pl.read_parquet(files.snapshot(START + HOUR))["kind"].to_list() == ["counts"]
+
+
+def test_a_visitor_who_never_clicks_is_forgotten_after_eight_days(tmp_path, new_store):
+    shop = Shop(tmp_path, location := new_store())
+    for user, type in ("visitor", "impression"), ("reader", "click"), ("reader", "impression"):
+        event = ValidEvent(JournalEntry("event", START, user, "r", type, ["a"]))
+        shop.on_store(lambda store, event=event: write_events(store, [event]))
+    if location.startswith("redis"):
+        with redis.from_url(location) as client:
+            lives = [sorted(map(client.pttl, client.keys(f"*:{user}"))) for user in ("visitor", "reader")]
+        assert np.round(np.concatenate(lives) / DAY).tolist() == [8, 8, 8, 180, 180]
+    else:
+        with closing(sqlite3.connect(location)) as database:
+            expires = dict(database.execute("SELECT id, expires FROM records WHERE space = 'click'"))
+        assert round((expires["reader"] - expires["visitor"]) / DAY) == 180 - 8
+    shop.on_store(lambda store: drain(store, JournalFiles(tmp_path / "journal"), []))
+    kept = compact(read_changes(JournalFiles(tmp_path / "journal"), 0, START + DAY), {}, START + 8 * DAY)
+    assert kept.filter(kind="history").select("user", "type").rows() == [("reader", None)]

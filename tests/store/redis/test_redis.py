@@ -235,6 +235,18 @@ def test_an_entry_renews_all_of_its_users_histories(server):
         assert [server.pttl(key) > HISTORY_TTL - DAY for key in server.keys("*:u")] == [True] * 4
 
 
+def test_a_full_history_of_impressions_keeps_its_compact_encoding(redis_url):
+    async def work(store):
+        for k in range(3):
+            shown = [f"item{j}" for j in range(100)]
+            await write_events(store, [ValidEvent(JournalEntry("event", k, "w", f"r{k}", "impression", shown))])
+
+    on(redis_url, work)
+    with redis.from_url(redis_url) as client:
+        (key,) = client.keys("*:did:*:w")
+        assert (client.zcard(key), client.object("encoding", key)) == (120, b"listpack")
+
+
 def test_a_deletion_removes_a_history_that_began_while_it_ran(server, monkeypatch):
     async def work(store):
         find, late = store.backend._types_to_delete, [history_entry("u", "a", 1, type="late")]

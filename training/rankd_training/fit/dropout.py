@@ -7,6 +7,7 @@ import numpy as np
 from rankd.features.counters import COLD_START_FEATURES, DECAYING_FEATURES, FEATURES
 from rankd.features.encoder import Inputs
 from rankd.features.schema import PADDING_ROW, Field, Schema
+from rankd.features.user_counters import ITEM_INPUT, USER_INPUT
 
 _MISSING_RATE = 0.01  # a field that the training rows always have can still be absent from a request
 _COUNTERS_RATE = 0.02
@@ -34,6 +35,9 @@ class FeatureDropout:
             inputs[f"{group}.mask"] = self._cut_histories(inputs[f"{group}.mask"], random)
         if (counters := inputs.get("item.counters")) is not None:
             inputs["item.counters"] = _hide_counters(counters, random)
+        if schema.user_counters:  # Some users are made to look new.
+            kept = random.random((len(inputs[USER_INPUT]), 1, 1)) >= self._history_rate
+            inputs |= {name: inputs[name] * kept for name in (USER_INPUT, ITEM_INPUT)}
         return inputs
 
     def _hide_ids(self, rows: np.ndarray, fields: list[Field], random: np.random.Generator) -> np.ndarray:

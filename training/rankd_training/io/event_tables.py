@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from rankd.errors import RankdError
-from rankd.features.schema import CLICK
+from rankd.features.schema import CLICK, IMPRESSION
 from rankd_training.config import Config
 from rankd_training.io import columns
 from rankd_training.io.files import Table
@@ -14,7 +14,7 @@ from rankd_training.io.log_shapes import EVENT_TIME_PREFIX
 UPDATED_AT = "updated_at"
 EVENTS, VALIDATION, TEST = range(3)  # a row's `part`: it is from data.events, data.validation or data.test
 
-_NO_CLICKS = pl.DataFrame(
+NO_EVENTS = pl.DataFrame(
     schema={
         "user": pl.Categorical,
         "item": pl.Categorical,
@@ -50,18 +50,25 @@ class EventTable:
         The columns are `user`, `item`, `time`, `request`, `type` and `exact`. An event is `exact` if its time is its
         own, and not that of its row.
         """
-        found = [_NO_CLICKS]
+        found = [NO_EVENTS]
         if all(role in self for role in ("user", "item", "time")):
-            request = pl.col("request") if "request" in self else pl.lit(None, pl.String)
             for column in self.roles.select(pl.selectors.starts_with("label")).columns:
                 name = column.partition(".")[2]  # empty for the main label
                 exact = f"at.{name}" in self
-                rows = self.roles.filter(pl.col(column) > 0).drop_nulls(["user", "item"])
-                rows = rows.with_columns(
-                    time=f"at.{name}" if exact else "time", exact=exact, request=request, type=pl.lit(name or CLICK)
-                )
-                found.append(rows.select(_NO_CLICKS.columns).cast(_NO_CLICKS.schema))
+                rows = self.roles.filter(pl.col(column) > 0).with_columns(time=f"at.{name}" if exact else "time")
+                found.append(_as_events(rows, name or CLICK, exact=exact))
         return pl.concat(found)
+
+    def impressions(self) -> pl.DataFrame:
+        """Return an impression for each labelled row that has a user, with the columns of `clicks`."""
+        has_roles = all(role in self for role in ("user", "item", "time", "label"))
+        return _as_events(self.roles, IMPRESSION, exact=True) if has_roles else NO_EVENTS
+
+
+def _as_events(rows: pl.DataFrame, event_type: str, *, exact: bool) -> pl.DataFrame:
+    request = pl.col("request") if "request" in rows.schema else pl.lit(None, pl.Categorical)
+    events = rows.with_columns(exact=exact, request=request, type=pl.lit(event_type, pl.Categorical))
+    return events.select(NO_EVENTS.columns).drop_nulls(["user", "item"]).cast(NO_EVENTS.schema)
 
 
 @dataclass(frozen=True)

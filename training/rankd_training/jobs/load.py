@@ -31,7 +31,8 @@ from rankd_training.samples.backfill import (
     batches_by_user,
     check_limits,
     current_records,
-    latest_clicks,
+    latest_entries,
+    latest_impressions,
     matching_window,
 )
 from rankd_training.samples.data_files import read_log
@@ -66,7 +67,7 @@ async def _load(
         records = [(kind, part) for kind in RECORD_KINDS for part in current_records(log, kind, clock())]
         for kind, part in records:
             check_limits(log, kind, part.rows)
-        clicks = latest_clicks(log)
+        clicks, impressions = latest_entries(log.clicks()), latest_impressions(log)
         events = EventCounts(log, clock())
         deleted = read_deletions(journal)
         del log  # This frees the files' tables before the writes begin.
@@ -74,13 +75,15 @@ async def _load(
     counts = {"items": 0, "users": 0}
     async with store_session(location, clock, journal_mb) as store:
         await store.changes(None)  # This checks the store's format.
-        with progress.bar("Loading", len(clicks) + len(events.all.ids) + total) as advance, without_collector():
+        work = total + len(clicks) + len(impressions) + len(events.all.ids)
+        with progress.bar("Loading", work) as advance, without_collector():
             await mark_deletions(store, deleted)
             # Waiting events are counted first, because a large load can push them out of their streams.
             await OnlineCounters(store).catch_up(step=BULK_STEP_BYTES)
             for kind, part in records:
                 counts[f"{kind}s"] += await _put_records(store, kind, part, advance)
             new_clicks = await _add_histories(store, clicks, matching_window(config), advance)
+            await _add_histories(store, impressions, matching_window(config), advance)
             await announce(store, config)
             await load_counters(store, events, advance)
             await store.mark_filled()

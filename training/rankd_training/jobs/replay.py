@@ -39,7 +39,7 @@ def replay(
 ) -> dict[str, Any]:
     """Replay the config's events, and return what `rankd replay --json` prints. It touches no store and no registry.
 
-    `without` names the parts to leave out for an ablation: counters, history, id-dropout, two-stages or gate.
+    `without` names the parts to leave out for an ablation, as the option of that name does.
     """
     start = perf_counter()
     progress = progress or Progress(quiet=True)
@@ -52,9 +52,7 @@ def replay(
             raise config.error("replay needs data.events, with the time of each row.")
         if predictions:
             check_output(predictions, log.paths())
-        if "history" in without and settings.needs_history():
-            raise config.error(f"models.{name} cannot do without its history.")
-        schema = model_schema(config, name, log.events.roles.columns, **_schema_overrides(without))
+        schema = model_schema(config, name, log.events.roles.columns, without=without)
         samples = build_samples(FileSource(log), schema, config.negatives.count)
     if data.label and data.delay > data.label_window:
         raise config.error("data.label_delay is longer than data.label_window, so no click would label its row.")
@@ -91,12 +89,3 @@ def replay(
         "test": report,
         "seconds": round(perf_counter() - start, 1),
     }
-
-
-def _schema_overrides(without: Collection[str]) -> dict[str, object]:
-    overrides: dict[str, object] = {}
-    if "counters" in without:
-        overrides |= {"counters": 0, "counter_fields": ()}
-    if "history" in without:
-        overrides |= {"history_length": 0, "history_fields": ()}
-    return overrides

@@ -19,6 +19,7 @@ from torch.nn.functional import embedding, pad
 
 from rankd.features.counters import FEATURES
 from rankd.features.schema import PADDING_ROW, Field, Schema
+from rankd.features.user_counters import ITEM_INPUT, USER_INPUT, input_widths
 from rankd_training.layers.res_embedding import ResEmbedding
 from rankd_training.layers.shapes import join
 
@@ -38,7 +39,7 @@ class Fields(NamedTuple):
 
     user: Tensor  # [B, 1, U, D]
     item: Tensor  # [B, N, I, D]
-    user_dense: Tensor  # [B, 1, ·]: OOV counts and lengths of lists, also of the histories, and dense numbers
+    user_dense: Tensor  # [B, 1, ·]: OOV counts and lengths of lists, dense numbers and the user's counters
     item_dense: Tensor  # [B, N, ·]: OOV counts, lengths of lists, dense numbers and the live counters
     user_extra: Tensor  # [B, 1, U, ·]: the extra columns of each field's table row, and its key
     item_extra: Tensor  # [B, N, I, ·]
@@ -178,12 +179,13 @@ class FieldEmbedding(nn.Module):
         user_names = [field.name for field in self.user.fields] or [""]
         item_names = [field.name for field in self.item.fields]
         history_counts = sum(history.count_width + 1 for history in self.histories)  # the 1 is its length
+        activity, affinity = input_widths(schema)
         return Sizes(
             dim=self.dim,
             user=len(user_names),
             item=len(item_names),
-            user_dense=max(1, self.user.count_width) + len(self.user.number_columns) + history_counts,
-            item_dense=self.item.count_width + len(self.item.number_columns) + schema.counters * FEATURES,
+            user_dense=max(1, self.user.count_width) + len(self.user.number_columns) + history_counts + activity,
+            item_dense=self.item.count_width + len(self.item.number_columns) + schema.counters * FEATURES + affinity,
             history_fields=len(self.query_fields),
             history_length=schema.history_length,
             names=(*user_names, *item_names),
@@ -230,11 +232,12 @@ class FieldEmbedding(nn.Module):
             keys, query = self._item_embeddings(entry_rows, entries), item[:, :, self.query_fields]
             histories.append(History(keys, query, present, mask, inputs.get(f"{entries.group}.sessions")))
 
-        counters = [inputs["item.counters"]] if "item.counters" in inputs else []
+        activity = [inputs[USER_INPUT]] if USER_INPUT in inputs else []
+        counters = [inputs[name] for name in ("item.counters", ITEM_INPUT) if name in inputs]
         return Fields(
             user=user,
             item=item,
-            user_dense=join([_scale_counts(user_counts), *self.user.dense_numbers(inputs)], 2),
+            user_dense=join([_scale_counts(user_counts), *self.user.dense_numbers(inputs), *activity], 2),
             item_dense=join([_scale_counts(item_counts), *self.item.dense_numbers(inputs), *counters], 2),
             user_extra=user_extra,
             item_extra=item_extra,

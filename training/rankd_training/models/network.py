@@ -28,6 +28,10 @@ class NetworkConfig(BaseModel):
 
     type: str
     """The name of a built-in model, or `"module:Class"` for your own. A section without it trains `"fibinet"`."""
+    without: tuple[str, ...] = ()
+    """The features that this model does not read, so that `rankd compare` can show what they are worth. Besides the
+    names of features, it takes `"history"`, `"user-counters"`, and `"counters"` for both the item's and the user's.
+    """
     dim: PositiveInt = 16
     """The width of each embedding, in numbers."""
     epochs: PositiveInt = 20
@@ -53,7 +57,9 @@ class NetworkConfig(BaseModel):
     set, each field uses the rate at which validation rows meet unknown values, kept within 2% to 10%.
     """
     history_dropout: Rate = 0.1
-    """The share of training requests whose history is cut short. Half of those lose all of it."""
+    """The share of training requests whose history is cut short. Half of those lose all of it. As many again
+    lose the user's own counters.
+    """
     keep_negatives: Annotated[float, Field(gt=0, le=1)] = 1
     """The share of rows without a click that each pass keeps (negative down-sampling). The loss corrects for it, so
     scores remain probabilities.

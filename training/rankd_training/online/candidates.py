@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rankd.bundles.bundle import Bundle
+from rankd.features import user_counters
 from rankd.features.counters import COLD_START_FEATURES
 from rankd.features.encoder import Inputs
 from rankd.features.schema import Schema
@@ -132,6 +133,7 @@ def _bundle_scores(bundle: Bundle, samples: Samples, groups: Index, *, hide_even
 def _without_events(inputs: Inputs) -> Inputs:
     """Return the inputs with empty histories and empty counters."""
     hidden = {name: np.zeros_like(mask) for name, mask in inputs.items() if name.endswith(".mask")}
+    hidden |= {name: np.zeros_like(inputs[name]) for name in user_counters.INPUTS if name in inputs}
     if (counters := inputs.get("item.counters")) is not None:
         hidden["item.counters"] = np.resize(COLD_START_FEATURES, counters.shape)
     return inputs | hidden

@@ -26,11 +26,11 @@ from rankd_training.online.journal.join import PeriodSpan
 from rankd_training.online.loop import OnlineLoop
 from rankd_training.online.loop_state import LoopState
 
-FORMAT = 2  # format 1 lacks some keys, which have defaults
+FORMAT = 3  # the earlier formats lack some keys, which have defaults
 _DAMAGE_ERRORS = ValueError, KeyError, EOFError, zipfile.BadZipFile
 
 # Settings such as learning rates apply to a trained model as it is. A change to any other asks for a refit.
-_TRAINING_SETTINGS = set(NetworkConfig.model_fields) - {"type", "dim", "res_embedding"}
+_TRAINING_SETTINGS = set(NetworkConfig.model_fields) - {"type", "without", "dim", "res_embedding"}
 
 
 class JournalPosition(BaseModel):
@@ -119,6 +119,9 @@ class Checkpoint:
                 metadata = _CheckpointMetadata.model_validate_json(text)
                 if metadata.recipe != self._recipe() or metadata.clicks not in (None, self._click_rule()):
                     return None, metadata.place
+                # A model that lacks the user's counters may go on, but one that reads them needs them to be kept.
+                if metadata.features.user_counters and not self._config.counted_for_users():
+                    return None, metadata.place
                 trainer = restore_trainer(dict(file)) if "trainer" in file else None
         except NetworkMismatch:
             raise RankdError(f"{path} is of a network whose code has changed; remove it to fit again.") from None
@@ -146,7 +149,7 @@ class Checkpoint:
             "data": dump(config.data, include={"user_id", "item_id", "label"}),
             "labels": [dump(head) for head in config.heads],
             "history": dump(config.history),
-            "counters": dump(config.counters),
+            "counters": dump(config.counters, exclude={"user"}),
             "model": dump(config.models[self._name], exclude=_TRAINING_SETTINGS),
         }
 

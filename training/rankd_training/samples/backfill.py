@@ -14,17 +14,18 @@ from numpy.typing import NDArray
 
 from rankd.errors import RankdError
 from rankd.features.counters import Ids
-from rankd.features.schema import MAX_HISTORY
+from rankd.features.schema import IMPRESSION
 from rankd.store.feature_store import BATCH
-from rankd.store.history import ITEM_END, HistoryEntry, history_entry
+from rankd.store.history import IMPRESSION_TTL, ITEM_END, HistoryEntry, history_entry
 from rankd.store.records import MAX_DEPTH, MAX_FEATURES, MAX_RECORD_BYTES, RecordKind, exceeded_limit
 from rankd_training.config import Config
 from rankd_training.io import columns
-from rankd_training.io.event_tables import UPDATED_AT
+from rankd_training.io.event_tables import NO_EVENTS, UPDATED_AT
 from rankd_training.io.files import Table, with_common_types
 from rankd_training.samples.counters import BatchCounters, ItemCounter
 from rankd_training.samples.data_files import DataFiles
 from rankd_training.samples.file_source import FileSource
+from rankd_training.samples.histories import HISTORY_LIMIT
 from rankd_training.samples.point_in_time import ALWAYS
 from rankd_training.samples.source import NO_COUNTS, CounterUpdates
 
@@ -171,10 +172,19 @@ def as_json(records: pl.DataFrame) -> pl.DataFrame:
     return records.select("key", features.alias("features"), "at", "dated")
 
 
-def latest_clicks(data: DataFiles) -> pl.DataFrame:
-    """Return the events that a store's histories would keep: each user's last MAX_HISTORY of each type, by user."""
-    clicks = data.clicks().sort(pl.col("user").to_physical(), "time", pl.col("item").cast(pl.String) + ITEM_END)
-    return clicks.filter(pl.int_range(pl.len()).reverse().over("user", "type") < MAX_HISTORY)
+def latest_impressions(data: DataFiles) -> pl.DataFrame:
+    """Return the impressions that a store would hold when the files end, if the config counts them for users."""
+    if IMPRESSION not in data.config.counted_for_users():
+        return NO_EVENTS
+    # A few misdated rows must not make all the others look old.
+    end = pl.col("time").quantile(0.995, "lower")
+    return latest_entries(data.impressions().filter(pl.col("time") > end - IMPRESSION_TTL))
+
+
+def latest_entries(events: pl.DataFrame) -> pl.DataFrame:
+    """Return the events that a store's histories would keep: each user's last ones of each type, by user."""
+    clicks = events.sort(pl.col("user").to_physical(), "time", pl.col("item").cast(pl.String) + ITEM_END)
+    return clicks.filter(pl.int_range(pl.len()).reverse().over("user", "type") < HISTORY_LIMIT)
 
 
 def as_history_entries(clicks: pl.DataFrame) -> list[HistoryEntry]:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from rankd.features.encoder import Encoded, Encoder, Inputs, RequestEncoder
 from rankd.features.schema import Field, Schema
+from rankd.features.user_counters import MAX_TAGS, Items, UserEvents, entries_read, user_counter_inputs
 from rankd.features.vocabulary import Vocabulary
 from rankd_training.io.columns import Index
 from rankd_training.samples.dataset import Samples
@@ -45,6 +46,11 @@ class _EncodingCache:
         self.prepare(codes)
         return self._encoded.take(codes.astype(np.intp, copy=False))
 
+    def first_values(self, codes: Index) -> NDArray[np.int32]:
+        """Return the embedding rows of as many of each code's values as the user's counters compare."""
+        self.prepare(codes)
+        return self._encoded.rows[codes, :MAX_TAGS]
+
 
 class Batches:
     """The data loader: it makes batches of any groups of the samples, for one schema and vocabulary."""
@@ -53,6 +59,7 @@ class Batches:
         self.samples = samples
         self.schema = schema
         self._counters = samples.counters
+        self._items = samples.column("item")
         self._encoder = RequestEncoder(schema, vocabulary)
         self._caches = {
             field: _EncodingCache(Encoder([field], schema, vocabulary), samples.of(field).parsed)
@@ -103,6 +110,8 @@ class Batches:
         inputs = self._encoder.inputs(user, items, samples.moments[groups, None, None])
         if schema.counters:
             inputs |= self._encoder.counter_inputs(self._counters.take(rows, 1))
+        if schema.user_counters:
+            inputs |= self._user_counter_inputs(groups, rows)
         times = samples.times[groups]
         for group, event in schema.sequences.items():
             clicked, moments, mask = samples.sequences[event].recent(groups, schema.history_length)
@@ -130,6 +139,16 @@ class Batches:
         unknown = float(counts @ unknown_by_code)
         known = float(counts @ known_by_code)
         return unknown / max(1, unknown + known)
+
+    def _user_counter_inputs(self, groups: Index, rows: Index) -> Inputs:
+        samples, fields, caches = self.samples, self.schema.per_affinity, self._caches
+        recent = [samples.user_events[event].recent(groups, entries_read(event)) for event in self.schema.user_counters]
+        items, times, mask = (np.concatenate(parts, 1) for parts in zip(*recent, strict=True))
+        known_at = samples.times[groups, None]
+        entries = Items(items, [caches[field].first_values(samples.of(field).at(items, known_at)) for field in fields])
+        values = [caches[field].first_values(samples.of(field).codes[rows]) for field in fields]
+        events = UserEvents(entries, times, mask, [part.shape[1] for part, _, _ in recent])
+        return user_counter_inputs(self.schema, events, Items(self._items[rows], values), samples.moments[groups, None])
 
     def _gather(self, fields: Sequence[Field], codes: Callable[[Field], Index]) -> Encoded:
         """Put the fields' encoded values side by side. `codes` says which values of each field to take."""

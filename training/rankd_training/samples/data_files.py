@@ -1,5 +1,6 @@
 """Reading all the files that a config names, with the events reshaped to one labelled row for each shown item."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -7,13 +8,13 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from rankd.features.schema import CLICK, Field
-from rankd.store.event_types import IMPRESSION
+from rankd.features.schema import CLICK, IMPRESSION, Field
 from rankd.store.records import RecordKind
 from rankd_training.config import Config
 from rankd_training.io.clicks_only import check_clicks_only
 from rankd_training.io.event_tables import (
     EVENTS,
+    NO_EVENTS,
     TEST,
     VALIDATION,
     Catalogue,
@@ -48,6 +49,12 @@ class DataFiles:
         parts = [events.clicks() for events in _distinct_tables(self.history, self.events, *others)]
         parts.append(_as_categorical(self.unattributed.drop_nulls(["user", "item"])).with_columns(exact=True))
         return deduplicate_clicks(pl.concat(parts).sort("time", maintain_order=True))
+
+    def impressions(self, *others: EventTable) -> pl.DataFrame:
+        """Return the labelled rows as impressions for their users' histories, in the form of `clicks`."""
+        tables = _distinct_tables(self.events, *others) if self.config.data.label else []
+        found = pl.concat([NO_EVENTS, *(events.impressions() for events in tables)])
+        return deduplicate_clicks(found.sort("time", maintain_order=True))
 
     def counted_events(self, *others: EventTable) -> pl.DataFrame:
         """Return the events that counters count, from these files and `others`: `item`, `time`, `arrival` and `type`.
@@ -98,10 +105,13 @@ class DataFiles:
         return in_file, events is not None and field.name in events.table and not (in_file and namesake)
 
 
-def read_log(config: Config, *, lenient: bool = False) -> DataFiles:
-    """Read and check the config's files. If `lenient`, they may lack an auxiliary label, which the journal supplies."""
+def read_log(config: Config, *, lenient: bool = False, also: Collection[str] = ()) -> DataFiles:
+    """Read and check the config's files. If `lenient`, they may lack an auxiliary label, which the journal supplies.
+
+    `also` names further columns that the caller will read, which are then found in any letter case too.
+    """
     data = config.data
-    names = column_names(config)
+    names = column_names(config).union(also)
 
     def read(pattern: str, kind: Literal["events", "items", "users", "history"]) -> Table:
         return read_table(config.path.parent, pattern, names, data.columns.get(kind, ()), data.encoding)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from rankd.features.parsing import parse
 from rankd.features.schema import Field, Head, Schema
+from rankd.features.user_counters import entries_read
 from rankd.store.records import RecordKind
 from rankd_training.io.columns import Index
 from rankd_training.samples import negatives
@@ -66,6 +67,7 @@ class Samples:
     values: dict[FieldKey, FieldValues]
     item_ids: pl.Series  # the id that each item's number stands for
     sequences: dict[str, BatchHistories]  # the groups' histories, by event type
+    user_events: dict[str, BatchHistories]  # the same for the user's counters, which ignore a request's own history
     heads: tuple[Head, ...]
     lazy_counters: LazyCounters
     timed: bool  # the source gave each row a time
@@ -190,6 +192,10 @@ def build_samples(source: SampleSource, schema: Schema, negatives_per_click: int
     for event in schema.history_events:
         sequences[event] = build_histories(source.clicks.filter(length > 0, type=event), ids, requests, length)
         requests = requests.drop("history", strict=False)  # a request's own history replaces only the first type's
+    user_events = {
+        event: build_histories(source.history_entries(event), ids, requests, entries_read(event))
+        for event in schema.user_counters
+    }
     counter_rows = rows.select("now", item="counted" if "counted" in rows else "item", arrival="time")
     counters = BatchCounters(source, ids, schema.counter_fields) if schema.counters else None
     return Samples(
@@ -199,6 +205,7 @@ def build_samples(source: SampleSource, schema: Schema, negatives_per_click: int
         values=values,
         item_ids=ids["item"],
         sequences=sequences,
+        user_events=user_events,
         heads=schema.heads,
         lazy_counters=LazyCounters(counters, counter_rows),
         timed=timed,

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from rankd.errors import RankdError
 from rankd.features.ids import MISSING_ID
 from rankd.features.parsing import parse
-from rankd.features.schema import Field
+from rankd.features.schema import IMPRESSION, Field
 from rankd.store.records import RecordKind
 from rankd_training.config import Config
 from rankd_training.io.columns import Index, codes, parse_feature
@@ -41,6 +41,12 @@ class FileSource(SampleSource):
         self.clicks = log.clicks(events).with_columns(arrival=_arrival(log.config))
         self.rows = _with_open_windows_masked(log.config, events.roles)
         self.counted_events = log.counted_events(events)
+
+    def history_entries(self, event_type: str) -> pl.DataFrame:
+        """Impressions are as many as the rows, so they are made only for a model that reads them."""
+        if event_type == IMPRESSION:
+            return self._log.impressions(self._events).with_columns(arrival="time")
+        return super().history_entries(event_type)
 
     def counted_since(self, name: str) -> int:
         """Files are counted from their first event."""

@@ -10,10 +10,14 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from rankd.features.schema import IMPRESSION, MAX_HISTORY, MAX_IMPRESSIONS
 from rankd.store.history import ITEM_END
 from rankd.store.records import RecordKind
 from rankd_training.io.columns import Index, codes
 from rankd_training.samples.point_in_time import ALWAYS, Timeline, Times
+
+# How many entries a store keeps in the history of a row's `type`, as `rankd.store.history.history_limit` says.
+HISTORY_LIMIT = pl.when(pl.col("type") == IMPRESSION).then(MAX_IMPRESSIONS).otherwise(MAX_HISTORY)
 
 
 class BatchHistories(NamedTuple):

@@ -64,6 +64,10 @@ class SampleSource(ABC):
     def counted_since(self, name: str) -> int:
         """Return the time from which the counter of this item field or label has been kept."""
 
+    def history_entries(self, event_type: str) -> pl.DataFrame:
+        """Return the entries of one type's histories, with the columns of `clicks`."""
+        return self.clicks.filter(type=event_type)
+
     def ids(self) -> dict[RecordKind, pl.Series]:
         """Return the distinct ids of the users and of the items in use. Each list starts with null, for no id."""
         brought = [self.rows["history"].explode()] if "history" in self.rows.schema else []

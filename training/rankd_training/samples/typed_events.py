@@ -9,8 +9,7 @@ import numpy as np
 import polars as pl
 
 from rankd.errors import RankdError
-from rankd.features.schema import CLICK
-from rankd.store.event_types import IMPRESSION
+from rankd.features.schema import CLICK, IMPRESSION
 from rankd_training.config import Config
 from rankd_training.io import columns
 from rankd_training.io.files import Table, as_text

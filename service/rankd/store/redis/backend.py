@@ -10,11 +10,13 @@ from typing import Any, Literal
 
 from rankd.clock import HOUR, system_clock
 from rankd.errors import StoreUnavailable
+from rankd.features.schema import IMPRESSION
 from rankd.store.backend import (
     Backend,
     BackendHealth,
     CompareAndSwap,
     KeySpace,
+    StoredUser,
     StreamChunk,
     check_format,
     drop_overflow,
@@ -99,21 +101,18 @@ class RedisBackend(Backend):
         await self._nodes.run_grouped(list(map(stream_of, keys)), read_group)
         return found
 
-    async def read_user(
-        self, key: str, types: Sequence[str], length: int, timed: bool
-    ) -> tuple[bytes | None, list[list[bytes]], list[int]]:
+    async def read_user(self, key: str, lengths: Mapping[str, int], timed: bool) -> StoredUser:
         tag = stream_of(key)
         user_types = types_key(key, tag)
+        options = ("WITHSCORES",) if timed else ()
         commands: list[Command] = [("GET", value_key("user", key, tag))]
-        commands += [("ZREVRANGE", history_key(user_types, encode_type(type)), 0, length - 1) for type in types]
-        with_times = timed and bool(types)
-        if with_times:
-            commands[1] += ("WITHSCORES",)
-        record, *histories = await self._nodes.call(tag, *commands, quick=True)
-        if not with_times:
-            return record, histories, []
-        entries, times = histories[0][::2], histories[0][1::2]
-        return record, [entries, *histories[1:]], [int(float(at)) for at in times]
+        for event_type, length in lengths.items():
+            commands.append(("ZREVRANGE", history_key(user_types, encode_type(event_type)), 0, length - 1, *options))
+        record, *replies = await self._nodes.call(tag, *commands, quick=True)
+        if not timed:
+            return StoredUser(record, replies, [])
+        times = [list(map(int, map(float, reply[1::2]))) for reply in replies]
+        return StoredUser(record, [reply[::2] for reply in replies], times)
 
     async def read_history(self, user: str) -> list[HistoryEntry]:
         tag = stream_of(user)
@@ -239,7 +238,7 @@ class RedisBackend(Backend):
         return encoded_types[:_TYPES_PER_CALL]
 
     async def _renew_ttls(self, tag: str, type_sets: list[bytes]) -> None:
-        """Renew the TTL of every history of some users, who are given by their `types_key`.
+        """Renew the TTL of all histories but the impressions for some users, who are given by their `types_key`.
 
         The scripts ask for this at a user's first entry in each hour. If it fails, a later hour makes up for it.
         """
@@ -251,6 +250,7 @@ class RedisBackend(Backend):
                 history_key(user_types.decode(), encoded.decode())
                 for user_types, encoded_types in zip(type_sets, members, strict=True)
                 for encoded in encoded_types
+                if encoded.decode() != encode_type(IMPRESSION)
             )
             for batch in batched(histories, _TYPES_PER_CALL, strict=False):
                 await self._nodes.call(tag, *(("PEXPIRE", key, HISTORY_TTL) for key in batch))

@@ -10,9 +10,10 @@ The comments are kept outside the Lua source, because the source is sent with ev
 from functools import cache
 
 from rankd.features import counters
-from rankd.features.schema import MAX_HISTORY
+from rankd.features.schema import IMPRESSION, MAX_HISTORY, MAX_IMPRESSIONS
 from rankd.store.backend import FORMAT
-from rankd.store.history import HISTORY_TTL
+from rankd.store.history import HISTORY_TTL, IMPRESSION_TTL
+from rankd.store.redis.layout import encode_type
 
 
 @cache
@@ -46,8 +47,9 @@ end
 # Scripts that add to histories start with this longer prelude. `trim_histories` cuts the histories that grew to their
 # maximum length and renews their TTL. It returns the sets of types whose other histories the caller must renew. Those
 # belong to the users who had no entry in the last ARGV[1] milliseconds, which is the time since the hour began.
+# Impressions are trimmed as they are added, because a sorted set that once had over 128 entries stays much larger.
 _HISTORY_PRELUDE = f"""{_JOURNAL_PRELUDE}
-local grown = {{}}
+local grown, impression = {{}}, '{encode_type(IMPRESSION)}'
 local function history(types, type) return (string.gsub(types, ':click:', ':did:' .. type .. ':', 1)) end
 local function mark_grown(key, types, type)
   grown[types] = grown[types] or {{}}
@@ -56,6 +58,7 @@ end
 local function add_entry(key, types, type, time, entry)
   local added = redis.call('ZADD', key, 'NX', time, entry) == 1
   if added then mark_grown(key, types, type) end
+  if type == impression then redis.call('ZREMRANGEBYRANK', key, '0', '-{MAX_IMPRESSIONS + 1}') end
   return added
 end
 local function trim_histories()
@@ -63,13 +66,19 @@ local function trim_histories()
   for types, keys in pairs(grown) do
     local ttl, count = redis.call('PTTL', types), 0
     for type, key in pairs(keys) do
-      redis.call('ZREMRANGEBYRANK', key, 0, -{MAX_HISTORY + 1})
-      redis.call('PEXPIRE', key, '{HISTORY_TTL}')
+      local shown = type == impression
+      redis.call('ZREMRANGEBYRANK', key, '0', shown and '-{MAX_IMPRESSIONS + 1}' or '-{MAX_HISTORY + 1}')
+      redis.call('PEXPIRE', key, shown and '{IMPRESSION_TTL}' or '{HISTORY_TTL}')
       redis.call('SADD', types, type)
-      count = count + 1
+      if not shown then count = count + 1 end
     end
-    redis.call('PEXPIRE', types, '{HISTORY_TTL}')
-    if ttl >= 0 and ttl < recent and redis.call('SCARD', types) > count then table.insert(to_renew, types) end
+    if count > 0 then
+      redis.call('PEXPIRE', types, '{HISTORY_TTL}')
+      local others = redis.call('SCARD', types) - count - redis.call('SISMEMBER', types, impression)
+      if ttl >= 0 and ttl < recent and others > 0 then table.insert(to_renew, types) end
+    elseif ttl < {IMPRESSION_TTL} then
+      redis.call('PEXPIRE', types, '{IMPRESSION_TTL}')
+    end
   end
   return to_renew
 end

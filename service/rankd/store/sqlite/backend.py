@@ -13,9 +13,9 @@ from typing import Any, Literal
 
 from rankd.errors import NotFound, RankdError, StoreUnavailable
 from rankd.features import counters
-from rankd.features.schema import MAX_HISTORY
-from rankd.store.backend import Backend, BackendHealth, CompareAndSwap, KeySpace, StreamChunk, drop_overflow
-from rankd.store.history import HISTORY_TTL, HistoryEntry
+from rankd.features.schema import IMPRESSION
+from rankd.store.backend import Backend, BackendHealth, CompareAndSwap, KeySpace, StoredUser, StreamChunk, drop_overflow
+from rankd.store.history import HISTORY_TTL, IMPRESSION_TTL, HistoryEntry, history_limit
 from rankd.store.journal import FEED, stream_bytes, stream_of
 from rankd.store.sqlite.database import Database
 from rankd.store.sqlite.file import DatabaseReplaced
@@ -25,6 +25,9 @@ _FROM_NEWEST_FIRST = f"{_FROM_HISTORY} ORDER BY at DESC, entry DESC"
 _FROM_UNEXPIRED = "FROM records WHERE (expires IS NULL OR expires >= ?)"
 _TRIM_HISTORY = f"DELETE {_FROM_HISTORY} AND (at, entry) <= (SELECT at, entry {_FROM_NEWEST_FIRST} LIMIT 1 OFFSET ?3)"
 _UPSERT = "INSERT INTO records VALUES (?1, ?2, ?3, ?4) ON CONFLICT (space, id) DO UPDATE SET value = ?3, expires = ?4"
+_EXTEND_LIFE = (
+    "INSERT INTO records VALUES ('click', ?1, x'', ?2) ON CONFLICT (space, id) DO UPDATE SET expires = max(expires, ?2)"
+)
 _INSERT_IF_EMPTY = f"{_UPSERT} WHERE value = ?5"
 _UPDATE_IF_EQUAL = "UPDATE records SET value = ?3, expires = ?4 WHERE space = ?1 AND id = ?2 AND value = ?5"
 _IDLE_USERS = "SELECT id FROM records INDEXED BY expiring WHERE expires < ? AND space = 'click'"
@@ -147,16 +150,14 @@ class SqliteBackend(Backend):
             found.update(self._query(sql, self._db.clock(), space, *part))
         return [found.get(key) for key in keys]
 
-    async def read_user(
-        self, key: str, types: Sequence[str], length: int, timed: bool
-    ) -> tuple[bytes | None, list[list[bytes]], list[int]]:
+    async def read_user(self, key: str, lengths: Mapping[str, int], timed: bool) -> StoredUser:
         sql = f"SELECT space, value {_FROM_UNEXPIRED} AND space IN ('user', 'click') AND id = ?"
         records = dict(self._query(sql, self._db.clock(), key))
         sql = f"SELECT entry, at {_FROM_NEWEST_FIRST} LIMIT ?3"
         # Without its "click" record, a user's histories have expired, even if their rows are still there.
-        histories = [self._query(sql, key, type, length) if "click" in records else [] for type in types]
-        times = [at for _, at in histories[0]] if timed and histories else []
-        return records.get("user"), [[entry for entry, _ in rows] for rows in histories], times
+        histories = [self._query(sql, key, *wanted) if "click" in records else [] for wanted in lengths.items()]
+        times = [[at for _, at in rows] for rows in histories] if timed else []
+        return StoredUser(records.get("user"), [[entry for entry, _ in rows] for rows in histories], times)
 
     async def read_history(self, user: str) -> list[HistoryEntry]:
         self._reopen_if_replaced()
@@ -310,9 +311,10 @@ def _add_history_entries(db: sqlite3.Connection, clicks: Sequence[HistoryEntry],
     rows = [(click.user, click.type, click.timestamp, click.entry.encode()) for click in clicks]
     added = _execute_each(db, "INSERT OR IGNORE INTO histories VALUES (?, ?, ?, ?)", rows)
     grown = {rows[k][:2] for k in added}
-    db.executemany(_TRIM_HISTORY, [(user, event_type, MAX_HISTORY) for user, event_type in grown])
-    expires = now + HISTORY_TTL
-    db.executemany(_UPSERT, [("click", user, b"", expires) for user in {user for user, _ in grown}])
+    db.executemany(_TRIM_HISTORY, [(user, event_type, history_limit(event_type)) for user, event_type in grown])
+    db.executemany(_EXTEND_LIFE, [(user, now + IMPRESSION_TTL) for user, type in grown if type == IMPRESSION])
+    acted = {user for user, type in grown if type != IMPRESSION}
+    db.executemany(_UPSERT, [("click", user, b"", now + HISTORY_TTL) for user in acted])
     return added
 
 

@@ -7,9 +7,9 @@ import polars as pl
 
 from rankd.clock import DAY
 from rankd.features import counters
-from rankd.features.schema import CLICK, MAX_HISTORY
+from rankd.features.schema import CLICK, IMPRESSION, MAX_IMPRESSIONS
 from rankd.store.aliases import MAX_ALIASES
-from rankd.store.history import HISTORY_TTL, ITEM_END
+from rankd.store.history import HISTORY_TTL, IMPRESSION_TTL, ITEM_END
 from rankd_training.online.journal.files import (
     ITEM_ID,
     NO_ENTRIES,
@@ -20,6 +20,7 @@ from rankd_training.online.journal.files import (
 )
 from rankd_training.online.journal.source import JournalSource, history_entries
 from rankd_training.samples.counters import BatchCounters
+from rankd_training.samples.histories import HISTORY_LIMIT
 
 
 class RollingSnapshot:
@@ -91,11 +92,14 @@ def _records(entries: pl.DataFrame) -> pl.DataFrame:
 
 
 def _histories(entries: pl.DataFrame, now: int) -> pl.DataFrame:
-    """Keep the latest MAX_HISTORY events of each type, for each user whose history has not expired."""
-    kept = history_entries(entries).filter(pl.max("arrival").over("user") > now - HISTORY_TTL)
-    if len(kept) and kept["user"].unique_counts().max() > MAX_HISTORY:  # type: ignore[operator]
+    """Keep as many of the latest events of each type as a store does, for each user whose history has not expired."""
+    shown = pl.col("type") == IMPRESSION
+    last_acted = pl.when(~shown).then("arrival").max().over("user")
+    alive = pl.when(shown).then(pl.col("arrival") > now - IMPRESSION_TTL).otherwise(last_acted > now - HISTORY_TTL)
+    kept = history_entries(entries).filter(alive)
+    if len(kept) and kept["user"].unique_counts().max() > MAX_IMPRESSIONS:  # type: ignore[operator]
         newer = pl.int_range(pl.len()).reverse().over("user", "type", order_by=["time", pl.col("item") + ITEM_END])
-        kept = kept.filter(newer < MAX_HISTORY)
+        kept = kept.filter(newer < HISTORY_LIMIT)
     return kept.with_columns(pl.col("type").replace(CLICK, None)).select(
         "type", "user", "data", kind=pl.lit("history"), at="arrival", timestamp="time", items=pl.concat_list("item")
     )

@@ -22,8 +22,8 @@ import polars as pl
 from xxhash import xxh3_64_intdigest
 
 from rankd.clock import DAY
-from rankd.features.schema import CLICK
-from rankd.store.event_types import IDENTIFY, IMPRESSION, EventTypes
+from rankd.features.schema import CLICK, IMPRESSION
+from rankd.store.event_types import IDENTIFY, EventTypes
 from rankd_training.config import Config
 from rankd_training.online.journal.clicks_only import Feedback, cap_floods, clicks_are_rows
 from rankd_training.online.journal.files import JournalFiles

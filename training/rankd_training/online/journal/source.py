@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rankd.features.counters import WIDTH
 from rankd.features.parsing import parse
 from rankd.features.schema import CLICK, Field
-from rankd.store.history import TYPES_WITHOUT_HISTORY
+from rankd.store.event_types import IDENTIFY
 from rankd.store.journal import CLOCK_TOLERANCE, RankingLog
 from rankd.store.records import RecordKind
 from rankd_training.io.columns import Index, codes
@@ -48,7 +48,7 @@ def history_entries(entries: pl.DataFrame) -> pl.DataFrame:
     `data` is the event's deduplication key. An event that came twice counts from its first arrival.
     """
     is_event = pl.col("kind") == "event"
-    in_history = (pl.col("kind") == "history") | (is_event & ~pl.col("type").is_in(TYPES_WITHOUT_HISTORY))
+    in_history = (pl.col("kind") == "history") | (is_event & (pl.col("type") != IDENTIFY))
     found = entries.filter(in_history, pl.col("data").is_not_null()).with_columns(pl.col("type").fill_null(CLICK))
     # An event's timestamp is this far ahead of its arrival only if the service's clock was ahead too.
     ahead = is_event & (pl.col("timestamp") > pl.col("at") + CLOCK_TOLERANCE)
