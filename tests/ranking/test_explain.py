@@ -56,3 +56,27 @@ def test_weights_and_attention_are_those_inside_the_network(site, ranker, name, 
         np.testing.assert_allclose(
             [list(found[id].field_weights.values()) for id in ids], inside["field_weights"], atol=1e-5
         )
+
+
+@pytest.mark.parametrize("name", ["main", "din"])
+def test_a_contribution_is_what_the_score_loses_without_that_feature(ranker, name):
+    request = {"user_id": "u7", "model": name, "timestamp": 1, "history": ["a1", "a2"]}
+    request["context"] = {"device": "phone", "query": "derby final"}
+
+    def scores(features=None, **changes):
+        candidates = [{"id": id, "features": features} for id in ("a100", "a7")]
+        return {item.id: item.score for item in ranker.rank(candidates, **request | changes).items}
+
+    without = {
+        "context.device": scores(context={"query": "derby final"}),
+        "context.query": scores(context={"device": "phone"}),
+        "user.age": scores(user={"age": None}),
+        "history of click": scores(history=[]),
+    } | {f"item.{field}": scores({field: None}) for field in ("section", "title", "published", "picture", "words")}
+    for item in ranker.rank(["a100", "a7"], explain=True, **request).items:
+        found = item.explain.contributions
+        expected = {feature: item.score - others[item.id] for feature, others in without.items()}
+        assert {feature: found[feature] for feature in without} == pytest.approx(expected, abs=1e-6)
+        assert found["candidate.retrieval"] == 0
+        assert list(map(abs, found.values())) == sorted(map(abs, found.values()), reverse=True)
+        assert max(map(abs, expected.values())) > 1e-3

@@ -1,5 +1,6 @@
 """The explain step, which runs only on request: say what the served scores were made of."""
 
+import asyncio
 from contextlib import suppress
 
 import numpy as np
@@ -7,9 +8,10 @@ from numpy.typing import NDArray
 
 from rankd.errors import StoreUnavailable
 from rankd.features.counters import CLICKED, SHOWN, as_of
-from rankd.features.encoder import Encoder
+from rankd.features.encoder import Encoder, Inputs
 from rankd.features.ids import is_missing
 from rankd.ranking.candidates import CandidateList
+from rankd.ranking.contributions import contributions
 from rankd.ranking.messages import Attended, Explanation, ItemExplanation, Used
 from rankd.ranking.model import ServedModel
 from rankd.store.feature_store import FeatureStore
@@ -17,7 +19,7 @@ from rankd.validation import Features
 
 
 async def explain(candidates: CandidateList, model: ServedModel, store: FeatureStore) -> CandidateList:
-    """Describe the user's features and histories, and each served item's features, counters and weights.
+    """Describe the user's features and histories, and each served item's inputs, and what they did.
 
     It reads the very inputs that the score step used, and changes no score.
     """
@@ -36,7 +38,12 @@ async def explain(candidates: CandidateList, model: ServedModel, store: FeatureS
             for rows, values in zip(item_rows, item_values, strict=True)
         ]
         _add_counters(candidates, model)
-        _add_network_weights(candidates, model)
+        inputs = candidates.network_inputs(model, served.indices)
+        _add_network_weights(candidates, model, inputs)
+        # The network runs again for each feature, which would hold up other requests on the event loop.
+        by_item = await asyncio.to_thread(contributions, model.bundle, inputs)
+        for item, found in zip(candidates.item_explanations, by_item, strict=True):
+            item.contributions = found
     return candidates
 
 
@@ -78,12 +85,11 @@ def _add_counters(candidates: CandidateList, model: ServedModel) -> None:
         }
 
 
-def _add_network_weights(candidates: CandidateList, model: ServedModel) -> None:
+def _add_network_weights(candidates: CandidateList, model: ServedModel, inputs: Inputs) -> None:
     """Add the field weights and the attention from inside the network, if the model has them."""
     labels = model.bundle.manifest.explains
     if not labels:
         return
-    inputs = candidates.network_inputs(model, candidates.served.indices)
     outputs = dict(zip(labels, model.bundle.explain_graph.run(list(labels), inputs), strict=True))
     history = candidates.histories[0] if candidates.histories else []
     for k, item in enumerate(candidates.item_explanations):

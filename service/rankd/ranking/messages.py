@@ -34,7 +34,7 @@ class RankRequest(BaseModel):
     model: str | None = None
     request_id: Name | None = None
     timestamp: Moment | None = Field(None, description="The moment for ages. It does not rewind the store.")
-    explain: bool = Field(False, description="Add the values that were used, and the weights that the model gave them.")
+    explain: bool = Field(False, description="Add the values that were used, and what each contributed to the score.")
 
 
 class RankOptions(TypedDict, total=False):
@@ -69,6 +69,7 @@ class ItemExplanation(msgspec.Struct, omit_defaults=True):
     """What went into one item's score."""
 
     features: dict[str, Used]
+    contributions: dict[str, float] = {}  # by feature: the score minus what it would be without that feature
     counters: dict[str, dict[str, list[float]]] | None = None
     field_weights: dict[str, float] | None = None
     attention: list[Attended] | None = None
