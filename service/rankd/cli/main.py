@@ -15,6 +15,7 @@ from rankd.cli import hourly, models, prepare, status
 from rankd.cli.options import DEFAULT_CONFIG, ConfigFile, Host, Json, ModelName, NoAuth, OptionalConfig, Port, Report
 from rankd.cli.output import (
     print_comparison,
+    print_evaluation,
     print_hour,
     print_json,
     print_line,
@@ -107,6 +108,26 @@ def compare(
 
     rows = compare(Config(config), every_type=every_type, plot=plot, page=report, progress=Progress())
     (print_json if json else print_comparison)(rows)
+
+
+@app.command()
+def evaluate(
+    scores: Annotated[
+        str, Option(metavar="COLUMN", help="The column of the events that holds your present ranker's scores.")
+    ],
+    config: ConfigFile = DEFAULT_CONFIG,
+    model: ModelName = None,
+    json: Json = False,
+) -> None:
+    """Measure your present ranker beside rankd.
+
+    A model is fitted as in `train`, and both are measured on the same test rows. Nothing is published.
+    """
+    from rankd_training.config import Config
+    from rankd_training.jobs.evaluate import evaluate
+    from rankd_training.progress import Progress
+
+    (print_json if json else print_evaluation)(evaluate(Config(config), scores, model, Progress()))
 
 
 @app.command()

@@ -91,6 +91,14 @@ def print_comparison(rows: list[dict[str, Any]]) -> None:
             print(f"{row['model']} failed: {row['error']}.")
 
 
+def print_evaluation(result: dict[str, Any]) -> None:
+    print_table(*quality_table({"rankd": result["rankd"], "your scores": result["logged"]}))
+    if interval := result["auc_gain_interval"]:
+        print("With 95% confidence, rankd's AUC minus yours is between {:+.4f} and {:+.4f}.".format(*interval))
+    if result["rows_without_score"]:
+        print('{rows_without_score:,} test rows have no "{column}", and are left out of both.'.format(**result))
+
+
 def print_check(result: dict[str, Any]) -> None:
     print("{rows:,} rows, with a mean label of {label_rate:.4f}.\n".format(**result))
     rows = (

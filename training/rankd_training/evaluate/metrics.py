@@ -113,6 +113,11 @@ def measure(rows: pl.DataFrame, *, requests: bool, regression: bool = False) -> 
     )
 
 
+def user_clusters(rows: pl.DataFrame) -> NDArray[Any]:
+    """Group the rows whose labels are correlated: those of one user, or of one request where there is no user."""
+    return np.where(rows["user"] != 0, rows["user"], -1 - rows["request"])
+
+
 def auc_interval(
     labels: NDArray[Any], scores: NDArray[Any], clusters: NDArray[Any], base: NDArray[Any] | None = None
 ) -> tuple[float, float] | None:

@@ -19,7 +19,7 @@ from rankd_training.config import Config
 from rankd_training.evaluate.charts import plot_against_latency, render_chart
 from rankd_training.evaluate.importance import permutation_importance
 from rankd_training.evaluate.lightgbm_reference import lightgbm_scores
-from rankd_training.evaluate.metrics import auc_interval
+from rankd_training.evaluate.metrics import auc_interval, user_clusters
 from rankd_training.evaluate.page import collect_results, write_page
 from rankd_training.evaluate.report import ModelResults, measure_head, report, rows_with_scores
 from rankd_training.export.bundle import write_bundle
@@ -131,9 +131,7 @@ def _test_metrics(samples: Samples, parts: DataSplit, heads: NDArray[np.float32]
         rows = rows_with_scores(samples, samples.rows_of(parts.test), heads, k)
         interval = None
         if not head.regression:
-            # A user's rows are correlated, so the interval clusters by user, or by request where there is no user.
-            clusters = np.where(rows["user"] != 0, rows["user"], -1 - rows["request"])
-            interval = auc_interval(rows["label"].to_numpy(), rows["score"].to_numpy(), clusters)
+            interval = auc_interval(rows["label"].to_numpy(), rows["score"].to_numpy(), user_clusters(rows))
         metrics.append((head.name, {**measure_head(samples, rows, k), "auc_interval": interval}))
     (_, main), *auxiliary = metrics
     return main | {"labels": dict(auxiliary)}
