@@ -139,8 +139,7 @@ def _count_by_type(marked: NDArray[np.bool_], spans: list[slice]) -> NDArray[np.
 
 
 def _log_count(counts: NDArray[np.float32]) -> NDArray[np.float32]:
-    scaled: NDArray[np.float32] = np.log1p(counts) / np.float32(3)
-    return scaled
+    return np.log1p(counts) / np.float32(3)
 
 
 def _log_lift(schema: Schema, counts: NDArray[np.float32], rates: Any) -> NDArray[np.float32]:
@@ -150,6 +149,6 @@ def _log_lift(schema: Schema, counts: NDArray[np.float32], rates: Any) -> NDArra
     """
     if schema.user_counters[0] != IMPRESSION:
         return _log_count(counts)
-    lifts = np.log((counts + 1) / (counts[..., :1] * rates + 1), dtype=np.float32)
+    lifts: NDArray[np.float32] = np.log((counts + 1) / (counts[..., :1] * rates + 1), dtype=np.float32)
     lifts[..., 0] = _log_count(counts[..., 0])
     return lifts
