@@ -100,7 +100,7 @@ def triple_load(name, http, traffic):
         capacities.append(traffic.capacity(2))
     capacity = np.mean(capacities)
     share = (len(answers) - failures(answers)) / seconds / capacity
-    check(f"{name}: answers over capacity ({capacity:.0f}/s)", f"{share:.0%}", "> 80%", share > 0.8)
+    check(f"{name}: answers over capacity", f"{share:.0%}", "> 80%", share > 0.8)
     check(f"{name}: their p99", f"{p99(answers):.0f} ms", "< 100 ms", p99(answers) < 100)
     check(f"{name}: memory", f"{memory[1]:.0f} to {memory[-1]:.0f} MB", "flat", memory[-1] < 1.05 * memory[1])
     check(f"{name}: slowest health or metrics", f"{max(health) * 1000:.0f} ms", "< 250 ms", max(health) < 0.25)
@@ -116,7 +116,7 @@ def large_overload(http):
         answers += traffic.answers
         capacities.append(traffic.capacity(2, 4))
     capacity, rate, name = np.mean(capacities), np.mean(rates), "256 callers with 1,000 candidates"
-    check(f"{name}: answers over capacity ({capacity:.0f}/s)", f"{rate / capacity:.0%}", "> 80%", rate > 0.8 * capacity)
+    check(f"{name}: answers over capacity", f"{rate / capacity:.0%}", "> 80%", rate > 0.8 * capacity)
     check(f"{name}: their p99", f"{p99(answers):.0f} ms", "< 250 ms", p99(answers) < 250)
 
 
